@@ -1,0 +1,23 @@
+"""Arrays in, arrays out. Every op is jit-compiled, and works under `jit`, `vmap` and `scan`."""
+
+from jax_infer.ops.apply_penalties import apply_penalties
+from jax_infer.ops.apply_repetition_penalties import apply_repetition_penalties
+from jax_infer.ops.apply_rope import apply_rope
+from jax_infer.ops.kv_cache import KVCache
+from jax_infer.ops.paged_attention import paged_attention
+from jax_infer.ops.prefill_attention import prefill_attention
+from jax_infer.ops.rope_cache import rope_cache
+from jax_infer.ops.sample_tokens import sample_tokens
+from jax_infer.ops.segment_ids import segment_ids
+
+__all__ = [
+    "KVCache",
+    "apply_penalties",
+    "apply_repetition_penalties",
+    "apply_rope",
+    "paged_attention",
+    "prefill_attention",
+    "rope_cache",
+    "sample_tokens",
+    "segment_ids",
+]

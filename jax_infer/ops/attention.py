@@ -1,0 +1,57 @@
+"""What the attention ops share: their checks, and a softmax taken a chunk of keys at a time."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jax_infer.ops.checks import POSITIVE
+
+Chunk = tuple[
+    Float[Array, "batch kv_heads keys head_dim"],
+    Float[Array, "batch kv_heads keys head_dim"],
+    Bool[Array, "batch queries keys"],
+]
+
+
+def group_size(heads: int, kv_heads: int) -> int:
+    """How many query heads share a KV head."""
+    if not heads or not kv_heads or heads % kv_heads:
+        raise ValueError(f"q must have a multiple of kv_heads={kv_heads} heads, got {heads}")
+    return heads // kv_heads
+
+
+def score_scale(scale: float | None, head_dim: int) -> float:
+    return head_dim**-0.5 if scale is None else POSITIVE.scalar("scale", scale)
+
+
+def attend_in_chunks(
+    q: Float[Array, "batch kv_heads group queries head_dim"],
+    chunks: jax.Array,
+    read: Callable[[jax.Array], Chunk],
+    scale: float,
+) -> Float[Array, "batch kv_heads group queries head_dim"]:
+    """Attention over the keys, values and visibility of `read(0)` to `read(chunks - 1)`.
+
+    A query that sees no key gives zeros.
+    """
+    precision = lax.Precision.HIGHEST if q.dtype == jnp.float32 else None
+    einsum = functools.partial(jnp.einsum, precision=precision, preferred_element_type=jnp.float32)
+
+    def attend(index: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        out, peak, mass = carry
+        k, v, visible = read(index)
+        scores = einsum("bhgqd,bhkd->bhgqk", q, k) * scale
+        scores = jnp.where(visible[:, None, None], scores, -jnp.inf)
+        new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
+        weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+        out = out * decay + einsum("bhgqk,bhkd->bhgqd", weights.astype(v.dtype), v)
+        return out, new_peak, mass * decay + weights.sum(axis=-1, keepdims=True)
+
+    zeros = jnp.zeros(q.shape, jnp.float32)
+    start = zeros, zeros[..., :1] + jnp.finfo(jnp.float32).min, zeros[..., :1]
+    out, _, mass = lax.fori_loop(jnp.int32(0), chunks, attend, start)
+    return (out / jnp.where(mass == 0, 1, mass)).astype(q.dtype)

@@ -1,0 +1,160 @@
+"""Checks of arguments. Host values are checked and copied; a `jax.Array`'s are never read."""
+
+import dataclasses
+import numbers
+import reprlib
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+Checked: TypeAlias = jax.Array | np.ndarray
+
+FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
+INT32_MAX = 2**31 - 1
+
+
+def refuse(name: str, expected: str, got: object) -> ValueError:
+    return ValueError(f"{name} must be {expected}, got {reprlib.repr(got)}")
+
+
+def integer(name: str, value: Any, *, low: int, high: int | None = None) -> int:
+    """A Python or NumPy integer from `low` to `high`, both included."""
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        value = int(value)
+        if low <= value and (high is None or value <= high):
+            return value
+    bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
+    raise refuse(name, f"an integer {bounds}", value)
+
+
+def float_dtype(name: str, dtype: DTypeLike) -> np.dtype:
+    """One of the dtypes that ops and models work in."""
+    for candidate in map(np.dtype, FLOATS):
+        try:
+            if dtype is not None and candidate == dtype:
+                return candidate
+        except TypeError:
+            break
+    raise refuse(name, "float32, bfloat16 or float16", dtype)
+
+
+def random_keys(name: str, key: Any) -> jax.Array:
+    """Typed keys, from those of `jax.random.key` or of `jax.random.PRNGKey`."""
+    if isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        return key
+    if isinstance(key, Checked) and key.dtype == np.uint32 and key.shape[-1:] == (2,):
+        return jax.random.wrap_key_data(jnp.asarray(key.copy()))
+    raise refuse(name, "a key from jax.random.key", key)
+
+
+@dataclasses.dataclass(frozen=True)
+class Range:
+    """The values that a setting may take, and the dtype that holds it on the device."""
+
+    description: str
+    contains: Callable[[np.ndarray], np.ndarray]
+    dtype: type[np.number] = np.float32
+
+    def convert(self, name: str, value: Any) -> np.ndarray:
+        """A host value in the setting's dtype, which is where it has to be in range."""
+        given = _on_host(name, value)
+        if not self.admits(given.dtype):
+            raise refuse(name, self.description, value)
+        if self.dtype is np.int32:
+            converted = np.clip(given, -INT32_MAX, INT32_MAX).astype(np.int32)
+        else:
+            with np.errstate(over="ignore"):
+                converted = given.astype(self.dtype)
+        inside = np.isfinite(converted) & self.contains(converted)
+        if not inside.all():
+            raise refuse(name, self.description, given[~inside][0].item())
+        return converted
+
+    def scalar(self, name: str, value: Any) -> float:
+        """One Python or NumPy number, at its own precision."""
+        if not isinstance(value, numbers.Real):
+            raise refuse(name, self.description, value)
+        self.convert(name, value)
+        return float(value)
+
+    def admits(self, dtype: np.dtype) -> bool:
+        real = self.dtype is np.float32 and jnp.issubdtype(dtype, jnp.floating)
+        return real or jnp.issubdtype(dtype, jnp.integer)
+
+
+FINITE = Range("a finite number", np.isfinite)
+POSITIVE = Range("a finite number above 0", lambda x: x > 0)
+TEMPERATURE = Range("a finite number of at least 0", lambda x: x >= 0)
+TOP_K = Range("an integer of at least -1", lambda x: x >= -1, np.int32)
+TOP_P = Range("above 0 and at most 1", lambda x: (x > 0) & (x <= 1))
+MIN_P = Range("from 0 to 1", lambda x: (x >= 0) & (x <= 1))
+
+
+class Arguments:
+    """Checks the arrays of one call, whose axes of the same name must agree."""
+
+    def __init__(self, **sizes: int) -> None:
+        self.sizes = sizes
+
+    def array(
+        self, name: str, value: Any, axes: str, dtypes: Sequence[DTypeLike] = FLOATS
+    ) -> Checked:
+        array = value if isinstance(value, jax.Array) else _on_host(name, value)
+        if isinstance(array, np.ndarray) and array.dtype == np.float64 and jnp.float32 in dtypes:
+            array = array.astype(np.float32)
+        if array.dtype not in dtypes:
+            expected = " or ".join(np.dtype(dtype).name for dtype in dtypes)
+            raise ValueError(f"{name} must have dtype {expected}, got {array.dtype}")
+        self._match(name, array.shape, axes)
+        return array
+
+    def indices(
+        self, name: str, value: Any, axes: str, *, low: int, high: int = INT32_MAX
+    ) -> Checked:
+        """An int32 array. Host values must run from `low` to `high`, both included."""
+        array = value if isinstance(value, jax.Array) else _on_host(name, value)
+        if array.size and not jnp.issubdtype(array.dtype, jnp.integer):
+            raise ValueError(f"{name} must hold integers, got dtype {array.dtype}")
+        self._match(name, array.shape, axes)
+        if isinstance(array, np.ndarray) and (outside := (array < low) | (array > high)).any():
+            raise refuse(f"each of {name}", f"from {low} to {high}", array[outside][0].item())
+        return array.astype(np.int32)
+
+    def setting(self, name: str, value: Any, allowed: Range) -> Checked:
+        """One value a row, from that or from a scalar."""
+        shape = (self.sizes["batch"],)
+        array = value if isinstance(value, jax.Array) else allowed.convert(name, value)
+        if array.shape not in ((), shape):
+            raise ValueError(
+                f"{name} must be a scalar or have shape [batch={shape[0]}], got {list(array.shape)}"
+            )
+        if isinstance(array, np.ndarray):
+            return np.full(shape, array)
+        if not allowed.admits(array.dtype):
+            raise ValueError(f"{name} must be {allowed.description}, got dtype {array.dtype}")
+        return jnp.broadcast_to(array.astype(allowed.dtype), shape)
+
+    def nonempty(self, name: str, *axes: str) -> None:
+        for axis in axes:
+            if not self.sizes[axis]:
+                raise ValueError(f"{name} must have a {axis} axis of at least 1, got 0")
+
+    def _match(self, name: str, shape: tuple[int, ...], axes: str) -> None:
+        names = axes.split()
+        found = dict(zip(names, shape, strict=False))
+        if len(shape) != len(names) or any(self.sizes.get(a, n) != n for a, n in found.items()):
+            expected = ", ".join(f"{a}={self.sizes[a]}" if a in self.sizes else a for a in names)
+            raise ValueError(f"{name} must have shape [{expected}], got {list(shape)}")
+        self.sizes |= found
+
+
+def _on_host(name: str, value: Any) -> np.ndarray:
+    """A copy, since JAX may alias a NumPy buffer that its owner goes on to rewrite."""
+    try:
+        return np.array(value)
+    except ValueError:
+        raise refuse(name, "a rectangular array", value) from None

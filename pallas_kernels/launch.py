@@ -1,0 +1,72 @@
+"""What the kernels share: the launch, and direct access to global memory."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+# Pallas has no public type that covers a ref and its sliced views, nor one for layouts.
+Ref: TypeAlias = Any
+Layout: TypeAlias = Any
+
+THREADS = 128  # CUDA threads in a block: one warpgroup
+
+
+def launch(
+    body: Callable[..., None],
+    *,
+    name: str,
+    grid: tuple[int, ...],
+    interpret: bool,
+    out_type: Any = (),
+    scratch: Sequence[Any] = (),
+    approx_math: bool = False,
+) -> Callable[..., Any]:
+    """A function that runs `body(*grid_index, *inputs, *outputs, *scratch)` over the grid."""
+
+    def block(*refs: Ref) -> None:
+        # The CUDA grid is flat, because its other two axes stop at 65,535.
+        rest, index = lax.axis_index("block"), []
+        for size in reversed(grid[1:]):
+            index.append(lax.rem(rest, jnp.int32(size)))
+            rest = lax.div(rest, jnp.int32(size))
+        body(rest, *reversed(index), *refs)
+
+    return plgpu.kernel(
+        block,
+        out_type=out_type,
+        scratch_types=tuple(scratch),
+        grid=(math.prod(grid),),
+        grid_names=("block",),
+        kernel_name=name,
+        compiler_params=plgpu.CompilerParams(approx_math=approx_math),
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
+    )
+
+
+def load(ref: Ref, layout: Layout) -> jax.Array:
+    """Read `ref` into registers, without staging it in shared memory."""
+    return plgpu.load(ref, layout=layout, optimized=False)
+
+
+def store(ref: Ref, value: jax.Array) -> None:
+    """Write `value` to global memory, even where that fills only part of a cache line."""
+    if hasattr(plgpu, "store"):  # from JAX 0.12, plain assignment refuses such writes
+        plgpu.store(ref, value, optimized=False)
+    else:
+        ref[...] = value
+
+
+def row_layout(tile: int, row_length: int, dtype: jnp.dtype) -> Layout:
+    """A layout for `tile` entries of a row, with the widest loads that every row's start allows."""
+    width = math.gcd(row_length, tile // THREADS, 16 // dtype.itemsize)
+    return plgpu.Layout.WG_STRIDED((tile,), vec_size=width)
+
+
+def pad_rows(x: jax.Array, length: int, fill: float = 0) -> jax.Array:
+    """Lengthen rows that are too short for one tile."""
+    return jnp.pad(x, ((0, 0), (0, max(length - x.shape[1], 0))), constant_values=fill)
