@@ -1,0 +1,131 @@
+"""The `jax-infer` command."""
+
+import argparse
+import dataclasses
+import os
+import sys
+import time
+from collections.abc import Sequence
+from importlib import metadata
+from typing import Any, NoReturn, get_args
+
+from jax_infer.ops.implementation import Implementation, default_device
+from jax_infer.sampling import SamplingParams
+
+_SAMPLING_FLAGS = {
+    "temperature": (float, "0 is greedy"),
+    "top_k": (int, "keep this many tokens; 0 keeps all"),
+    "top_p": (float, "keep the fewest tokens that hold this share of the mass"),
+    "min_p": (float, "drop tokens less likely than this share of the likeliest"),
+    "repetition_penalty": (float, "above 1, discourage tokens of the prompt and the output"),
+    "frequency_penalty": (float, "subtracted for each time that a token is in the output"),
+    "presence_penalty": (float, "subtracted once if a token is in the output"),
+    "seed": (int, "repeat the same draws"),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"jax-infer: error: {message} (see {self.prog} --help)\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="jax-infer", description="LLM inference in JAX.", allow_abbrev=False)
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    generate = parser.add_subparsers(dest="command", required=True).add_parser(
+        "generate",
+        help="continue prompts",
+        description="Print each prompt's continuation. A blank line separates one from the next.",
+        allow_abbrev=False,
+    )
+    add = generate.add_argument
+    add("model", metavar="MODEL", help="a Hugging Face name, or a folder with safetensors")
+    add("prompts", metavar="PROMPT", nargs="+", help="a text to continue")
+    add("--chat", action="store_true", help="answer each prompt as a user's message")
+
+    add = generate.add_argument_group(
+        "sampling", "What is not given comes from the model's generation_config.json."
+    ).add_argument
+    add("--max-tokens", type=int, default=128, metavar="N", help="default: %(default)s")
+    for name, (kind, text) in _SAMPLING_FLAGS.items():
+        add(
+            f"--{name.replace('_', '-')}", type=kind, metavar="N" if kind is int else "X", help=text
+        )
+    add(
+        "--stop-token-id",
+        dest="stop_token_ids",
+        type=int,
+        action="append",
+        metavar="ID",
+        help="also stop at this token; may be repeated",
+    )
+    add("--ignore-eos", action="store_true", help="go on past end-of-sequence tokens")
+
+    add = generate.add_argument_group("engine").add_argument
+    add("--dtype", default="auto", choices=["auto", "float32", "bfloat16", "float16"])
+    add("--max-model-len", type=int, metavar="N", help="most tokens of prompt and output together")
+    add("--kv-cache-bytes", type=int, metavar="N", help="most memory for the KV cache")
+    add("--implementation", choices=get_args(Implementation), help="default: the fastest here")
+    return parser
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> NoReturn:
+        print(f"jax-infer {metadata.version('jax-infer')}")
+        parser.exit()
+
+
+def _generate(args: argparse.Namespace) -> int:
+    from jax_infer.engine import LLM  # slow to import, and --help does not need it
+
+    names = (*_SAMPLING_FLAGS, "max_tokens", "stop_token_ids", "ignore_eos")
+    settings = {name: value for name in names if (value := getattr(args, name)) is not None}
+    SamplingParams(**settings)  # fail before the download, not after it
+    llm = LLM(
+        args.model,
+        dtype=args.dtype,
+        max_model_len=args.max_model_len,
+        kv_cache_bytes=args.kv_cache_bytes,
+        implementation=args.implementation,
+    )
+    params = dataclasses.replace(llm.default_params, **settings)
+    start = time.perf_counter()
+    if args.chat:
+        results = llm.chat([[{"role": "user", "content": p}] for p in args.prompts], params)
+    else:
+        results = llm.generate(args.prompts, params)
+    seconds = time.perf_counter() - start - llm.stats.compile_seconds
+
+    outputs = [result.outputs[0] for result in results]
+    print(*(output.text for output in outputs), sep="\n\n", flush=True)
+    tokens = sum(len(output.token_ids) for output in outputs)
+    implementations = ", ".join(f"{op}={used}" for op, used in llm.implementations.items())
+    print(
+        f"device: {default_device().device_kind}",
+        f"implementations: {implementations}",
+        f"speed: {tokens} tokens in {seconds:.2f} s, {tokens / seconds:.1f} tokens/s, "
+        f"after {llm.stats.compile_seconds:.1f} s of compilation",
+        sep="\n",
+        file=sys.stderr,
+    )
+    if failed := [i for i, output in enumerate(outputs) if output.finish_reason == "error"]:
+        raise ValueError(f"the model gave NaN for prompt {failed[0]}: try --dtype float32")
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    if hasattr(sys.stdout, "reconfigure"):
+        # Text that the terminal's encoding lacks is shown escaped rather than lost.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        return _generate(args)
+    except BrokenPipeError:
+        # Python would flush to the closed pipe again on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (ValueError, OSError) as error:
+        print(f"jax-infer: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,6 @@
+"""`LLM`, and what it returns."""
+
+from jax_infer.engine.llm import LLM
+from jax_infer.engine.results import CompletionOutput, Logprob, RequestOutput, Stats
+
+__all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "Stats"]

@@ -1,0 +1,98 @@
+"""How much the engine takes on at once, from the user's limits and the device."""
+
+import dataclasses
+from typing import Self
+
+import jax
+
+from jax_infer.buckets import Buckets
+from jax_infer.engine.scheduler import Request
+from jax_infer.models import Llama
+from jax_infer.ops import KVCache
+from jax_infer.ops.checks import integer
+from jax_infer.ops.implementation import default_device
+
+_MODEL_LEN = 8192
+_BATCHED_TOKENS = 8192
+_CPU_SEQS, _ACCELERATOR_SEQS = 16, 256
+_CPU_CACHE_BYTES = 2**30
+
+
+def model_len(max_model_len: int | None, max_positions: int) -> int:
+    """The longest that a prompt and its output may be together."""
+    if max_model_len is None:
+        return min(max_positions, _MODEL_LEN)
+    return integer("max_model_len", max_model_len, low=2, high=max_positions)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Capacity:
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    num_pages: int
+
+    @classmethod
+    def plan(
+        cls,
+        model: Llama,
+        max_model_len: int,
+        max_num_seqs: int | None,
+        max_num_batched_tokens: int | None,
+        kv_cache_bytes: int | None,
+    ) -> Self:
+        device = default_device()
+        if max_num_seqs is None:
+            max_num_seqs = _CPU_SEQS if device.platform == "cpu" else _ACCELERATOR_SEQS
+        if max_num_batched_tokens is None:
+            max_num_batched_tokens = max(_BATCHED_TOKENS, max_model_len)
+        max_num_seqs = integer("max_num_seqs", max_num_seqs, low=1)
+
+        page = jax.tree.leaves(jax.eval_shape(lambda: model.create_caches(1)))
+        page_bytes = sum(layer.size * layer.dtype.itemsize for layer in page)
+        if kv_cache_bytes is None:
+            # Half of what is free leaves room for the step's own arrays, and for a trainer.
+            memory = device.memory_stats() or {}
+            free = memory.get("bytes_limit", 2 * _CPU_CACHE_BYTES) - memory.get("bytes_in_use", 0)
+            kv_cache_bytes = max(free // 2, page_bytes)
+        affordable = integer("kv_cache_bytes", kv_cache_bytes, low=page_bytes) // page_bytes
+        return cls(
+            max_model_len=max_model_len,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=integer("max_num_batched_tokens", max_num_batched_tokens, low=1),
+            num_pages=min(affordable, max_num_seqs * _pages(max_model_len)),
+        )
+
+    def request(self, index: int, prompt_len: int, max_tokens: int | None) -> Request:
+        """A request for the scheduler, or an error if it could never run."""
+        name, room = f"prompt {index}", self.max_model_len - prompt_len
+        if not prompt_len:
+            raise ValueError(f"{name} is empty: it needs at least one token")
+        if room < 1:
+            raise ValueError(
+                f"{name} is too long: its {prompt_len} tokens leave no room for output within "
+                f"max_model_len={self.max_model_len}"
+            )
+        if prompt_len > self.max_num_batched_tokens:
+            raise ValueError(
+                f"{name} is too long: its {prompt_len} tokens do not fit in one step of "
+                f"max_num_batched_tokens={self.max_num_batched_tokens}"
+            )
+        max_tokens = min(max_tokens or room, room)
+        # The last token is never fed back, so it needs no slot.
+        pages = _pages(prompt_len + max_tokens - 1)
+        if pages > self.num_pages:
+            raise ValueError(
+                f"{name} and its output need {prompt_len + max_tokens - 1} tokens of KV cache, "
+                f"which holds {self.num_pages * KVCache.page_size}: lower max_tokens or raise "
+                "kv_cache_bytes"
+            )
+        return Request(index, prompt_len, max_tokens, pages)
+
+    def rows(self, requests: int) -> int:
+        """The size of the batch that a call with this many requests runs in."""
+        return Buckets.powers_of_two(1, self.max_num_seqs).fit(min(requests, self.max_num_seqs))
+
+
+def _pages(tokens: int) -> int:
+    return -(-tokens // KVCache.page_size)

@@ -1,0 +1,106 @@
+"""Conversations to token ids, by the checkpoint's chat template."""
+
+import datetime
+import json
+import re
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn, TypeAlias
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from jax_infer.engine.tokenizer import Tokenizer
+from jax_infer.ops.checks import refuse
+
+Conversation: TypeAlias = Sequence[Mapping[str, Any]]
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        checkpoint = tokenizer.checkpoint
+        config = checkpoint.json("tokenizer_config.json")
+        source = checkpoint.text("chat_template.jinja") or config.get("chat_template")
+        if isinstance(source, list):
+            source = next((t.get("template") for t in source if t.get("name") == "default"), None)
+        if not isinstance(source, str):
+            raise ValueError(f"{checkpoint.name} has no chat template: give it plain prompts")
+        named_tokens = {
+            name: token.get("content") if isinstance(token, dict) else token
+            for name, token in (checkpoint.json("special_tokens_map.json") | config).items()
+            if name.endswith("_token") and isinstance(token, str | dict)
+        }
+        try:
+            self._template = _environment().from_string(source, globals=named_tokens)
+        except jinja2.TemplateError as error:
+            raise ValueError(f"{checkpoint.name} has a faulty chat template: {error}") from None
+        self._tokenizer = tokenizer
+        longest_first = sorted(tokenizer.special_tokens, key=len, reverse=True)
+        self._special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+    def encode(self, messages: Conversation) -> tuple[str, list[int]]:
+        """The prompt's text and ids. A special token inside a message stays plain text."""
+        _check(messages)
+        # Such tokens sit out the rendering as markers, so those that remain are the template's.
+        marker, hidden = uuid.uuid4().hex, []
+
+        def hide(match: re.Match[str]) -> str:
+            hidden.append(match[0])
+            return f"{marker}{len(hidden) - 1}_"
+
+        def reveal(text: str) -> str:
+            return re.sub(rf"{marker}(\d+)_", lambda match: hidden[int(match[1])], text)
+
+        text = self._render(_map_strings(messages, lambda s: self._special.sub(hide, s)))
+        if not hidden:
+            return text, self._tokenizer.encode(text, add_special=False)
+        ids = []
+        for index, piece in enumerate(self._special.split(text)):
+            ids += self._tokenizer.encode(reveal(piece), add_special=False, literal=index % 2 == 0)
+        return reveal(text), ids
+
+    def _render(self, messages: Conversation) -> str:
+        try:
+            return self._template.render(
+                messages=messages, add_generation_prompt=True, tools=None, documents=None
+            )
+        except (jinja2.TemplateError, TypeError) as error:
+            raise ValueError(f"the chat template refused the messages: {error}") from None
+
+
+def _check(messages: Conversation) -> None:
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise refuse("messages", "a list of at least one message", messages)
+    for message in messages:
+        if not isinstance(message, Mapping) or not all(
+            isinstance(message.get(key), str) for key in ("role", "content")
+        ):
+            raise refuse("each message", "a mapping with the strings 'role' and 'content'", message)
+
+
+def _map_strings(value: Any, function: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return function(value)
+    if isinstance(value, Mapping):
+        return {_map_strings(k, function): _map_strings(v, function) for k, v in value.items()}
+    if isinstance(value, Sequence):
+        return [_map_strings(item, function) for item in value]
+    return value
+
+
+def _environment() -> jinja2.Environment:
+    """A sandbox with what transformers offers its templates."""
+
+    def raise_exception(message: str) -> NoReturn:
+        raise jinja2.TemplateError(message)
+
+    def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+        return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = to_json
+    environment.globals["raise_exception"] = raise_exception
+    environment.globals["strftime_now"] = lambda pattern: datetime.datetime.now().strftime(pattern)
+    return environment

@@ -1,0 +1,92 @@
+"""The device's side of the engine: weights, caches and batch state, and the jitted step."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jax_infer.buckets import Buckets
+from jax_infer.engine.results import Stats
+from jax_infer.engine.scheduler import Step
+from jax_infer.engine.step import step
+from jax_infer.models import Llama
+from jax_infer.ops import KVCache
+from jax_infer.ops.implementation import Implementation
+from jax_infer.sampling import BatchState, SampleOutput, SamplingParams
+
+_FEWEST_PREFILL_TOKENS = 64
+_INSERTS_AT_A_TIME = 32
+
+
+class Runner:
+    """Runs scheduled steps without waiting for their results."""
+
+    def __init__(
+        self,
+        model: Llama,
+        implementations: dict[str, Implementation],
+        *,
+        num_pages: int,
+        max_batched_tokens: int,
+    ) -> None:
+        graph, variables = nnx.split(model)
+        # A flat list of arrays is much quicker to dispatch than the model's own tree.
+        self._weights, tree = jax.tree.flatten(variables)
+        self._create_caches = lambda: model.create_caches(num_pages)
+        self._caches: list[KVCache] = []
+        self._token_buckets = Buckets.powers_of_two(
+            min(_FEWEST_PREFILL_TOKENS, max_batched_tokens), max_batched_tokens
+        )
+        self._traces = 0
+        self.stats = Stats()
+
+        def engine_step(weights: list[jax.Array], *arrays: Any, tokens: int | None) -> Any:
+            self._traces += 1
+            model = nnx.merge(graph, jax.tree.unflatten(tree, weights))
+            return step(model, *arrays, prefill_tokens=tokens, implementations=implementations)
+
+        self._step = jax.jit(engine_step, static_argnames="tokens", donate_argnums=(1, 2))
+
+    def begin(
+        self, state: BatchState, prompts: Sequence[np.ndarray], params: Sequence[SamplingParams]
+    ) -> None:
+        """Take on the checked requests of one call, and the empty state to run them in."""
+        self._state, self._prompts, self._params = state, prompts, params
+        rows, max_len = state.token_ids.shape
+        self._host_page_table = np.full((rows, -(-max_len // KVCache.page_size)), -1, np.int32)
+
+    def run(self, plan: Step) -> SampleOutput:
+        tokens = None
+        if plan.prefill:
+            self._admit(plan)
+            tokens = self._token_buckets.fit(sum(r.prompt_len for r in plan.requests))
+        scheduled = np.zeros(len(self._host_page_table), bool)
+        scheduled[[request.row for request in plan.requests]] = True
+
+        # The caches are given away for the step. If it is interrupted, the next makes new ones.
+        caches, self._caches = self._caches or self._create_caches(), []
+        start = time.perf_counter()
+        out, self._state, self._caches = self._step(
+            self._weights, caches, self._state, self._page_table, scheduled, tokens=tokens
+        )
+        if self._traces > self.stats.compilations:
+            seconds = self.stats.compile_seconds + time.perf_counter() - start
+            self.stats = Stats(compilations=self._traces, compile_seconds=seconds)
+        return jax.copy_to_host_async(out)
+
+    def _admit(self, plan: Step) -> None:
+        for request in plan.requests:
+            self._host_page_table[request.row] = -1
+            self._host_page_table[request.row, : len(request.pages)] = request.pages
+        self._page_table = jax.device_put(self._host_page_table.copy())
+        for start in range(0, len(plan.requests), _INSERTS_AT_A_TIME):
+            requests = plan.requests[start : start + _INSERTS_AT_A_TIME]
+            self._state = self._state._overwrite(
+                [request.row for request in requests],
+                [self._prompts[request.index] for request in requests],
+                [self._params[request.index] for request in requests],
+                size=_INSERTS_AT_A_TIME,
+            )
