@@ -1,0 +1,147 @@
+import json
+import re
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from safetensors.numpy import load_file, save_file
+
+from jax_infer import LLM
+from jax_infer.engine.loading import load
+from tests.support import TINY_LLAMA, edit_json, read_json
+
+TENSORS = load_file(TINY_LLAMA / "model.safetensors")
+NORM, HEAD, EMBEDDING = "model.norm.weight", "lm_head.weight", "model.embed_tokens.weight"
+
+
+def model(folder):
+    return load(folder, "float32", None).model
+
+
+def assert_same_model(folder, other=TINY_LLAMA):
+    chex.assert_trees_all_equal(nnx.state(model(folder)), nnx.state(model(other)))
+
+
+def shard(folder):
+    (folder / "model.safetensors").unlink()
+    weight_map = {name: f"part-{i % 2}.safetensors" for i, name in enumerate(TENSORS)}
+    for file in set(weight_map.values()):
+        save_file({k: v for k, v in TENSORS.items() if weight_map[k] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    return weight_map
+
+
+def test_shards_among_stray_files(folder):
+    shard(folder)
+    save_file({NORM: np.zeros(3)}, folder / "old.safetensors")
+    assert_same_model(folder)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_as_editors_save_it(folder, encoding):
+    for file in ("config.json", "generation_config.json"):
+        text = (folder / file).read_text().replace("\n", "\r\n")
+        (folder / file).write_bytes(text.encode(encoding))
+    assert_same_model(folder)
+
+
+def test_the_old_spelling_of_the_config(folder):
+    rope = read_json(folder / "config.json")["rope_parameters"]
+    old = {"rope_theta": rope.pop("rope_theta"), "rope_scaling": rope, "torch_dtype": "float32"}
+    edit_json(folder / "config.json", rope_parameters=None, dtype=None, head_dim=None, **old)
+    assert_same_model(folder)
+
+
+@pytest.mark.parametrize("stored", [jnp.bfloat16, np.float16, np.float64])
+def test_any_float_dtype(folder, stored):
+    save_file({k: v.astype(stored) for k, v in TENSORS.items()}, folder / "model.safetensors")
+    expected = TENSORS[NORM].astype(stored).astype(np.float32)
+    chex.assert_trees_all_equal(model(folder).norm.scale[...], expected, strict=True)
+
+
+def test_tied_embeddings_serve_as_the_head(folder):
+    save_file(TENSORS | {HEAD: TENSORS[EMBEDDING].copy()}, folder / "model.safetensors")
+    hidden = jax.random.normal(jax.random.key(0), (2, 64))
+    expected = model(folder).logits(hidden)
+    save_file({k: v for k, v in TENSORS.items() if k != HEAD}, folder / "model.safetensors")
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    chex.assert_trees_all_equal(model(folder).logits(hidden), expected)
+
+
+def test_biases_follow_their_projections(folder):
+    rng = np.random.default_rng(0)
+    biases = {
+        name.replace("weight", "bias"): rng.standard_normal(len(weight), np.float32)
+        for name, weight in TENSORS.items()
+        if "proj" in name
+    }
+    save_file(TENSORS | biases, folder / "model.safetensors")
+    edit_json(folder / "config.json", attention_bias=True, mlp_bias=True)
+    layer, zeros = model(folder).layers[1], jnp.zeros((1, 64))
+    actual = [*layer.self_attn.qkv_proj.each(zeros), *layer.mlp.gate_up_proj.each(zeros)]
+    names = ["self_attn.q", "self_attn.k", "self_attn.v", "mlp.gate", "mlp.up"]
+    chex.assert_trees_all_equal(
+        actual, [biases[f"model.layers.1.{n}_proj.bias"][None] for n in names]
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gpt2"}, "model_type must be 'llama'"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "architectures must be"),
+        ({"hidden_act": "gelu"}, "hidden_act must be 'silu'"),
+        ({"quantization_config": {"bits": 4}}, "quantised checkpoints"),
+        ({"vocab_size": None}, "vocab_size must be an integer"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads must be a divisor"),
+        ({"tie_word_embeddings": "false"}, "tie_word_embeddings must be true or false"),
+        ({"rope_scaling": {"type": "yarn"}}, "rope_type must be 'default' or 'llama3', got 'yarn'"),
+    ],
+)
+def test_a_config_that_cannot_be_honoured(folder, changes, message):
+    edit_json(folder / "config.json", **changes)
+    with pytest.raises(ValueError, match=re.escape(f"config.json: {message}")):
+        LLM(folder)
+
+
+@pytest.mark.parametrize(
+    ("tensor", "message"),
+    [
+        (None, f"the tensor {NORM} is missing"),
+        (np.ones(63, np.float32), f"{NORM} must have shape [64], got [63]"),
+        (np.ones(64, np.int8), f"{NORM} must hold floats, got I8"),
+    ],
+)
+def test_a_bad_tensor(folder, tensor, message):
+    tensors = {k: v for k, v in (TENSORS | {NORM: tensor}).items() if v is not None}
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(ValueError, match=re.escape(f"model.safetensors: {message}")):
+        LLM(folder)
+
+
+@pytest.mark.parametrize(
+    "file", ["config.json", "generation_config.json", "model.safetensors", "tokenizer.json"]
+)
+@pytest.mark.parametrize("kept", [0, 0.5])
+def test_a_truncated_file_is_named(with_tokenizer, file, kept):
+    data = (with_tokenizer / file).read_bytes()
+    (with_tokenizer / file).write_bytes(data[: int(len(data) * kept)])
+    with pytest.raises(ValueError, match=re.escape(f"{file}: ")):
+        LLM(with_tokenizer)
+
+
+@pytest.mark.parametrize("file", ["config.json", "model.safetensors"])
+def test_a_missing_file_is_named(folder, file):
+    (folder / file).unlink()
+    with pytest.raises(FileNotFoundError, match=f"has no {file}"):
+        LLM(folder)
+
+
+@pytest.mark.parametrize("file", ["../model.safetensors", "/model.safetensors", "..\\m", 3])
+def test_an_index_cannot_point_outside(folder, file):
+    edit_json(folder / "model.safetensors.index.json", weight_map=shard(folder) | {NORM: file})
+    with pytest.raises(ValueError, match="not a file inside the checkpoint"):
+        LLM(folder)

@@ -1,0 +1,67 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from jax_infer import LLM, SamplingParams
+from jax_infer.cli import main
+from tests.support import ROOT
+
+
+def run(capsys, *args):
+    try:
+        status = main(["generate", *map(str, args)])
+    except SystemExit as exit:
+        status = exit.code
+    return status, *capsys.readouterr()
+
+
+def test_text_goes_to_stdout_and_the_rest_to_stderr(capsys, with_tokenizer):
+    settings = {"temperature": 0.9, "top_k": 50, "top_p": 0.95, "min_p": 0.01, "seed": 3}
+    settings |= {"repetition_penalty": 1.2, "frequency_penalty": 0.5, "presence_penalty": -0.5}
+    settings |= {"max_tokens": 12}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+    status, out, err = run(capsys, with_tokenizer, "one", "two", *flags)
+    one, two = LLM(with_tokenizer).generate(["one", "two"], SamplingParams(**settings))
+    assert (status, out) == (0, f"{one.outputs[0].text}\n\n{two.outputs[0].text}\n")
+    assert [line.split(":")[0] for line in err.splitlines()] == [
+        "device",
+        "implementations",
+        "speed",
+    ]
+    assert "24 tokens in" in err
+
+
+def test_chat(capsys, with_tokenizer):
+    status, out, _ = run(capsys, with_tokenizer, "hi", "--chat", "--seed=1", "--max-tokens=9")
+    messages = [{"role": "user", "content": "hi"}]
+    (result,) = LLM(with_tokenizer).chat(messages, SamplingParams(seed=1, max_tokens=9))
+    assert (status, out) == (0, result.outputs[0].text + "\n")
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["hi", "--colour"], "unrecognized arguments: --colour"),
+        (["hi", "--top-k", "many"], "invalid int value: 'many'"),
+        (["hi", "--top-p", "2"], "top_p must be above 0 and at most 1, got 2.0"),
+        (["hi", "--stop-token-id", "257"], "stop_token_ids must be"),
+        ([], "required: PROMPT"),
+        (["x" * 300], "prompt 0 is too long"),
+    ],
+)
+def test_a_mistake_gets_one_line(capsys, with_tokenizer, args, message):
+    status, out, err = run(capsys, with_tokenizer, *args)
+    assert status != 0
+    assert (out, err.count("\n")) == ("", 1)
+    assert message in err
+
+
+@pytest.mark.parametrize("model", ["./nowhere", "no-one/no-model"])
+def test_a_missing_model_gets_one_line(tmp_path, model):
+    env = os.environ | {"PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1", "JAX_PLATFORMS": "cpu"}
+    command = [sys.executable, "-m", "jax_infer", "generate", model, "hi"]
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
+    assert model in done.stderr

@@ -1,0 +1,205 @@
+import re
+
+import chex
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+from jax_infer import LLM, SamplingParams
+from jax_infer.engine import llm as llm_module
+from jax_infer.models import Llama
+from tests.support import (
+    KERNEL,
+    ON_HOPPER,
+    TINY_LLAMA,
+    chosen_logprobs,
+    edit_json,
+    read_json,
+    tiny_cases,
+)
+
+CASE = tiny_cases()[1]
+PROMPT, TOKENS = CASE["prompt_token_ids"], CASE["token_ids"]
+GREEDY = SamplingParams(temperature=0)
+
+
+def outputs(llm, prompts, params=None):
+    return [result.outputs[0] for result in llm.generate(prompts, params)]
+
+
+def tokens(llm, prompts, params=None):
+    return [output.token_ids for output in outputs(llm, prompts, params)]
+
+
+def wide_headed(dtype):
+    """A model whose heads are large enough for the kernels."""
+    changes = {"head_dim": 64, "num_attention_heads": 3, "num_key_value_heads": 1}
+    changes |= {"num_hidden_layers": 1, "initializer_range": 0.1}
+    config = read_json(TINY_LLAMA / "config.json") | changes
+    return Llama(config, rngs=nnx.Rngs(0), dtype=dtype)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.03)])
+def test_each_kernel_runs_and_agrees_with_xla(kernels_run, dtype, tolerance):
+    model, prompts = wide_headed(dtype), [list(range(63)), [5]]
+    params = SamplingParams(seed=1, max_tokens=4, repetition_penalty=1.2, logprobs=0)
+    expected = outputs(LLM(model, implementation="xla"), prompts, params)
+    assert not kernels_run()
+
+    llm = LLM(model, implementation=None if ON_HOPPER else KERNEL)
+    actual = outputs(llm, prompts, params)
+    assert llm.implementations == dict.fromkeys(
+        ["apply_rope", "paged_attention", "sample_tokens"], KERNEL
+    )
+    assert kernels_run() == {
+        "apply_rope",
+        "paged_attention",
+        "sample_tokens_summarise",
+        "sample_tokens_race",
+    }
+    for one, other in zip(actual, expected, strict=True):
+        assert one.token_ids == other.token_ids
+        chex.assert_trees_all_close(chosen_logprobs(one), chosen_logprobs(other), atol=tolerance)
+
+
+@pytest.mark.kernel
+def test_only_kernels_that_admit_the_model_are_used():
+    expected = {"apply_rope": "xla", "paged_attention": "xla", "sample_tokens": KERNEL}
+    assert LLM(TINY_LLAMA, implementation=KERNEL).implementations == expected
+
+
+def test_a_stop_token_ends_its_own_request_only(tiny):
+    stop = SamplingParams(temperature=0, stop_token_ids=[TOKENS[3]])
+    stopped, free = outputs(tiny, [PROMPT] * 2, [stop, GREEDY])
+    assert stopped.token_ids == TOKENS[: TOKENS.index(TOKENS[3]) + 1]
+    assert (stopped.finish_reason, stopped.logprobs, stopped.text) == ("stop", None, "")
+    assert (free.token_ids, free.finish_reason) == (TOKENS, "length")
+
+
+def test_requests_that_stop_early_hand_on_their_rows():
+    llm = LLM(TINY_LLAMA, max_num_seqs=2)
+    ends = [TOKENS.index(token) + 1 for token in TOKENS[::2]]
+    params = [SamplingParams(temperature=0, stop_token_ids=[token]) for token in TOKENS[::2]]
+    assert tokens(llm, [PROMPT] * len(params), params) == [TOKENS[:end] for end in ends]
+
+
+def test_eos_comes_from_both_config_files(folder):
+    later = next(token for token in TOKENS if token != TOKENS[0])
+    edit_json(folder / "config.json", eos_token_id=TOKENS[0])
+    edit_json(folder / "generation_config.json", eos_token_id=[later], do_sample=False)
+    llm = LLM(folder)
+    assert tokens(llm, [PROMPT]) == [TOKENS[:1]]
+    assert tokens(llm, [PROMPT + TOKENS[: TOKENS.index(later)]]) == [[later]]
+    assert tokens(llm, [PROMPT], SamplingParams(temperature=0, ignore_eos=True)) == [TOKENS]
+
+
+def test_generation_config_gives_the_defaults(folder):
+    settings = {"temperature": 0.6, "top_p": 0.9, "repetition_penalty": 1.1}
+    edit_json(folder / "generation_config.json", max_new_tokens=5, top_k=None, **settings)
+    assert LLM(folder).default_params == SamplingParams(max_tokens=5, **settings)
+
+
+def test_output_ends_at_max_model_len():
+    llm = LLM(TINY_LLAMA, max_model_len=len(PROMPT) + 3)
+    for max_tokens in (None, 100):
+        (output,) = outputs(llm, [PROMPT], SamplingParams(temperature=0, max_tokens=max_tokens))
+        assert (output.token_ids, output.finish_reason) == (TOKENS[:3], "length")
+
+
+def test_seeds(tiny):
+    seeded, free = SamplingParams(seed=7), SamplingParams()
+    together = tokens(tiny, [[1], [1], PROMPT], [free, free, seeded])
+    assert together[0] != together[1]
+    assert tokens(tiny, [PROMPT], seeded) == together[2:]
+
+    first, second = LLM(TINY_LLAMA, seed=2**40), LLM(TINY_LLAMA, seed=2**40)
+    once = tokens(first, [[1]])
+    assert tokens(second, [[1]]) == once != tokens(first, [[1]])
+
+
+def test_prompts_in_every_form(tiny):
+    for prompts in (PROMPT, [tuple(PROMPT)], np.array(PROMPT), np.array([PROMPT])):
+        (result,) = tiny.generate(prompts, GREEDY)
+        assert (result.prompt, result.prompt_token_ids) == (None, PROMPT)
+        assert result.outputs[0].token_ids == TOKENS
+    assert tiny.generate([]) == []
+
+
+def test_a_bucket_compiles_once(compilations):
+    llm = LLM(TINY_LLAMA)
+    llm.generate([[1]] * 3, GREEDY)
+    assert llm.stats.compilations == 2
+    compilations.clear()
+    llm.generate([[1, 2, 3]] * 4, SamplingParams(temperature=2, top_k=3, logprobs=0, seed=1))
+    assert not compilations
+
+
+def test_nan_ends_a_request_and_harms_no_other():
+    model = wide_headed("float32")
+    params = SamplingParams(temperature=0, max_tokens=3)
+    expected = tokens(LLM(model), [[1, 2]], params)
+    model.embed_tokens.embedding[9] = np.nan
+    llm = LLM(model, max_num_seqs=2)
+    bad, *good = outputs(llm, [[9] * 40, *[[1, 2]] * 3], params)
+    assert (bad.token_ids, bad.finish_reason) == ([], "error")
+    assert [output.token_ids for output in good] == expected * 3
+
+
+def test_works_after_an_interruption(tiny, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(llm_module.tqdm, "update", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            tiny.generate([[3] * 50])
+    assert tokens(tiny, [PROMPT], GREEDY) == [TOKENS]
+
+
+def test_with_64_bit_types_enabled():
+    with jax.enable_x64():
+        assert tokens(LLM(TINY_LLAMA), [PROMPT], SamplingParams(top_k=1)) == [TOKENS]
+
+
+@pytest.mark.parametrize(
+    ("limits", "prompt", "message"),
+    [
+        ({}, [], "prompt 1 is empty"),
+        ({}, [257], "each of prompt 1 must be from 0 to 256, got 257"),
+        ({}, None, "prompt 1 must hold integers"),
+        ({}, "text", "no tokenizer.json"),
+        ({}, [1] * 256, "prompt 1 is too long: its 256 tokens leave no room"),
+        ({"max_num_batched_tokens": 8}, [1] * 9, "max_num_batched_tokens=8"),
+        ({"kv_cache_bytes": 50_000}, [1] * 60, "need 75 tokens of KV cache, which holds 64"),
+    ],
+)
+def test_a_bad_prompt_is_refused_before_any_work(limits, prompt, message):
+    llm = LLM(TINY_LLAMA, **limits)
+    with pytest.raises(ValueError, match=re.escape(message)):
+        llm.generate([[1], prompt])
+    assert llm.stats.compilations == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("dtype", "int8"),
+        ("max_model_len", 257),
+        ("max_num_seqs", 0),
+        ("max_num_batched_tokens", 0),
+        ("kv_cache_bytes", 100),
+        ("seed", -1),
+        ("tokenizer", 3),
+        ("implementation", "fast"),
+    ],
+)
+def test_a_bad_option_is_refused_by_name(name, value):
+    with pytest.raises(ValueError, match=f"{name} must be"):
+        LLM(TINY_LLAMA, **{name: value})
+
+
+def test_a_models_dtype_is_not_silently_overridden():
+    with pytest.raises(ValueError, match="the model's own, float32"):
+        LLM(wide_headed("float32"), dtype="bfloat16")

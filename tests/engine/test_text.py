@@ -1,0 +1,84 @@
+import pytest
+
+from jax_infer import LLM, SamplingParams
+from jax_infer.engine.chat import ChatTemplate
+from jax_infer.engine.tokenizer import Tokenizer
+from jax_infer.models.checkpoint import Checkpoint
+from tests.engine.conftest import BOS, EOS, SPACE
+from tests.support import TINY_LLAMA, edit_json
+
+
+def ids(text):
+    return [SPACE if byte == ord(" ") else 4 + byte for byte in text.encode()]
+
+
+def chat(folder, content, role="user"):
+    template = ChatTemplate(Tokenizer(Checkpoint(folder)))
+    return template.encode([{"role": role, "content": content}])
+
+
+def test_a_prompt_gets_its_bos_and_is_never_truncated(with_tokenizer):
+    llm = LLM(TINY_LLAMA, tokenizer=with_tokenizer)
+    (result,) = llm.generate("a long €", SamplingParams(max_tokens=1))
+    assert (result.prompt, result.prompt_token_ids) == ("a long €", [BOS, *ids("a long €")])
+
+
+def test_a_continuation_keeps_its_leading_space_and_whole_characters(with_tokenizer):
+    tokenizer = Tokenizer(Checkpoint(with_tokenizer))
+    assert tokenizer.continuation([BOS, *ids("costs")], [*ids(" 5 €"), EOS]) == " 5 €"
+
+
+def test_the_stop_token_is_left_out_of_the_text(with_tokenizer):
+    llm = LLM(with_tokenizer)
+    free = llm.generate("a", SamplingParams(temperature=0, max_tokens=1))[0].outputs[0]
+    stop = SamplingParams(temperature=0, stop_token_ids=free.token_ids)
+    stopped = llm.generate("a", stop)[0].outputs[0]
+    assert free.text
+    assert (stopped.text, stopped.token_ids) == ("", free.token_ids)
+
+
+@pytest.mark.parametrize("content", ["hi", "a </s><s> b", "{{ 1 + 1 }} {% x %}", "\r\n\ufeff", ""])
+def test_a_message_stays_text(with_tokenizer, content):
+    assert chat(with_tokenizer, content) == (
+        f"<s>{content}</s>:",
+        [BOS, *ids(content), EOS, *ids(":")],
+    )
+
+
+def test_one_conversation_or_several(with_tokenizer):
+    llm, messages = LLM(with_tokenizer), [{"role": "user", "content": "hi"}]
+    params = SamplingParams(temperature=0, max_tokens=2)
+    assert llm.chat([messages, messages], params) == llm.chat(messages, params) * 2
+    for bad in ("hi", ["hi"], [[]], [{"role": "user"}], messages[0]):
+        with pytest.raises(ValueError, match="message"):
+            llm.chat(bad)
+
+
+def test_where_templates_are_kept(with_tokenizer):
+    named = [{"name": "tools", "template": "x"}, {"name": "default", "template": "y"}]
+    edit_json(with_tokenizer / "tokenizer_config.json", chat_template=named)
+    assert chat(with_tokenizer, "")[0] == "y"
+    (with_tokenizer / "chat_template.jinja").write_bytes(
+        b"\xef\xbb\xbf{% if 1 %}\r\nz\r\n{% endif %}"
+    )
+    assert chat(with_tokenizer, "")[0] == "z\n"
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        (None, "has no chat template"),
+        ("{% if %}", "faulty chat template"),
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+    ],
+)
+def test_a_template_that_cannot_be_used(with_tokenizer, template, message):
+    edit_json(with_tokenizer / "tokenizer_config.json", chat_template=template)
+    with pytest.raises(ValueError, match=message):
+        chat(with_tokenizer, "hi")
+
+
+def test_text_that_is_not_unicode(with_tokenizer):
+    with pytest.raises(ValueError, match="valid Unicode"):
+        LLM(with_tokenizer).generate("\udcff")

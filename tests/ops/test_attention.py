@@ -1,0 +1,137 @@
+import functools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_infer.ops import KVCache, paged_attention, prefill_attention, segment_ids
+from tests import oracle
+from tests.support import (
+    BF16,
+    DTYPES,
+    F32,
+    ON_HOPPER,
+    assert_rounded,
+    lowered_kernels,
+    normal,
+    shaped,
+)
+
+PAGE = KVCache.page_size
+# Every number of queries a KV head up to 16, across head sizes and dtypes.
+SHAPES = [(g, (64, 128)[g // 2 % 2], DTYPES[g % 3]) for g in range(1, 17)]
+SHAPES += [(3, 64, BF16), (4, 64, BF16), (64, 128, BF16)]
+
+
+def tolerance(dtype):
+    """The weights of the values are rounded to the cache's dtype."""
+    return float(jnp.finfo(dtype).eps) + 3e-6
+
+
+def filled_cache(lengths, kv_heads, head_dim, dtype):
+    """Sequences in shuffled pages of a cache that is otherwise NaN."""
+    pages = [-(-length // PAGE) for length in lengths]
+    order = iter(np.random.default_rng(0).permutation(sum(pages) + 1))
+    table = np.full((len(lengths), max(pages) + 1), -1)
+    slots = []
+    for row, count, length in zip(table, pages, lengths, strict=True):
+        row[:count] = [next(order) for _ in range(count)]
+        slots += [row[i // PAGE] * PAGE + i % PAGE for i in range(length)]
+    k, v = (normal(seed, (sum(lengths), kv_heads, head_dim), dtype) for seed in (1, 2))
+    cache = KVCache.create(sum(pages) + 1, kv_heads, head_dim, dtype=dtype)
+    cache = jax.tree.map(lambda x: jnp.full_like(x, jnp.nan), cache).write(k, v, slots)
+    ends = np.cumsum(lengths)[:-1]
+    return cache, table, list(zip(np.split(k, ends), np.split(v, ends), strict=True))
+
+
+def expected(q, sequences, scale=None):
+    return np.stack([oracle.attention(x, *kv, scale) for x, kv in zip(q, sequences, strict=True)])
+
+
+@pytest.mark.parametrize(("group", "head_dim", "dtype"), SHAPES)
+def test_paged_matches_the_oracle(implementation, group, head_dim, dtype):
+    lengths, kv_heads = [1, 0, 3 * PAGE + 5], 2 if group < 6 else 1
+    if ON_HOPPER:
+        lengths, kv_heads = [*lengths, PAGE - 1, PAGE, PAGE + 1, 2 * PAGE, 2000], 3
+    cache, table, sequences = filled_cache(lengths, kv_heads, head_dim, dtype)
+    q = normal(3, (len(lengths), kv_heads * group, head_dim), dtype)
+    actual = paged_attention(q, cache, table, lengths, implementation=implementation)
+    assert_rounded(actual, expected(q, sequences), dtype, tolerance(dtype))
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(("group", "head_dim", "dtype"), SHAPES)
+def test_paged_lowers_for_cuda(as_if_on_hopper, group, head_dim, dtype):
+    q, cache = shaped((5, 3 * group, head_dim), dtype), KVCache.create(4, 3, head_dim, dtype=dtype)
+    op = functools.partial(paged_attention, implementation="pallas")
+    assert lowered_kernels(op, q, cache, shaped((5, 7), "int32"), shaped((5,), "int32")) == 1
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_paged_with_many_rows_and_its_own_scale(implementation, dtype):
+    lengths = np.resize([PAGE, 5 * PAGE + 1, 2 * PAGE, 30], 1025 if ON_HOPPER else 4)
+    cache, table, sequences = filled_cache(lengths, 2, 64, dtype)
+    q = normal(3, (len(lengths), 4, 64), dtype)
+    actual = paged_attention(q, cache, table, lengths, scale=0.3, implementation=implementation)
+    assert_rounded(actual, expected(q, sequences, 0.3), dtype, 2 * tolerance(dtype))
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_paged_clamps_what_it_cannot_check(implementation, dtype):
+    k, v = (normal(seed, (2 * PAGE, 1, 64), dtype) for seed in (1, 2))
+    cache = KVCache.create(2, 1, 64, dtype=dtype).write(k, v, np.arange(2 * PAGE))
+    q, table, lengths = normal(3, (3, 1, 64), dtype), [[-5], [2**30], [0]], [PAGE, 2**31 - 1, -9]
+    actual = paged_attention(
+        q, cache, jnp.array(table), jnp.array(lengths), implementation=implementation
+    )
+    sequences = [(k[:PAGE], v[:PAGE]), (k[PAGE:], v[PAGE:]), (k[:0], v[:0])]
+    assert_rounded(actual, expected(q, sequences), dtype, tolerance(dtype))
+
+
+def test_paged_under_vmap(implementation):
+    cache, table, sequences = filled_cache([3, 70], 1, 64, F32)
+    q = normal(3, (2, 2, 2, 64))
+    op = jax.vmap(
+        lambda q: paged_attention(q, cache, table, [3, 70], implementation=implementation)
+    )
+    assert_rounded(op(q), np.stack([expected(x, sequences) for x in q]), F32, tolerance(F32))
+
+
+def test_slots_outside_the_cache_write_nothing():
+    cache, ones = KVCache.create(2, 2, 4, dtype=F32), jnp.ones((4, 2, 4))
+    written = cache.write(ones, ones, jnp.array([-1, -PAGE - 1, 2 * PAGE, 2**31 - 1]))
+    chex.assert_trees_all_equal(written, cache)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "total", "dtype"),
+    [
+        ([1], 1, F32),
+        ([3, 0, 1, 7], 16, F32),
+        ([256, 256], 512, BF16),
+        ([200, 580, 1, 30], 900, F32),
+        ([255, 2], 257, "float16"),
+        ([0], 8, F32),
+    ],
+)
+def test_prefill_matches_the_oracle(lengths, total, dtype):
+    q, k, v = (normal(seed, (total, heads, 8), dtype) for seed, heads in enumerate([6, 2, 2]))
+    actual = prefill_attention(q, k, v, segment_ids(lengths, total))
+    exact = np.zeros(q.shape)
+    for token, start in enumerate(np.repeat(np.cumsum(lengths) - lengths, lengths)):
+        exact[token] = oracle.attention(q[token], k[start : token + 1], v[start : token + 1])
+    assert_rounded(actual, exact, dtype, tolerance(dtype))
+
+
+@pytest.mark.parametrize("poisoned", range(3))
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_prefill_keeps_sequences_apart(poisoned, poison):
+    arrays, ids = [normal(seed, (12, 2, 8)) for seed in range(3)], segment_ids([3, 4, 3], 12)
+    clean = np.asarray(prefill_attention(*arrays, ids))
+    arrays[poisoned][[4, 11]] = poison
+    actual = np.asarray(prefill_attention(*arrays, ids))
+    others = np.r_[0:4, 7:12]
+    chex.assert_trees_all_equal(actual[others], clean[others])
+    assert not np.isfinite(actual[4]).any()

@@ -1,0 +1,118 @@
+import functools
+import logging
+import types
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_infer import ops
+from jax_infer.ops import implementation as dispatch
+from tests.support import KERNEL, ON_HOPPER, lowered_kernels, normal, shaped
+
+KEY, LOGITS = jax.random.key(0), normal(0, (2, 300))
+A100 = types.SimpleNamespace(platform="gpu", compute_capability="8.0", device_kind="NVIDIA A100")
+
+
+def call_every_op(implementation):
+    mask, heads = np.ones((2, 300), np.int8), normal(1, (2, 2, 64))
+    cache, table = (
+        ops.KVCache.create(1, 2, 64, dtype="float32"),
+        ops.rope_cache({"head_dim": 64}, 4),
+    )
+    return (
+        ops.apply_repetition_penalties(LOGITS, mask, mask, 2, implementation=implementation),
+        ops.sample_tokens(KEY, LOGITS, implementation=implementation),
+        ops.apply_rope(heads, heads, [0, 1], table, implementation=implementation),
+        ops.paged_attention(heads, cache, [[0], [0]], [1, 1], implementation=implementation),
+    )
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("requested", [KERNEL, "xla", None])
+def test_the_path_that_was_asked_for_runs(kernels_run, requested):
+    jax.block_until_ready(call_every_op(requested))
+    every_kernel = {
+        "apply_repetition_penalties",
+        "apply_rope",
+        "paged_attention",
+        "sample_tokens_summarise",
+        "sample_tokens_race",
+    }
+    expect_kernels = ON_HOPPER if requested is None else requested == KERNEL
+    assert kernels_run() == (every_kernel if expect_kernels else set())
+
+
+@pytest.mark.kernel
+def test_on_hopper_the_default_is_the_kernel_for_cuda_and_xla_for_the_cpu(as_if_on_hopper):
+    assert lowered_kernels(lambda: call_every_op(None)) == 5
+    on_cpu = jax.device_put((KEY, LOGITS), jax.devices("cpu")[0])
+    expected = ops.sample_tokens(*on_cpu, implementation="xla")
+    chex.assert_trees_all_equal(ops.sample_tokens(*on_cpu), expected)
+
+
+@pytest.mark.kernel
+def test_the_default_lowers_under_vmap_and_grad(as_if_on_hopper):
+    table = ops.rope_cache({"head_dim": 64}, 4)
+
+    def loss(x):
+        return ops.apply_rope(x, x, [0, 1], table)[0].sum()
+
+    x = shaped((3, 2, 2, 64), "float32")
+    assert lowered_kernels(jax.vmap(loss), x) == 1
+    assert lowered_kernels(jax.vmap(jax.grad(loss)), x) == 0
+
+
+@pytest.mark.kernel
+def test_the_default_leaves_bool_masks_to_xla(as_if_on_hopper):
+    mask = np.ones((2, 300), bool)
+    assert lowered_kernels(ops.apply_repetition_penalties, LOGITS, mask, mask, 2.0) == 0
+
+
+@pytest.mark.kernel
+def test_a_limit_stops_a_kernel_that_was_asked_for(as_if_on_hopper):
+    x, table = normal(0, (1, 1, 80)), ops.rope_cache({"head_dim": 80}, 4)
+    rope = functools.partial(ops.apply_rope, x, x, [1], table)
+    with pytest.raises(ValueError, match=r"cannot run apply_rope: .*\(64, 128\), not 80"):
+        rope(implementation="pallas")
+    assert lowered_kernels(rope) == 0
+
+
+@pytest.mark.kernel
+def test_another_gpu_gets_xla_and_hears_why_once(monkeypatch, caplog):
+    monkeypatch.setattr(dispatch, "default_device", lambda: A100)
+    dispatch._say_once.cache_clear()
+    with caplog.at_level(logging.WARNING, "jax_infer"):
+        assert lowered_kernels(lambda: call_every_op(None)) == 0
+    assert ["A100" in message for message in caplog.messages] == [True]
+    with pytest.raises(ValueError, match=r"compute capability 9\.0 .* not NVIDIA A100"):
+        call_every_op("pallas")
+
+
+def test_an_old_jax_is_named(monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
+    with pytest.raises(ValueError, match=r"need JAX 0\.11\.2 or newer"):
+        call_every_op("interpret")
+
+
+@pytest.mark.kernel
+@pytest.mark.skipif(not ON_HOPPER, reason="offsets past 2**31 need the memory of an H100")
+def test_offsets_past_int32():
+    rows, vocab = 10_700, 202_048
+    winners = (jnp.arange(rows) * 7919 + vocab - 1) % vocab
+    mask = (jnp.arange(vocab)[None] == winners[:, None]).astype(jnp.int8)
+    logits = mask.astype(jnp.bfloat16) * 64
+    for implementation in ("pallas", "xla"):
+        for settings in ({"temperature": 0}, {"top_k": 2}):
+            tokens = ops.sample_tokens(KEY, logits, implementation=implementation, **settings)
+            chex.assert_trees_all_equal(tokens, winners)
+        halved = ops.apply_repetition_penalties(
+            logits, mask, mask, 2, implementation=implementation
+        )
+        assert (halved.sum(axis=1) == 32).all()
+        del halved
+    ones = np.ones(rows, np.int32)
+    halved = ops.apply_penalties(logits, winners[:, None], ones, ones, repetition=2)
+    assert (halved.sum(axis=1) == 32).all()

@@ -1,0 +1,68 @@
+"""What the ops should compute, in plain NumPy float64. It shares no code with the library."""
+
+import collections
+
+import numpy as np
+
+
+def wide(x):
+    return np.asarray(x).astype(np.float64)
+
+
+def repetition_penalties(logits, seen, penalties):
+    x, penalties = wide(logits), wide(penalties)[:, None]
+    return np.where(seen, np.where(x > 0, x / penalties, x * penalties), x)
+
+
+def penalties(logits, prompt, output, repetition, frequency, presence):
+    x = wide(logits)
+    for token in {*prompt, *output}:
+        x[token] = x[token] / repetition if x[token] > 0 else x[token] * repetition
+    for token, count in collections.Counter(output).items():
+        x[token] -= frequency * count + presence
+    return x
+
+
+def softmax(x):
+    weights = np.exp(x - x.max(axis=-1, keepdims=True))
+    return weights / weights.sum(axis=-1, keepdims=True)
+
+
+def probabilities(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
+    """The distribution that one row is drawn from."""
+    x = wide(logits)
+    if temperature == 0:
+        return (np.arange(len(x)) == np.argmax(x)).astype(np.float64)
+    p = softmax(x / temperature)
+    kept = np.argsort(-x, kind="stable")
+    kept = kept[p[kept] >= min_p * p.max()]
+    if top_k > 0:
+        kept = kept[:top_k]
+    if top_p < 1:
+        kept = kept[: np.searchsorted(np.cumsum(p[kept]), top_p * p[kept].sum()) + 1]
+    result = np.zeros_like(p)
+    result[kept] = p[kept] / p[kept].sum()
+    return result
+
+
+def rope(x, positions, table, interleaved=False):
+    x, table = wide(x), wide(table)
+    half = table.shape[1] // 2
+    first = np.arange(half) * (2 if interleaved else 1)
+    second = first + (1 if interleaved else half)
+    for heads, position in zip(x, positions, strict=True):
+        if position >= 0:
+            turn = table[position, :half] + 1j * table[position, half:]
+            turned = (heads[:, first] + 1j * heads[:, second]) * turn
+            heads[:, first], heads[:, second] = turned.real, turned.imag
+    return x
+
+
+def attention(q, k, v, scale=None):
+    """One token's `[heads, head_dim]` over `[tokens, kv_heads, head_dim]`."""
+    q = wide(q)
+    if not len(k):
+        return np.zeros_like(q)
+    k, v = (np.repeat(wide(x), len(q) // x.shape[1], axis=1) for x in (k, v))
+    scores = np.einsum("hd,thd->ht", q, k) * (scale or q.shape[1] ** -0.5)
+    return np.einsum("ht,thd->hd", softmax(scores), v)

@@ -1,0 +1,102 @@
+"""Inputs and comparisons that several test files use."""
+
+import json
+from pathlib import Path
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_infer.ops import implementation as dispatch
+
+ROOT = Path(__file__).parent.parent
+REFERENCE = ROOT / "tests" / "reference"
+TINY_LLAMA = REFERENCE / "tiny" / "llama"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+ON_HOPPER = dispatch.device_obstacle() is None
+KERNEL = "pallas" if ON_HOPPER else "interpret"
+
+F32, BF16, F16 = DTYPES = ("float32", "bfloat16", "float16")
+# Every vocabulary in every dtype, and each batch size at least once.
+LOGITS_SHAPES = [
+    (1, 17, F32),
+    (1025, 17, BF16),
+    (3, 17, F16),
+    (1024, 256, F32),
+    (2, 256, BF16),
+    (33, 256, F16),
+    (7, 1019, F32),
+    (255, 1019, BF16),
+    (8, 1019, F16),
+    (32, 49152, F32),
+    (5, 49152, BF16),
+    (129, 49152, F16),
+    (256, 151936, F32),
+    (1, 151936, BF16),
+    (9, 151936, F16),
+    (3, 202048, F32),
+    (1025, 202048, BF16),
+    (64, 202048, F16),
+    (4, 50257, BF16),
+    (4, 4099, F32),
+]
+
+
+def affordable(batch, vocab, implementation):
+    """As much of the batch as runs quickly. An H100 runs all of it."""
+    if ON_HOPPER:
+        return batch
+    if implementation == "interpret":
+        return min(batch, max(2, 40 // -(-vocab // 1024)))
+    return min(batch, 2**22 // vocab)
+
+
+def normal(seed, shape, dtype=F32, scale=1.0):
+    values = np.random.default_rng(seed).standard_normal(shape, np.float32) * np.float32(scale)
+    return values.astype(jnp.dtype(dtype))
+
+
+def assert_rounded(actual, exact, dtype, atol=0.0):
+    """`actual` is `exact` (float64) rounded once to `dtype`, give or take float32 arithmetic."""
+    chex.assert_type(actual, jnp.dtype(dtype))
+    chex.assert_shape(actual, exact.shape)
+    rtol = float(jnp.finfo(dtype).eps) / 2 + 1e-6
+    atol += float(jnp.finfo(dtype).smallest_subnormal)
+    chex.assert_trees_all_close(np.asarray(actual).astype(np.float64), exact, rtol=rtol, atol=atol)
+
+
+def lowered_kernels(function, *args):
+    """How many Mosaic GPU kernels `function` holds, once lowered for CUDA."""
+    text = jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+    return text.count("custom_call @mosaic_gpu")
+
+
+def shaped(shape, dtype):
+    return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text(encoding="utf-8"))
+
+
+def edit_json(path, **changes):
+    Path(path).write_text(json.dumps(read_json(path) | changes))
+
+
+def tiny_cases():
+    return read_json(TINY_LLAMA / "expected.json")["cases"]
+
+
+def chosen_logprobs(output):
+    return np.array([s[t].logprob for s, t in zip(output.logprobs, output.token_ids, strict=True)])
+
+
+def assert_reference(result, expected):
+    """The tokens that transformers gave, with logprobs within 1e-3."""
+    (output,) = result.outputs
+    assert output.token_ids == expected["token_ids"]
+    chex.assert_trees_all_close(
+        chosen_logprobs(output), np.array(expected["logprobs"]), rtol=0, atol=1e-3
+    )
