@@ -1,0 +1,1 @@
+"""Benchmarks for an NVIDIA GPU. Each writes JSON, from which `report` makes docs/performance.md."""

@@ -1,0 +1,72 @@
+"""Do the engine's logprobs agree with transformers', at a real model's size?
+
+The engine samples through its paged decode path. transformers then scores the same tokens in
+float32, which is the reference, and in bfloat16, which sets the bar for that dtype. As a control,
+the engine runs again with a wrong RoPE base, and has to fail.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from benchmarks import random_llama, record
+from benchmarks.timer import trace
+from jax_infer import LLM, SamplingParams
+
+PROMPT_LENGTHS = (1, 63, 64, 200, 256, 379, 700, 1500)
+NEW_TOKENS = 96
+FLOAT32_TOLERANCE = 1e-3
+WRONG_BASE = 10_000.0
+KERNELS = ("apply_rope", "paged_attention", "sample_tokens_summarise", "sample_tokens_race")
+
+
+def with_wrong_base(folder: Path) -> Path:
+    config, wrong = json.loads((folder / "config.json").read_text()), folder / "wrong_base"
+    config["rope_parameters"]["rope_theta"] = WRONG_BASE
+    wrong.mkdir()
+    (wrong / "config.json").write_text(json.dumps(config))
+    for file in folder.glob("model*"):
+        (wrong / file.name).symlink_to(file)
+    return wrong
+
+
+def compare(folder: Path, dtype: str, references: dict[str, Any]) -> dict[str, Any]:
+    llm = LLM(folder, dtype=dtype, max_model_len=2048, max_num_seqs=len(PROMPT_LENGTHS), seed=0)
+    prompts = random_llama.prompts(PROMPT_LENGTHS)
+    params = SamplingParams(max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=0)
+    with jax.default_matmul_precision("highest" if dtype == "float32" else None):
+        results = llm.generate(prompts, params)
+        launches = trace(lambda: llm.generate(prompts, SamplingParams(max_tokens=3)))
+
+    exact = random_llama.forced_logprobs(references["float32"], results)
+    ours = np.abs(random_llama.reported_logprobs(results) - exact)
+    row = {"dtype": dtype, "max_error": ours.max(), "mean_error": ours.mean()}
+    if dtype == "float32":
+        agrees = ours.max() <= FLOAT32_TOLERANCE
+    else:
+        theirs = np.abs(random_llama.forced_logprobs(references[dtype], results) - exact)
+        row |= {"transformers_max_error": theirs.max(), "transformers_mean_error": theirs.mean()}
+        agrees = ours.max() <= 2 * theirs.max() and ours.mean() <= 2 * theirs.mean()
+    seen = [kernel for kernel in KERNELS if any(kernel in launch.name for launch in launches)]
+    return row | {"agrees": bool(agrees), "kernels_seen": seen}
+
+
+def measure() -> list[dict[str, Any]]:
+    rows = []
+    with random_llama.checkpoint() as folder:
+        references = {d: random_llama.in_transformers(folder, d) for d in ("float32", "bfloat16")}
+        for base, source in (("right", folder), ("wrong", with_wrong_base(folder))):
+            for dtype in references:
+                rows.append({"rope_base": base} | compare(source, dtype, references))
+                print(rows[-1], flush=True)
+    for row in rows:
+        if row["agrees"] != (row["rope_base"] == "right") or row["kernels_seen"] != list(KERNELS):
+            raise AssertionError(f"not as expected: {row}")
+    return rows
+
+
+if __name__ == "__main__":
+    record.run("agreement", measure)
