@@ -72,7 +72,7 @@ def repetition_penalties(batch: int) -> Iterator[Case]:
     masks = np.zeros((2, batch, VOCAB), bool)
     for mask, half in zip(masks, np.split(ids, 2, axis=1), strict=True):
         np.put_along_axis(mask, half, True, axis=1)
-    penalties, x = jnp.full(batch, 1.05), np.asarray(logits)
+    penalties, x = jnp.full(batch, 1.05, jnp.float32), np.asarray(logits)
     expected = np.where(masks.any(axis=0), np.where(x > 0, x / 1.05, x * 1.05), x)
 
     variants: dict[str, Call] = {}
@@ -119,8 +119,9 @@ def sampling(batch: int) -> Iterator[Case]:
         settings = {name: jnp.full(batch, value) for name, value in values.items()}
         yield both(table, batch, tokens, key, logits, settings)
 
-    def step(logits: jax.Array, state: BatchState, **options: Any) -> jax.Array:
-        return sample(logits, state, **options)[0].token_ids
+    def step(logits: jax.Array, state: BatchState, **options: Any) -> tuple[jax.Array, ...]:
+        out, state = sample(logits, state, **options)
+        return out.token_ids, out.finish_reason, state.token_ids, state.seq_lens
 
     params = SamplingParams(temperature=0.8, repetition_penalty=1.05)
     prompts = histories(batch).tolist()

@@ -12,6 +12,7 @@ from typing import Any, NoReturn, get_args
 from jax_infer.ops.implementation import Implementation, default_device
 from jax_infer.sampling import SamplingParams
 
+_MOST_PROMPTS_AT_ONCE = 256
 _SAMPLING_FLAGS = {
     "temperature": (float, "0 is greedy"),
     "top_k": (int, "keep this many tokens; 0 keeps all"),
@@ -85,6 +86,7 @@ def _generate(args: argparse.Namespace) -> int:
         args.model,
         dtype=args.dtype,
         max_model_len=args.max_model_len,
+        max_num_seqs=min(len(args.prompts), _MOST_PROMPTS_AT_ONCE),
         kv_cache_bytes=args.kv_cache_bytes,
         implementation=args.implementation,
     )

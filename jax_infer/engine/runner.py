@@ -36,15 +36,17 @@ class Runner:
         # A flat list of arrays is much quicker to dispatch than the model's own tree.
         self._weights, tree = jax.tree.flatten(variables)
         self._create_caches = lambda: model.create_caches(num_pages)
-        self._caches: list[KVCache] = []
+        self._caches: list[KVCache] = jax.block_until_ready(self._create_caches())
         self._token_buckets = Buckets.powers_of_two(
             min(_FEWEST_PREFILL_TOKENS, max_batched_tokens), max_batched_tokens
         )
-        self._traces = 0
+        # The step must not refer to `self`: a cycle would hold on to the caches after `del llm`.
+        traced: list[int | None] = []
+        self._traced = traced
         self.stats = Stats()
 
         def engine_step(weights: list[jax.Array], *arrays: Any, tokens: int | None) -> Any:
-            self._traces += 1
+            traced.append(tokens)
             model = nnx.merge(graph, jax.tree.unflatten(tree, weights))
             return step(model, *arrays, prefill_tokens=tokens, implementations=implementations)
 
@@ -72,9 +74,9 @@ class Runner:
         out, self._state, self._caches = self._step(
             self._weights, caches, self._state, self._page_table, scheduled, tokens=tokens
         )
-        if self._traces > self.stats.compilations:
+        if len(self._traced) > self.stats.compilations:
             seconds = self.stats.compile_seconds + time.perf_counter() - start
-            self.stats = Stats(compilations=self._traces, compile_seconds=seconds)
+            self.stats = Stats(compilations=len(self._traced), compile_seconds=seconds)
         return jax.copy_to_host_async(out)
 
     def _admit(self, plan: Step) -> None:

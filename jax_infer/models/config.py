@@ -4,8 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Self
 
-from jax_infer.ops.checks import POSITIVE, integer, refuse
-from jax_infer.sampling.params import token_id_set
+from jax_infer.ops.checks import POSITIVE, integer, refuse, token_id_set
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,7 @@
 import dataclasses
 import numbers
 import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -29,6 +29,14 @@ def integer(name: str, value: Any, *, low: int, high: int | None = None) -> int:
             return value
     bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
     raise refuse(name, f"an integer {bounds}", value)
+
+
+def token_id_set(name: str, ids: Any, vocab_size: int | None = None) -> tuple[int, ...]:
+    """Distinct token ids, in the order given."""
+    if not isinstance(ids, Iterable) or isinstance(ids, str | bytes):
+        raise refuse(name, "a list of token ids", ids)
+    high = None if vocab_size is None else vocab_size - 1
+    return tuple(dict.fromkeys(integer(f"each of {name}", i, low=0, high=high) for i in ids))
 
 
 def float_dtype(name: str, dtype: DTypeLike) -> np.dtype:

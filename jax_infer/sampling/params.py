@@ -1,7 +1,7 @@
 """One request's settings."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -85,21 +85,13 @@ class SamplingParams:
         if not isinstance(self.ignore_eos, bool | np.bool_):
             raise checks.refuse("ignore_eos", "True or False", self.ignore_eos)
         if self.stop_token_ids is not None:
-            stops = token_id_set("stop_token_ids", self.stop_token_ids)
+            stops = checks.token_id_set("stop_token_ids", self.stop_token_ids)
             object.__setattr__(self, "stop_token_ids", stops)
         for name, neutral in _UNSUPPORTED.items():
             value = getattr(self, name)
             if getattr(value, "ndim", 0) or value not in neutral:
                 shown = " or ".join(map(repr, neutral[:2]))
                 raise checks.refuse(name, f"{shown} (nothing else is supported yet)", value)
-
-
-def token_id_set(name: str, ids: Any, vocab_size: int | None = None) -> tuple[int, ...]:
-    """Distinct token ids, in the order given."""
-    if not isinstance(ids, Iterable) or isinstance(ids, str | bytes):
-        raise checks.refuse(name, "a list of token ids", ids)
-    high = None if vocab_size is None else vocab_size - 1
-    return tuple(dict.fromkeys(checks.integer(f"each of {name}", i, low=0, high=high) for i in ids))
 
 
 def one_each(params: Any, prompts: int) -> list[SamplingParams]:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_infer.ops.checks import Arguments, integer
-from jax_infer.sampling.params import SamplingParams, token_id_set
+from jax_infer.ops.checks import Arguments, integer, token_id_set
+from jax_infer.sampling.params import SamplingParams
 
 
 class FinishReason(enum.IntEnum):

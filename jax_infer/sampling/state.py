@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int32, PRNGKeyArray
 
-from jax_infer.ops.checks import INT32_MAX, integer, random_keys, refuse
-from jax_infer.sampling.params import SamplingParams, one_each, token_id_set
+from jax_infer.ops.checks import INT32_MAX, integer, random_keys, refuse, token_id_set
+from jax_infer.sampling.params import SamplingParams, one_each
 from jax_infer.sampling.rows import Limits, RowFormat, Rows
 
 

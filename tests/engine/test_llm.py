@@ -1,4 +1,6 @@
+import gc
 import re
+import weakref
 
 import chex
 import jax
@@ -156,6 +158,18 @@ def test_works_after_an_interruption(tiny, monkeypatch):
         with pytest.raises(KeyboardInterrupt):
             tiny.generate([[3] * 50])
     assert tokens(tiny, [PROMPT], GREEDY) == [TOKENS]
+
+
+def test_the_caches_go_with_the_llm():
+    gc.disable()
+    try:
+        llm = LLM(TINY_LLAMA)
+        llm.generate([[1]], SamplingParams(max_tokens=1))
+        cache = weakref.ref(jax.tree.leaves(llm._runner._caches)[0])
+        del llm
+        assert cache() is None
+    finally:
+        gc.enable()
 
 
 def test_with_64_bit_types_enabled():

@@ -4,12 +4,8 @@ from jax_infer import LLM, SamplingParams
 from jax_infer.engine.chat import ChatTemplate
 from jax_infer.engine.tokenizer import Tokenizer
 from jax_infer.models.checkpoint import Checkpoint
-from tests.engine.conftest import BOS, EOS, SPACE
+from tests.byte_tokenizer import BOS, EOS, ids
 from tests.support import TINY_LLAMA, edit_json
-
-
-def ids(text):
-    return [SPACE if byte == ord(" ") else 4 + byte for byte in text.encode()]
 
 
 def chat(folder, content, role="user"):

@@ -98,6 +98,7 @@ def test_an_old_jax_is_named(monkeypatch):
 
 
 @pytest.mark.kernel
+@pytest.mark.whole_gpu
 @pytest.mark.skipif(not ON_HOPPER, reason="offsets past 2**31 need the memory of an H100")
 def test_offsets_past_int32():
     rows, vocab = 10_700, 202_048

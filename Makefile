@@ -1,0 +1,41 @@
+# `make run` and `make test` need only Python 3.11 or newer. They set up $(VENV) first.
+
+VENV ?= .venv
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= What is the capital of France?
+PYTEST_ARGS ?=
+PYTHON ?= $(shell sh scripts/newest_python.sh)
+export MODEL PROMPT
+
+BIN := $(VENV)/bin
+HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m 1 '^GPU')
+CUDA := $(if $(HAS_GPU),[cuda])
+
+.PHONY: run test lint bench
+
+run: $(VENV)/.installed
+	@$(BIN)/jax-infer generate --chat --temperature 0 -- "$$MODEL" "$$PROMPT"
+
+test: $(VENV)/.installed-test
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadscope $(PYTEST_ARGS)
+
+lint: $(VENV)/.installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.installed-bench
+	$(BIN)/python -m benchmarks.agreement
+	$(BIN)/python -m benchmarks.ops
+	$(BIN)/python -m benchmarks.generate
+	$(BIN)/python -m benchmarks.report
+
+$(VENV)/.installed: pyproject.toml
+	@test -n "$(PYTHON)" || { echo "jax_infer needs Python 3.11 or newer, with venv" >&2; exit 1; }
+	test -x $(BIN)/pip || "$(PYTHON)" -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable ".$(CUDA)"
+	@touch $@
+
+$(VENV)/.installed-%: $(VENV)/.installed
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	@touch $@

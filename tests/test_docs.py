@@ -1,0 +1,47 @@
+"""The examples run, and the figures are the recorded ones."""
+
+import re
+import runpy
+import sys
+
+import pytest
+
+from benchmarks import report
+from benchmarks.timer import Launch, Timing, per_call
+from tests.support import ROOT, SMOLLM2
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SNIPPETS = [
+    pytest.param(code, id=f"{page.name}-{index}", marks=[pytest.mark.hub] * (SMOLLM2 in code))
+    for page in PAGES
+    for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S))
+]
+
+
+@pytest.mark.parametrize("code", SNIPPETS)
+def test_a_snippet_prints_what_its_comments_say(code, request, capsys):
+    if SMOLLM2 in code:
+        request.getfixturevalue("smollm2")
+    exec(code, {})
+    promised = re.findall(r"^print\(.*\)  # (.*)$", code, re.M)
+    assert promised
+    assert capsys.readouterr().out.splitlines() == promised
+
+
+@pytest.mark.hub
+def test_the_generate_example(smollm2, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["generate.py"])
+    runpy.run_path(str(ROOT / "examples" / "generate.py"))
+    assert "The capital of France is Paris." in capsys.readouterr().out
+
+
+def test_the_performance_page_is_made_from_the_results():
+    assert report.PAGE.read_text("utf-8") == report.page()
+
+
+def test_the_timer_takes_the_median_call_without_the_flush():
+    durations = [(90, 1, 2), (90, 50, 50), (90, 2, 2)]
+    launches = [Launch("kernel", duration) for call in durations for duration in call]
+    assert per_call(launches, 3, skip=1) == Timing(microseconds=4, launches=2)
+    assert per_call(launches[1:], 3, skip=1) is None
+    assert per_call([], 3, skip=0) is None
