@@ -14,6 +14,7 @@ from benchmarks import record
 from benchmarks.timer import device_time
 from jax_infer import BatchState, SamplingParams, ops, sample
 from jax_infer.ops.implementation import Implementation
+from jax_infer.ops.kv_cache import PAGE_SIZE
 
 Call = Callable[[], Any]
 
@@ -138,7 +139,7 @@ def rope(tokens: int) -> Iterator[Case]:
 
 
 def attention(batch: int) -> Iterator[Case]:
-    length, pages = 384, batch * 384 // ops.KVCache.page_size
+    length, pages = 384, batch * 384 // PAGE_SIZE
     page_table = jax.random.permutation(jax.random.key(0), pages).reshape(batch, -1)
     for table, head_dim in (("attention_64", 64), ("attention_128", 128)):
         k, v = (normal(seed, batch * length, 8, head_dim, dtype=jnp.bfloat16) for seed in (1, 2))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 
-from jax_infer.ops.checks import integer
+from jax_infer.ops.checks import integer, refuse
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -27,6 +27,8 @@ class Buckets:
     sizes: tuple[int, ...]
 
     def __init__(self, sizes: Iterable[int]) -> None:
+        if not isinstance(sizes, Iterable):
+            raise refuse("sizes", "a list of integers", sizes)
         ordered = tuple(sorted({integer("each of sizes", size, low=1) for size in sizes}))
         if not ordered:
             raise ValueError("sizes must hold at least one size, got none")
@@ -52,6 +54,12 @@ class Buckets:
         Anything but a `jax.Array` is padded in NumPy, which compiles nothing.
         """
         array = x if isinstance(x, jax.Array) else np.asarray(x)
+        if not array.size and not hasattr(x, "dtype"):
+            array = array.astype(type(fill))  # an empty list has no dtype of its own
+        if array.dtype.kind in "biu" and not (
+            np.isfinite(fill) and np.array(fill).astype(array.dtype) == fill
+        ):
+            raise refuse("fill", f"a value that {array.dtype} can hold", fill)
         axis = integer("axis", axis, low=-array.ndim, high=array.ndim - 1)
         widths = [(0, 0)] * array.ndim
         widths[axis] = (0, self.fit(array.shape[axis]) - array.shape[axis])

@@ -7,7 +7,9 @@ import sys
 import time
 from collections.abc import Sequence
 from importlib import metadata
-from typing import Any, NoReturn, get_args
+from typing import NoReturn, get_args
+
+import jax
 
 from jax_infer.ops.implementation import Implementation, default_device
 from jax_infer.sampling import SamplingParams
@@ -32,7 +34,7 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="jax-infer", description="LLM inference in JAX.", allow_abbrev=False)
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    parser.add_argument("--version", action="version", version=f"jax-infer {_version()}")
     generate = parser.add_subparsers(dest="command", required=True).add_parser(
         "generate",
         help="continue prompts",
@@ -70,10 +72,11 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> NoReturn:
-        print(f"jax-infer {metadata.version('jax-infer')}")
-        parser.exit()
+def _version() -> str:
+    try:
+        return metadata.version("jax-infer")
+    except metadata.PackageNotFoundError:
+        return "(not installed)"
 
 
 def _generate(args: argparse.Namespace) -> int:
@@ -116,7 +119,12 @@ def _generate(args: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    parser = _parser()
+    # argparse leaves over the prompts that follow a flag.
+    args, rest = parser.parse_known_args(argv)
+    if unknown := [argument for argument in rest if argument.startswith("-")]:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    args.prompts += rest
     if hasattr(sys.stdout, "reconfigure"):
         # Text that the terminal's encoding lacks is shown escaped rather than lost.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -126,7 +134,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Python would flush to the closed pipe again on its way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, jax.errors.JaxRuntimeError) as error:
         print(f"jax-infer: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -15,7 +15,7 @@ BLOCK = 2048
 
 _NONE = np.iinfo(np.int32).max
 _LOG2_E = 1.4426950408889634
-_GREEDY_BELOW = 1e-37  # the reciprocal of a lower temperature may not fit in float32
+_GREEDY_BELOW, _HOTTEST = 1e-37, 1e37  # beyond these, a reciprocal may not fit in float32
 _BLOCK_RACE, _TOKEN_RACE = 0, 1
 
 
@@ -35,7 +35,7 @@ def is_greedy(temperature: jax.Array) -> jax.Array:
 
 def log_weight(x: jax.Array, peak: jax.Array, temperature: jax.Array) -> jax.Array:
     """`(x - peak) / temperature`, which stays 0 at an infinite peak."""
-    scale = 1 / jnp.where(is_greedy(temperature), 1.0, temperature)
+    scale = 1 / jnp.where(is_greedy(temperature), 1.0, jnp.minimum(temperature, _HOTTEST))
     return jnp.where(x == peak, 0.0, (x - peak) * scale)
 
 

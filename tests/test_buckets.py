@@ -28,7 +28,17 @@ def test_pad_keeps_the_array_where_it_is(make, kind):
     assert (padded.tolist(), padded.dtype) == ([[1, 1, -1]], np.int32)
 
 
-@pytest.mark.parametrize("sizes", [[], [0], [1.5]])
+@pytest.mark.parametrize("sizes", [[], [0], [1.5], 4])
 def test_bad_sizes(sizes):
     with pytest.raises(ValueError, match="sizes must"):
         Buckets(sizes)
+
+
+@pytest.mark.parametrize(("dtype", "fill"), [("uint8", -1), (bool, -1), (int, 0.5), (int, np.inf)])
+def test_a_fill_that_does_not_fit(dtype, fill):
+    with pytest.raises(ValueError, match="fill must be"):
+        Buckets([2]).pad(np.ones(1, dtype), fill=fill)
+
+
+def test_an_empty_list_takes_the_fills_type():
+    assert Buckets([2]).pad([], fill=-1).dtype.kind == "i"

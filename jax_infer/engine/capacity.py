@@ -8,9 +8,9 @@ import jax
 from jax_infer.buckets import Buckets
 from jax_infer.engine.scheduler import Request
 from jax_infer.models import Llama
-from jax_infer.ops import KVCache
 from jax_infer.ops.checks import integer
 from jax_infer.ops.implementation import default_device
+from jax_infer.ops.kv_cache import PAGE_SIZE
 
 _MODEL_LEN = 8192
 _BATCHED_TOKENS = 8192
@@ -84,7 +84,7 @@ class Capacity:
         if pages > self.num_pages:
             raise ValueError(
                 f"{name} and its output need {prompt_len + max_tokens - 1} tokens of KV cache, "
-                f"which holds {self.num_pages * KVCache.page_size}: lower max_tokens or raise "
+                f"which holds {self.num_pages * PAGE_SIZE}: lower max_tokens or raise "
                 "kv_cache_bytes"
             )
         return Request(index, prompt_len, max_tokens, pages)
@@ -95,4 +95,4 @@ class Capacity:
 
 
 def _pages(tokens: int) -> int:
-    return -(-tokens // KVCache.page_size)
+    return -(-tokens // PAGE_SIZE)

@@ -25,18 +25,16 @@ class ChatTemplate:
             source = next((t.get("template") for t in source if t.get("name") == "default"), None)
         if not isinstance(source, str):
             raise ValueError(f"{checkpoint.name} has no chat template: give it plain prompts")
-        named_tokens = {
-            name: token.get("content") if isinstance(token, dict) else token
-            for name, token in (checkpoint.json("special_tokens_map.json") | config).items()
-            if name.endswith("_token") and isinstance(token, str | dict)
-        }
+        # This tag only marks the assistant's turns for training.
+        source = re.sub(r"({%[-+]?\s*)generation\b", r"\1if true", source)
+        source = re.sub(r"({%[-+]?\s*)endgeneration\b", r"\1endif", source)
         try:
-            self._template = _environment().from_string(source, globals=named_tokens)
+            self._template = _environment().from_string(source, globals=tokenizer.named_tokens())
         except jinja2.TemplateError as error:
             raise ValueError(f"{checkpoint.name} has a faulty chat template: {error}") from None
         self._tokenizer = tokenizer
-        longest_first = sorted(tokenizer.special_tokens, key=len, reverse=True)
-        self._special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        longest_first = sorted(tokenizer.aliases, key=len, reverse=True)
+        self._special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
     def encode(self, messages: Conversation) -> tuple[str, list[int]]:
         """The prompt's text and ids. A special token inside a message stays plain text."""
@@ -54,10 +52,8 @@ class ChatTemplate:
         text = self._render(_map_strings(messages, lambda s: self._special.sub(hide, s)))
         if not hidden:
             return text, self._tokenizer.encode(text, add_special=False)
-        ids = []
-        for index, piece in enumerate(self._special.split(text)):
-            ids += self._tokenizer.encode(reveal(piece), add_special=False, literal=index % 2 == 0)
-        return reveal(text), ids
+        aliased = self._special.sub(lambda match: self._tokenizer.aliases[match[0]], text)
+        return reveal(text), self._tokenizer.encode_aliased(reveal(aliased))
 
     def _render(self, messages: Conversation) -> str:
         try:

@@ -1,11 +1,10 @@
 """Prompts in, text out."""
 
 import functools
-import numbers
 import os
 import secrets
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -15,6 +14,7 @@ from tqdm.auto import tqdm
 
 from jax_infer.engine.capacity import Capacity
 from jax_infer.engine.chat import ChatTemplate, Conversation
+from jax_infer.engine.defaults import default_params
 from jax_infer.engine.loading import load
 from jax_infer.engine.loop import Generation, run_to_completion
 from jax_infer.engine.results import CompletionOutput, Logprob, RequestOutput, Stats
@@ -23,7 +23,7 @@ from jax_infer.engine.scheduler import Scheduler
 from jax_infer.engine.tokenizer import Tokenizer
 from jax_infer.models import Llama
 from jax_infer.models.checkpoint import Checkpoint
-from jax_infer.ops.checks import integer, refuse
+from jax_infer.ops.checks import integer, length, refuse
 from jax_infer.ops.implementation import Implementation, choose, choose_where_possible
 from jax_infer.sampling import BatchState, FinishReason, Limits, SamplingParams
 from jax_infer.sampling.params import one_each
@@ -80,7 +80,9 @@ class LLM:
             self._tokenizer = Tokenizer(Checkpoint(tokenizer))
         elif loaded.checkpoint and loaded.checkpoint.has("tokenizer.json"):
             self._tokenizer = Tokenizer(loaded.checkpoint)
-        self._default_params, self._eos_token_ids = loaded.default_params, loaded.eos_token_ids
+        self._checkpoint, self._eos_token_ids = loaded.checkpoint, loaded.eos_token_ids
+        if self._tokenizer and not self._eos_token_ids:
+            self._eos_token_ids = self._tokenizer.eos_token_ids()
         self._format = RowFormat(loaded.model.config.vocab_size, loaded.max_model_len, Limits())
         words = jnp.array(divmod(seed, 2**32), jnp.uint32)
         self._key = jax.random.wrap_key_data(words, impl="threefry2x32")
@@ -99,10 +101,10 @@ class LLM:
         )
         self._lock = threading.Lock()
 
-    @property
+    @functools.cached_property
     def default_params(self) -> SamplingParams:
         """What applies when a call gives no `params`: the checkpoint's generation_config.json."""
-        return self._default_params
+        return default_params(self._checkpoint)
 
     @property
     def implementations(self) -> dict[str, Implementation]:
@@ -111,7 +113,7 @@ class LLM:
 
     @property
     def stats(self) -> Stats:
-        return self._runner.stats
+        return self._runner.meter.stats
 
     def generate(
         self, prompts: Prompt | Sequence[Prompt], params: Params = None, *, progress: bool = True
@@ -121,10 +123,9 @@ class LLM:
         `params` is one `SamplingParams` or one a prompt. Every prompt is checked before any work
         starts. With `progress`, long work shows a bar if standard error is a terminal.
         """
-        if isinstance(prompts, bytes | Mapping) or not hasattr(prompts, "__len__"):
-            raise refuse("prompts", "a text, a list of token ids, or a list of those", prompts)
+        length("prompts", prompts, "a text, a list of token ids, or a list of those")
         listed: list[Any] = [prompts] if isinstance(prompts, str) else list(_as_list(prompts))
-        if listed and isinstance(listed[0], numbers.Number):
+        if listed and (isinstance(listed[0], int) or getattr(listed[0], "ndim", None) == 0):
             listed = [listed]
         with self._lock:
             encoded = [
@@ -163,27 +164,28 @@ class LLM:
     def _generate(
         self, prompts: Sequence[tuple[str | None, Any]], params: Params, progress: bool
     ) -> list[RequestOutput]:
-        each = one_each(self._default_params if params is None else params, len(prompts))
+        each = one_each(self.default_params if params is None else params, len(prompts))
         ids, requests = [], []
         for index, ((_, prompt), settings) in enumerate(zip(prompts, each, strict=True)):
-            if hasattr(prompt, "__len__"):
-                requests.append(self._capacity.request(index, len(prompt), settings.max_tokens))
+            tokens = length(f"prompt {index}", prompt, "a text or a list of token ids")
+            requests.append(self._capacity.request(index, tokens, settings.max_tokens))
             ids.append(self._format.check(f"prompt {index}", prompt, settings))
         if not requests:
             return []
 
         capacity = self._capacity
         rows = capacity.rows(len(requests))
-        self._key, key = jax.random.split(self._key)
-        state = BatchState.create(
-            [],
-            [],
-            vocab_size=self._format.vocab_size,
-            max_len=capacity.max_model_len,
-            key=key,
-            batch_size=rows,
-            eos_token_ids=self._eos_token_ids,
-        )
+        with self._runner.meter.watching():
+            self._key, key = jax.random.split(self._key)
+            state = BatchState.create(
+                [],
+                [],
+                vocab_size=self._format.vocab_size,
+                max_len=capacity.max_model_len,
+                key=key,
+                batch_size=rows,
+                eos_token_ids=self._eos_token_ids,
+            )
         self._runner.begin(state, ids, each)
         scheduler = Scheduler(
             requests,

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from jax.typing import DTypeLike
 
+from jax_infer.engine import defaults
 from jax_infer.engine.capacity import model_len
 from jax_infer.models import Llama
 from jax_infer.models.checkpoint import Checkpoint
@@ -14,16 +15,6 @@ from jax_infer.models.config import ModelConfig, eos_token_ids
 from jax_infer.models.weights import load_llama
 from jax_infer.ops.checks import float_dtype, refuse
 from jax_infer.ops.implementation import default_device
-from jax_infer.sampling import SamplingParams
-
-_GENERATION_KEYS = {
-    "temperature": "temperature",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "repetition_penalty": "repetition_penalty",
-    "max_new_tokens": "max_tokens",
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +22,6 @@ class Loaded:
     model: Llama
     max_model_len: int
     eos_token_ids: tuple[int, ...]
-    default_params: SamplingParams
     checkpoint: Checkpoint | None
 
 
@@ -41,7 +31,7 @@ def load(source: Any, dtype: DTypeLike, max_model_len: int | None) -> Loaded:
         if wanted is not None and wanted != source.dtype:
             raise refuse("dtype", f"'auto' or the model's own, {source.dtype}", wanted.name)
         length = model_len(max_model_len, source.max_positions)
-        return Loaded(source, length, source.config.eos_token_ids, SamplingParams(), None)
+        return Loaded(source, length, source.config.eos_token_ids, None)
     if not isinstance(source, str | os.PathLike):
         raise refuse("model", "a hub name, a folder or a jax_infer.models.Llama", source)
 
@@ -50,13 +40,12 @@ def load(source: Any, dtype: DTypeLike, max_model_len: int | None) -> Loaded:
     with checkpoint.reading("config.json"):
         sizes = ModelConfig.parse(config)
         wanted = _native_dtype(config) if wanted is None else wanted
-    generation = checkpoint.json("generation_config.json")
-    with checkpoint.reading("generation_config.json"):
+    generation = checkpoint.json(defaults.FILE)
+    with checkpoint.reading(defaults.FILE):
         eos = sizes.eos_token_ids + eos_token_ids(generation, sizes.vocab_size)
-        params = _default_params(generation)
     length = model_len(max_model_len, sizes.max_positions)
     model = load_llama(checkpoint, config, dtype=wanted, max_positions=length)
-    return Loaded(model, length, eos, params, checkpoint)
+    return Loaded(model, length, eos, checkpoint)
 
 
 def _native_dtype(config: dict[str, Any]) -> np.dtype:
@@ -64,10 +53,3 @@ def _native_dtype(config: dict[str, Any]) -> np.dtype:
     if default_device().platform == "cpu" or stored in (None, "float64"):
         return np.dtype(np.float32)
     return float_dtype("dtype", stored)
-
-
-def _default_params(generation: dict[str, Any]) -> SamplingParams:
-    given = {name: generation.get(key) for key, name in _GENERATION_KEYS.items()}
-    if generation.get("do_sample") is False:
-        given["temperature"] = 0.0
-    return SamplingParams(**{name: value for name, value in given.items() if value is not None})

@@ -37,7 +37,7 @@ class RequestOutput:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Stats:
-    """How many programs an `LLM` has compiled for its steps, and how long that took."""
+    """How many programs an `LLM` has compiled while generating, and how long that took."""
 
     compilations: int = 0
     compile_seconds: float = 0.0

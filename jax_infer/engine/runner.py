@@ -1,6 +1,5 @@
 """The device's side of the engine: weights, caches and batch state, and the jitted step."""
 
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,12 +8,13 @@ import numpy as np
 from flax import nnx
 
 from jax_infer.buckets import Buckets
-from jax_infer.engine.results import Stats
+from jax_infer.engine.compilations import CompilationMeter
 from jax_infer.engine.scheduler import Step
 from jax_infer.engine.step import step
 from jax_infer.models import Llama
 from jax_infer.ops import KVCache
 from jax_infer.ops.implementation import Implementation
+from jax_infer.ops.kv_cache import PAGE_SIZE
 from jax_infer.sampling import BatchState, SampleOutput, SamplingParams
 
 _FEWEST_PREFILL_TOKENS = 64
@@ -40,13 +40,9 @@ class Runner:
         self._token_buckets = Buckets.powers_of_two(
             min(_FEWEST_PREFILL_TOKENS, max_batched_tokens), max_batched_tokens
         )
-        # The step must not refer to `self`: a cycle would hold on to the caches after `del llm`.
-        traced: list[int | None] = []
-        self._traced = traced
-        self.stats = Stats()
+        self.meter = CompilationMeter()
 
         def engine_step(weights: list[jax.Array], *arrays: Any, tokens: int | None) -> Any:
-            traced.append(tokens)
             model = nnx.merge(graph, jax.tree.unflatten(tree, weights))
             return step(model, *arrays, prefill_tokens=tokens, implementations=implementations)
 
@@ -58,9 +54,13 @@ class Runner:
         """Take on the checked requests of one call, and the empty state to run them in."""
         self._state, self._prompts, self._params = state, prompts, params
         rows, max_len = state.token_ids.shape
-        self._host_page_table = np.full((rows, -(-max_len // KVCache.page_size)), -1, np.int32)
+        self._host_page_table = np.full((rows, -(-max_len // PAGE_SIZE)), -1, np.int32)
 
     def run(self, plan: Step) -> SampleOutput:
+        with self.meter.watching():
+            return self._launch(plan)
+
+    def _launch(self, plan: Step) -> SampleOutput:
         tokens = None
         if plan.prefill:
             self._admit(plan)
@@ -70,13 +70,9 @@ class Runner:
 
         # The caches are given away for the step. If it is interrupted, the next makes new ones.
         caches, self._caches = self._caches or self._create_caches(), []
-        start = time.perf_counter()
         out, self._state, self._caches = self._step(
             self._weights, caches, self._state, self._page_table, scheduled, tokens=tokens
         )
-        if len(self._traced) > self.stats.compilations:
-            seconds = self.stats.compile_seconds + time.perf_counter() - start
-            self.stats = Stats(compilations=len(self._traced), compile_seconds=seconds)
         return jax.copy_to_host_async(out)
 
     def _admit(self, plan: Step) -> None:

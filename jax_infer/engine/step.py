@@ -7,6 +7,7 @@ from jax_infer import ops
 from jax_infer.models import Llama
 from jax_infer.models.batch import Batch, Decode, Prefill
 from jax_infer.ops.implementation import Implementation
+from jax_infer.ops.kv_cache import PAGE_SIZE
 from jax_infer.sampling import BatchState, SampleOutput, sample
 
 
@@ -36,8 +37,8 @@ def step(
         offsets = jnp.arange(prefill_tokens, dtype=jnp.int32) - (ends - lengths)[rows]
         positions, last, phase = jnp.where(rows < 0, -1, offsets), ends - 1, Prefill(rows)
 
-    page, offset = jnp.divmod(positions, ops.KVCache.page_size)
-    slots = page_table[rows, page] * ops.KVCache.page_size + offset
+    page, offset = jnp.divmod(positions, PAGE_SIZE)
+    slots = page_table[rows, page] * PAGE_SIZE + offset
     batch = Batch(
         token_ids=jnp.where(positions < 0, 0, state.token_ids[rows, positions]),
         positions=positions,

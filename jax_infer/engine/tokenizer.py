@@ -1,6 +1,8 @@
 """Text to token ids and back, with either API of the `tokenizers` package."""
 
+import functools
 import json
+import uuid
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,36 +14,81 @@ from jax_infer.models.checkpoint import Checkpoint
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
-        spec = checkpoint.json("tokenizer.json", required=True)
-        # Some files carry the padding and truncation that they were trained with.
-        spec |= {"padding": None, "truncation": None}
-        with checkpoint.reading("tokenizer.json"):
-            try:
-                loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(spec))
-                self._compiled = hasattr(loaded, "compile")  # from version 1.0
-                self._backend = loaded.compile() if self._compiled else loaded
-            except Exception as error:  # versions before 1.0 raise nothing narrower
-                raise ValueError(f"not a tokenizer: {error}") from None
-        added = spec.get("added_tokens") or ()
-        self.special_tokens: list[str] = [t["content"] for t in added if t.get("special")]
+        spec = self._spec()
+        self._backend = self._build(spec)
+        special = [token["content"] for token in spec["added_tokens"] if token.get("special")]
+        unguessable = uuid.uuid4().hex
+        self.aliases: dict[str, str] = {s: f"<{unguessable}:{i}>" for i, s in enumerate(special)}
 
-    def encode(self, text: str, *, add_special: bool = True, literal: bool = False) -> list[int]:
-        """`add_special` adds BOS and the like. If `literal`, special tokens are read as text."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(f"text must be valid Unicode: {error}") from None
-        options = {"add_special_tokens": add_special}
-        if self._compiled:
-            options["encode_special_tokens"] = literal
+    def encode(self, text: str, *, add_special: bool = True) -> list[int]:
+        """`add_special` adds BOS and the like."""
+        return self._backend.encode(_unicode(text), add_special_tokens=add_special).ids
+
+    def encode_aliased(self, text: str) -> list[int]:
+        """Read each of `aliases` as its special token, and the token's own spelling as text."""
+        backend, real_ids = self._aliased
+        options = {"add_special_tokens": False}
+        if hasattr(backend, "encode_special_tokens"):  # before version 1.0
+            backend.encode_special_tokens = True
         else:
-            self._backend.encode_special_tokens = literal
-        return self._backend.encode(text, **options).ids
+            options["encode_special_tokens"] = True
+        return [real_ids.get(i, i) for i in backend.encode(_unicode(text), **options).ids]
 
     def continuation(self, prompt: Sequence[int], output: Sequence[int]) -> str:
         """The output's text. Decoded without its prompt, it could lose a leading space."""
         before, whole = self._decode(prompt), self._decode([*prompt, *output])
         return whole[len(before) :] if whole.startswith(before) else self._decode(output)
 
+    def named_tokens(self) -> dict[str, Any]:
+        """The spellings of `bos_token`, `eos_token` and the like."""
+        config = self.checkpoint.json("special_tokens_map.json")
+        config |= self.checkpoint.json("tokenizer_config.json")
+        return {
+            name: token.get("content") if isinstance(token, dict) else token
+            for name, token in config.items()
+            if name.endswith("_token") and isinstance(token, str | dict)
+        }
+
+    def eos_token_ids(self) -> tuple[int, ...]:
+        token = self.named_tokens().get("eos_token")
+        return (self._backend.token_to_id(token),) if token in self.aliases else ()
+
     def _decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(list(ids), skip_special_tokens=True)
+
+    @functools.cached_property
+    def _aliased(self) -> tuple[Any, dict[int, int]]:
+        """A tokenizer with each alias as an ordinary added token, and the ids they stand for."""
+        spec, first = self._spec(), max(self._backend.get_vocab().values()) + 1
+        special = [token for token in spec["added_tokens"] if token.get("special")]
+        spec["added_tokens"] += [
+            token | {"id": first + i, "content": self.aliases[token["content"]], "special": False}
+            for i, token in enumerate(special)
+        ]
+        backend = self._build(spec)
+        return backend, {
+            backend.token_to_id(alias): self._backend.token_to_id(token)
+            for token, alias in self.aliases.items()
+        }
+
+    def _spec(self) -> dict[str, Any]:
+        spec = self.checkpoint.json("tokenizer.json", required=True)
+        # Some files carry the padding and truncation that they were trained with.
+        added = spec.get("added_tokens") or []
+        return spec | {"padding": None, "truncation": None, "added_tokens": added}
+
+    def _build(self, spec: dict[str, Any]) -> Any:
+        with self.checkpoint.reading("tokenizer.json"):
+            try:
+                loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(spec))
+                return loaded.compile() if hasattr(loaded, "compile") else loaded  # from 1.0
+            except Exception as error:  # versions before 1.0 raise nothing narrower
+                raise ValueError(f"not a tokenizer: {error}") from None
+
+
+def _unicode(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"text must be valid Unicode: {error}") from None
+    return text

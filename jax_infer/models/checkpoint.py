@@ -29,7 +29,7 @@ class Checkpoint:
 
     def __init__(self, source: str | os.PathLike[str]) -> None:
         self.name = os.fspath(source)
-        self.folder = Path(source).expanduser()
+        self.folder = Path(os.path.expanduser(source))  # noqa: PTH111 (Path raises on an unknown user)
         self._on_hub = not (self.name and self.folder.is_dir())
         if self._on_hub:
             if self.folder.is_file():

@@ -43,6 +43,11 @@ class Llama(nnx.Module):
         # The table is real even where the weights are only shapes, waiting for a checkpoint.
         with jax.ensure_compile_time_eval():
             self.rope = RotaryTable(rope_cache(config, self.max_positions))
+        if (width := self.rope.shape[1]) != sizes.head_dim:
+            raise ValueError(
+                f"Llama rotates whole heads of {sizes.head_dim}, but partial_rotary_factor or "
+                f"rotary_dim asks for {width}"
+            )
         self.embed_tokens = embedding(sizes, dtype, rngs)
         self.layers = nnx.List([DecoderLayer(sizes, dtype, rngs) for _ in range(sizes.num_layers)])
         self.norm = rms_norm(sizes, dtype, rngs)

@@ -65,8 +65,7 @@ def _apply_penalties(
     presence: jax.Array,
 ) -> jax.Array:
     nowhere, position = len(logits), jnp.arange(len(ids), dtype=jnp.int32)
-    penalised = (repetition != 1) | (frequency != 0) | (presence != 0)
-    seen = jnp.where(penalised & (position < seq_len) & (ids >= 0), ids, nowhere)
+    seen = jnp.where((position < seq_len) & (ids >= 0), ids, nowhere)
     generated = jnp.where(position >= prompt_len, seen, nowhere)
 
     # Once their values are set aside, the seen entries serve as counters, so that nothing else

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Float32, Int
 
-from jax_infer.ops.checks import Arguments
+from jax_infer.ops.checks import Arguments, flag
 from jax_infer.ops.implementation import Choice, Implementation, choose, run
 from pallas_kernels import apply_rope as kernel
 
@@ -47,9 +47,10 @@ def apply_rope(
             f"cos_sin_cache must have an even width of at most head_dim={head_dim}, "
             f"got {rotary_dim}"
         )
+    interleaved = flag("interleaved", interleaved)
     limit = kernel_limit(head_dim, rotary_dim, interleaved)
     choice = choose("apply_rope", implementation, limit=limit)
-    return _apply_rope(q, k, positions, cache, interleaved=bool(interleaved), choice=choice)
+    return _apply_rope(q, k, positions, cache, interleaved=interleaved, choice=choice)
 
 
 @functools.partial(jax.jit, static_argnames=("interleaved", "choice"))

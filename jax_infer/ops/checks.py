@@ -3,7 +3,7 @@
 import dataclasses
 import numbers
 import reprlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set, Sized
 from typing import Any, TypeAlias
 
 import jax
@@ -21,12 +21,32 @@ def refuse(name: str, expected: str, got: object) -> ValueError:
     return ValueError(f"{name} must be {expected}, got {reprlib.repr(got)}")
 
 
+def _number(value: Any) -> Any:
+    """A NumPy or JAX scalar as a Python one. Static arguments are needed now, so this may wait."""
+    concrete = getattr(value, "ndim", None) == 0 and not isinstance(value, jax.core.Tracer)
+    return value.item() if concrete else value
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(_number(value), bool):
+        raise refuse(name, "True or False", value)
+    return bool(value)
+
+
+def length(name: str, value: Any, expected: str) -> int:
+    if isinstance(value, bytes | Mapping | Set) or not isinstance(value, Sized):
+        raise refuse(name, expected, value)
+    if getattr(value, "ndim", None) == 0:
+        raise refuse(name, expected, value)
+    return len(value)
+
+
 def integer(name: str, value: Any, *, low: int, high: int | None = None) -> int:
-    """A Python or NumPy integer from `low` to `high`, both included."""
-    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
-        value = int(value)
-        if low <= value and (high is None or value <= high):
-            return value
+    """An integer from `low` to `high`, both included."""
+    value = _number(value)
+    is_integer = isinstance(value, int) and not isinstance(value, bool)
+    if is_integer and low <= value and (high is None or value <= high):
+        return value
     bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
     raise refuse(name, f"an integer {bounds}", value)
 
@@ -69,7 +89,7 @@ class Range:
 
     def convert(self, name: str, value: Any) -> np.ndarray:
         """A host value in the setting's dtype, which is where it has to be in range."""
-        given = _on_host(name, value)
+        given = on_host(name, value)
         if not self.admits(given.dtype):
             raise refuse(name, self.description, value)
         if self.dtype is np.int32:
@@ -83,7 +103,8 @@ class Range:
         return converted
 
     def scalar(self, name: str, value: Any) -> float:
-        """One Python or NumPy number, at its own precision."""
+        """One number that is not traced, at its own precision."""
+        value = _number(value)
         if not isinstance(value, numbers.Real):
             raise refuse(name, self.description, value)
         self.convert(name, value)
@@ -111,7 +132,7 @@ class Arguments:
     def array(
         self, name: str, value: Any, axes: str, dtypes: Sequence[DTypeLike] = FLOATS
     ) -> Checked:
-        array = value if isinstance(value, jax.Array) else _on_host(name, value)
+        array = jnp.asarray(value) if _on_device(value) else on_host(name, value)
         if isinstance(array, np.ndarray) and array.dtype == np.float64 and jnp.float32 in dtypes:
             array = array.astype(np.float32)
         if array.dtype not in dtypes:
@@ -124,7 +145,7 @@ class Arguments:
         self, name: str, value: Any, axes: str, *, low: int, high: int = INT32_MAX
     ) -> Checked:
         """An int32 array. Host values must run from `low` to `high`, both included."""
-        array = value if isinstance(value, jax.Array) else _on_host(name, value)
+        array = jnp.asarray(value) if _on_device(value) else on_host(name, value)
         if array.size and not jnp.issubdtype(array.dtype, jnp.integer):
             raise ValueError(f"{name} must hold integers, got dtype {array.dtype}")
         self._match(name, array.shape, axes)
@@ -135,7 +156,7 @@ class Arguments:
     def setting(self, name: str, value: Any, allowed: Range) -> Checked:
         """One value a row, from that or from a scalar."""
         shape = (self.sizes["batch"],)
-        array = value if isinstance(value, jax.Array) else allowed.convert(name, value)
+        array = jnp.asarray(value) if _on_device(value) else allowed.convert(name, value)
         if array.shape not in ((), shape):
             raise ValueError(
                 f"{name} must be a scalar or have shape [batch={shape[0]}], got {list(array.shape)}"
@@ -160,7 +181,14 @@ class Arguments:
         self.sizes |= found
 
 
-def _on_host(name: str, value: Any) -> np.ndarray:
+def _on_device(value: Any) -> bool:
+    """Whether this is a `jax.Array`, or a list with one in it."""
+    if isinstance(value, list | tuple):
+        return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
+    return isinstance(value, jax.Array)
+
+
+def on_host(name: str, value: Any) -> np.ndarray:
     """A copy, since JAX may alias a NumPy buffer that its owner goes on to rewrite."""
     try:
         return np.array(value)

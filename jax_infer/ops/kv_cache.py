@@ -1,7 +1,7 @@
 """One attention layer's keys and values, in pages."""
 
 import dataclasses
-from typing import ClassVar, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,8 @@ from jaxtyping import ArrayLike, Float, Int
 
 from jax_infer.ops.checks import INT32_MAX, Arguments, float_dtype, integer
 from pallas_kernels.paged_attention import PAGE
+
+PAGE_SIZE = PAGE
 
 
 @jax.tree_util.register_dataclass
@@ -22,7 +24,9 @@ class KVCache:
 
     _pages: jax.Array  # [pages, kv_heads, keys and values, page_size, head_dim]
 
-    page_size: ClassVar[int] = PAGE
+    @property
+    def page_size(self) -> int:
+        return self._pages.shape[-2]
 
     @classmethod
     def create(cls, num_pages: int, num_kv_heads: int, head_dim: int, *, dtype: DTypeLike) -> Self:

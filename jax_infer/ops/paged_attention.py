@@ -4,13 +4,14 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jax_infer.ops.attention import Chunk, attend_in_chunks, group_size, score_scale
 from jax_infer.ops.checks import Arguments, refuse
 from jax_infer.ops.implementation import Choice, Implementation, choose, run
-from jax_infer.ops.kv_cache import KVCache
+from jax_infer.ops.kv_cache import PAGE_SIZE, KVCache
 from pallas_kernels import paged_attention as kernel
 
 kernel_limit = kernel.limit
@@ -48,6 +49,13 @@ def paged_attention(
     table = check.indices("page_table", page_table, "batch max_pages", low=-1, high=num_pages - 1)
     check.nonempty("page_table", "max_pages")
     seq_lens = check.indices("seq_lens", seq_lens, "batch", low=0, high=table.shape[1] * page_size)
+    if isinstance(table, np.ndarray) and isinstance(seq_lens, np.ndarray):
+        needed = np.arange(table.shape[1]) * page_size < seq_lens[:, None]
+        for row, column in np.argwhere(needed & (table < 0))[:1]:
+            raise ValueError(
+                f"page_table[{row}, {column}] must be a page, for a row of {seq_lens[row]} tokens, "
+                "got -1"
+            )
     limit = kernel_limit(head_dim, group_size(q.shape[1], kv_heads))
     choice = choose("paged_attention", implementation, limit=limit)
     scale = score_scale(scale, head_dim)
@@ -74,8 +82,8 @@ def _xla(
     q: jax.Array, table: jax.Array, seq_lens: jax.Array, pages: jax.Array, *, scale: float
 ) -> jax.Array:
     step = min(_PAGES_AT_A_TIME, table.shape[1])
-    tokens = step * KVCache.page_size
-    seq_lens = jnp.minimum(seq_lens, table.shape[1] * KVCache.page_size)
+    tokens = step * PAGE_SIZE
+    seq_lens = jnp.minimum(seq_lens, table.shape[1] * PAGE_SIZE)
     table = jnp.pad(jnp.clip(table, 0, len(pages) - 1), ((0, 0), (0, -table.shape[1] % step)))
 
     def read(index: jax.Array) -> Chunk:

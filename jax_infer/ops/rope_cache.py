@@ -35,7 +35,7 @@ def rope_cache(
         raise refuse("config", "the mapping in config.json", config)
     max_positions = integer("max_positions", max_positions, low=1, high=MAX_POSITIONS)
     rope = _parameters(config, layer_type)
-    kind = rope.get("rope_type", rope.get("type", "default"))
+    kind = rope.get("rope_type", rope.get("type", None if "factor" in rope else "default"))
     if not isinstance(kind, str) or kind not in _SCALINGS:
         raise refuse("rope_type", " or ".join(map(repr, _SCALINGS)), kind)
     if unknown := sorted(rope.keys() - _KNOWN_KEYS):
@@ -68,7 +68,11 @@ def _parameters(config: Json, layer_type: str | None) -> Json:
         ),
         "original_max_position_embeddings": config.get("max_position_embeddings"),
     }
-    return defaults | {key: value for key, value in block.items() if value is not None}
+    rope = defaults | {key: value for key, value in block.items() if value is not None}
+    # transformers lets this one key of the config override the block's.
+    if context := config.get("original_max_position_embeddings"):
+        rope["original_max_position_embeddings"] = context
+    return rope
 
 
 def _rotary_dim(config: Json, rope: Json) -> int:

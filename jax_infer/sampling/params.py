@@ -1,6 +1,7 @@
 """One request's settings."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -76,22 +77,24 @@ class SamplingParams:
     bad_words: Sequence[str | Sequence[int]] | None = None
 
     def __post_init__(self) -> None:
+        # What is stored is plain and immutable, whatever kind of number or list was given.
+        store = functools.partial(object.__setattr__, self)
         for name, allowed in _REALS.items():
-            allowed.scalar(name, getattr(self, name))
-        checks.integer("top_k", self.top_k, low=-1)
+            store(name, allowed.scalar(name, getattr(self, name)))
+        store("top_k", checks.integer("top_k", self.top_k, low=-1))
         for name, (low, high) in _OPTIONAL_INTEGERS.items():
             if (value := getattr(self, name)) is not None:
-                checks.integer(name, value, low=low, high=high)
-        if not isinstance(self.ignore_eos, bool | np.bool_):
-            raise checks.refuse("ignore_eos", "True or False", self.ignore_eos)
+                store(name, checks.integer(name, value, low=low, high=high))
+        store("ignore_eos", checks.flag("ignore_eos", self.ignore_eos))
         if self.stop_token_ids is not None:
-            stops = checks.token_id_set("stop_token_ids", self.stop_token_ids)
-            object.__setattr__(self, "stop_token_ids", stops)
+            store("stop_token_ids", checks.token_id_set("stop_token_ids", self.stop_token_ids))
         for name, neutral in _UNSUPPORTED.items():
             value = getattr(self, name)
             if getattr(value, "ndim", 0) or value not in neutral:
                 shown = " or ".join(map(repr, neutral[:2]))
                 raise checks.refuse(name, f"{shown} (nothing else is supported yet)", value)
+            if isinstance(value, list | dict):
+                store(name, None)
 
 
 def one_each(params: Any, prompts: int) -> list[SamplingParams]:

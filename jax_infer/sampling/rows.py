@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_infer.ops.checks import Arguments, integer, token_id_set
+from jax_infer.ops.checks import Arguments, integer, length, on_host, token_id_set
 from jax_infer.sampling.params import SamplingParams
 
 
@@ -62,7 +62,7 @@ class RowFormat:
 
     def check(self, name: str, prompt: Any, params: SamplingParams) -> np.ndarray:
         """The prompt as an array, if a row can hold it and its settings."""
-        if hasattr(prompt, "__len__") and len(prompt) > self.max_len:
+        if length(name, prompt, "a list of token ids") > self.max_len:
             raise ValueError(
                 f"{name} must hold at most max_len={self.max_len} tokens, got {len(prompt)}"
             )
@@ -72,8 +72,8 @@ class RowFormat:
                 f"stop_token_ids must hold at most {self.limits.stop_token_ids} ids, "
                 f"got {len(stops)}"
             )
-        on_host = np.asarray(prompt) if hasattr(prompt, "__array__") else prompt
-        ids = Arguments().indices(name, on_host, "tokens", low=0, high=self.vocab_size - 1)
+        high = self.vocab_size - 1
+        ids = Arguments().indices(name, on_host(name, prompt), "tokens", low=0, high=high)
         return np.asarray(ids)
 
     def build(

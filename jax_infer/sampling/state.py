@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int32, PRNGKeyArray
 
-from jax_infer.ops.checks import INT32_MAX, integer, random_keys, refuse, token_id_set
+from jax_infer.ops.checks import INT32_MAX, integer, length, random_keys, refuse, token_id_set
 from jax_infer.sampling.params import SamplingParams, one_each
 from jax_infer.sampling.rows import Limits, RowFormat, Rows
 
@@ -47,8 +47,7 @@ class BatchState:
         """
         if not isinstance(limits, Limits):
             raise refuse("limits", "a Limits", limits)
-        if not hasattr(prompts, "__len__"):
-            raise refuse("prompts", "a list of lists of token ids", prompts)
+        length("prompts", prompts, "a list of lists of token ids")
         row_format = RowFormat(
             integer("vocab_size", vocab_size, low=1, high=INT32_MAX),
             integer("max_len", max_len, low=1, high=INT32_MAX),
@@ -97,7 +96,8 @@ class BatchState:
         batch_size = integer("batch_size", batch_size, low=1)
         empty = self._format.build([], [], max(batch_size - len(self.seq_lens), 0))
         rows = jax.tree.map(lambda x, y: jnp.concatenate([x[:batch_size], y]), self._rows, empty)
-        return dataclasses.replace(self, _rows=rows)
+        key = jax.tree.map(jnp.copy, self._key)  # or donating one state would invalidate the other
+        return dataclasses.replace(self, _rows=rows, _key=key)
 
     def __repr__(self) -> str:
         batch = np.shape(self.seq_lens)

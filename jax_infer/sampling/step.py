@@ -23,7 +23,7 @@ class SampleOutput:
 
     Attributes:
         token_ids: The new token, or -1 if the row drew none.
-        logprobs: The token's log-probability under the raw logits. It is NaN in a row that did
+        logprobs: The token's log-probability under the raw logits. It is -inf in a row that did
             not ask for it, and 0 where there is no token, so that steps can be summed.
         finished: Whether the row is finished, by this step or an earlier one.
         finish_reason: A `FinishReason`.
@@ -86,12 +86,17 @@ def _sample(
 
 
 def _draw(logits: jax.Array, rows: Rows, live: jax.Array, choice: Choice) -> jax.Array:
+    penalised = (
+        (rows.repetition_penalty != 1)
+        | (rows.frequency_penalty != 0)
+        | (rows.presence_penalty != 0)
+    )
     with jax.named_scope("penalties"):
         logits = apply_penalties(
             logits,
             rows.token_ids,
             rows.prompt_lens,
-            jnp.where(live, rows.seq_lens, 0),
+            jnp.where(live & penalised, rows.seq_lens, 0),
             repetition=rows.repetition_penalty,
             frequency=rows.frequency_penalty,
             presence=rows.presence_penalty,
@@ -132,8 +137,9 @@ def _record(rows: Rows, tokens: jax.Array, live: jax.Array, eos_token_ids: tuple
 def _logprobs(logits: jax.Array, tokens: jax.Array, wanted: jax.Array) -> jax.Array:
     def compute() -> jax.Array:
         chosen = jnp.maximum(tokens, 0)[:, None]
-        return jnp.take_along_axis(jax.nn.log_softmax(logits), chosen, axis=1)[:, 0]
+        finite = jnp.minimum(logits, jnp.finfo(jnp.float32).max)
+        return jnp.take_along_axis(jax.nn.log_softmax(finite), chosen, axis=1)[:, 0]
 
     drawn = tokens >= 0
     values = lax.cond((wanted & drawn).any(), compute, lambda: jnp.zeros(len(tokens), jnp.float32))
-    return jnp.where(drawn, jnp.where(wanted, values, jnp.nan), 0)
+    return jnp.where(drawn, jnp.where(wanted, values, -jnp.inf), 0)

@@ -93,6 +93,7 @@ def test_biases_follow_their_projections(folder):
     [
         ({"model_type": "gpt2"}, "model_type must be 'llama'"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "architectures must be"),
+        ({"rotary_dim": 8}, "Llama rotates whole heads of 16"),
         ({"hidden_act": "gelu"}, "hidden_act must be 'silu'"),
         ({"quantization_config": {"bits": 4}}, "quantised checkpoints"),
         ({"vocab_size": None}, "vocab_size must be an integer"),

@@ -22,7 +22,7 @@ def test_text_goes_to_stdout_and_the_rest_to_stderr(capsys, with_tokenizer):
     settings |= {"repetition_penalty": 1.2, "frequency_penalty": 0.5, "presence_penalty": -0.5}
     settings |= {"max_tokens": 12}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
-    status, out, err = run(capsys, with_tokenizer, "one", "two", *flags)
+    status, out, err = run(capsys, with_tokenizer, "one", *flags, "two")
     one, two = LLM(with_tokenizer).generate(["one", "two"], SamplingParams(**settings))
     assert (status, out) == (0, f"{one.outputs[0].text}\n\n{two.outputs[0].text}\n")
     assert [line.split(":")[0] for line in err.splitlines()] == [
@@ -58,7 +58,7 @@ def test_a_mistake_gets_one_line(capsys, with_tokenizer, args, message):
     assert message in err
 
 
-@pytest.mark.parametrize("model", ["./nowhere", "no-one/no-model"])
+@pytest.mark.parametrize("model", ["./nowhere", "~no-one/x", "no-one/no-model"])
 def test_a_missing_model_gets_one_line(tmp_path, model):
     env = os.environ | {"PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1", "JAX_PLATFORMS": "cpu"}
     command = [sys.executable, "-m", "jax_infer", "generate", model, "hi"]

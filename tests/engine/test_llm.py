@@ -9,7 +9,6 @@ import pytest
 from flax import nnx
 
 from jax_infer import LLM, SamplingParams
-from jax_infer.engine import llm as llm_module
 from jax_infer.models import Llama
 from tests.support import (
     KERNEL,
@@ -103,6 +102,17 @@ def test_generation_config_gives_the_defaults(folder):
     assert LLM(folder).default_params == SamplingParams(max_tokens=5, **settings)
 
 
+def test_generation_config_matters_only_when_it_is_used(folder, caplog):
+    edit_json(folder / "generation_config.json", num_beams=4, typical_p=1.0, top_p=0)
+    llm = LLM(folder)
+    assert not caplog.messages
+    with pytest.raises(ValueError, match=r"generation_config\.json: top_p must be"):
+        llm.generate([[1]])
+    assert "does not apply num_beams from" in caplog.text
+    edit_json(folder / "generation_config.json", do_sample=False)
+    assert LLM(folder).default_params == GREEDY
+
+
 def test_output_ends_at_max_model_len():
     llm = LLM(TINY_LLAMA, max_model_len=len(PROMPT) + 3)
     for max_tokens in (None, 100):
@@ -122,7 +132,13 @@ def test_seeds(tiny):
 
 
 def test_prompts_in_every_form(tiny):
-    for prompts in (PROMPT, [tuple(PROMPT)], np.array(PROMPT), np.array([PROMPT])):
+    for prompts in (
+        PROMPT,
+        [tuple(PROMPT)],
+        np.array(PROMPT),
+        np.array([PROMPT]),
+        list(np.array(PROMPT)),
+    ):
         (result,) = tiny.generate(prompts, GREEDY)
         assert (result.prompt, result.prompt_token_ids) == (None, PROMPT)
         assert result.outputs[0].token_ids == TOKENS
@@ -131,8 +147,9 @@ def test_prompts_in_every_form(tiny):
 
 def test_a_bucket_compiles_once(compilations):
     llm = LLM(TINY_LLAMA)
+    compilations.clear()
     llm.generate([[1]] * 3, GREEDY)
-    assert llm.stats.compilations == 2
+    assert llm.stats.compilations == len(compilations) >= 2
     compilations.clear()
     llm.generate([[1, 2, 3]] * 4, SamplingParams(temperature=2, top_k=3, logprobs=0, seed=1))
     assert not compilations
@@ -150,11 +167,14 @@ def test_nan_ends_a_request_and_harms_no_other():
 
 
 def test_works_after_an_interruption(tiny, monkeypatch):
-    def interrupt(*_):
+    step = tiny._runner._step
+
+    def interrupt(*args, **options):
+        step(*args, **options)  # which takes the caches with it
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(llm_module.tqdm, "update", interrupt)
+        patch.setattr(tiny._runner, "_step", interrupt)
         with pytest.raises(KeyboardInterrupt):
             tiny.generate([[3] * 50])
     assert tokens(tiny, [PROMPT], GREEDY) == [TOKENS]
@@ -182,7 +202,7 @@ def test_with_64_bit_types_enabled():
     [
         ({}, [], "prompt 1 is empty"),
         ({}, [257], "each of prompt 1 must be from 0 to 256, got 257"),
-        ({}, None, "prompt 1 must hold integers"),
+        ({}, None, "prompt 1 must be a text or a list of token ids"),
         ({}, "text", "no tokenizer.json"),
         ({}, [1] * 256, "prompt 1 is too long: its 256 tokens leave no room"),
         ({"max_num_batched_tokens": 8}, [1] * 9, "max_num_batched_tokens=8"),

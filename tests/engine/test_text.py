@@ -5,7 +5,7 @@ from jax_infer.engine.chat import ChatTemplate
 from jax_infer.engine.tokenizer import Tokenizer
 from jax_infer.models.checkpoint import Checkpoint
 from tests.byte_tokenizer import BOS, EOS, ids
-from tests.support import TINY_LLAMA, edit_json
+from tests.support import TINY_LLAMA, edit_json, read_json
 
 
 def chat(folder, content, role="user"):
@@ -39,6 +39,27 @@ def test_a_message_stays_text(with_tokenizer, content):
         f"<s>{content}</s>:",
         [BOS, *ids(content), EOS, *ids(":")],
     )
+
+
+def test_a_special_token_in_a_message_leaves_the_rest_as_it_was(with_tokenizer):
+    spec = read_json(with_tokenizer / "tokenizer.json")
+    spec["added_tokens"][BOS]["rstrip"] = True
+    metaspace = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}
+    spec |= {"normalizer": None, "pre_tokenizer": metaspace}
+    edit_json(with_tokenizer / "tokenizer.json", **spec)
+    plain = chat(with_tokenizer, " <t>")[1]
+    assert chat(with_tokenizer, " <s>")[1] == [ids("s")[0] if [i] == ids("t") else i for i in plain]
+
+
+def test_the_tokenizers_eos_serves_where_the_config_has_none(with_tokenizer):
+    edit_json(with_tokenizer / "tokenizer_config.json", eos_token="</s>")
+    assert LLM(with_tokenizer)._eos_token_ids == (EOS,)
+
+
+def test_a_template_with_generation_tags(with_tokenizer):
+    template = "a {%- generation %}b{% endgeneration -%} c"
+    edit_json(with_tokenizer / "tokenizer_config.json", chat_template=template)
+    assert chat(with_tokenizer, "")[0] == "abc"
 
 
 def test_one_conversation_or_several(with_tokenizer):

@@ -1,4 +1,5 @@
 import chex
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -56,3 +57,18 @@ def test_ids_outside_the_vocabulary_touch_nothing():
     logits, ids = jnp.ones((2, 3)), jnp.array([[-1, 3, -2], [7, -1, -3]])
     actual = apply_penalties(logits, ids, [1, 0], [3, 3], repetition=2, presence=1)
     chex.assert_trees_all_equal(actual, logits)
+
+
+def test_gradients_at_the_neutral_settings():
+    def total(logits, settings):
+        return apply_penalties(logits, [[0] * 4], [1], [4], **settings).sum()
+
+    gradient, logits = jax.grad(total, (0, 1)), jnp.array([[2.0, -2, 0, 1]])
+    neutral = {"repetition": 1.0, "frequency": 0.0, "presence": 0.0}
+    assert gradient(logits, neutral)[1] == {"repetition": -2, "frequency": -3, "presence": -1}
+    assert gradient(logits, {"repetition": 2.0})[0].tolist() == [[0.5, 1, 1, 1]]
+
+
+def test_lists_of_traced_values():
+    op = jax.jit(lambda i, r: apply_penalties([[4.0, 4.0]], [[i]], [1], [1], repetition=[r]))
+    assert op(1, 2.0).tolist() == [[4, 2]]

@@ -85,3 +85,10 @@ def test_under_vmap_and_scan(implementation):
 def test_no_rows(implementation):
     actual = apply_repetition_penalties(*inputs(0, 17), implementation=implementation)
     chex.assert_shape(actual, (0, 17))
+
+
+def test_gradient(implementation):
+    mask = np.int8([[1, 1, 0]])
+    op = functools.partial(apply_repetition_penalties, implementation=implementation)
+    gradient = jax.grad(lambda x: op(x, mask, mask, 2).sum())(jnp.array([[1.0, -1.0, 1.0]]))
+    assert gradient.tolist() == [[0.5, 2, 1]]

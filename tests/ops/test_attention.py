@@ -19,7 +19,7 @@ from tests.support import (
     shaped,
 )
 
-PAGE = KVCache.page_size
+PAGE = KVCache.create(1, 1, 1, dtype=F32).page_size
 # Every number of queries a KV head up to 16, across head sizes and dtypes.
 SHAPES = [(g, (64, 128)[g // 2 % 2], DTYPES[g % 3]) for g in range(1, 17)]
 SHAPES += [(3, 64, BF16), (4, 64, BF16), (64, 128, BF16)]

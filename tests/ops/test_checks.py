@@ -19,6 +19,15 @@ def cache():
 
 
 BAD_CALLS = {
+    "page_table[1, 1] must be a page": lambda: ops.paged_attention(
+        HEADS, cache(), [[0, -1], [1, -1]], [64, 65]
+    ),
+    "interleaved must be True or False": lambda: ops.apply_rope(
+        HEADS, HEADS, [0, 1], TABLE, interleaved="no"
+    ),
+    "rope_type must be 'default' or 'llama3', got None": lambda: ops.rope_cache(
+        {"head_dim": 4, "rope_scaling": {"factor": 4}}, 1
+    ),
     "logits must have shape [batch, vocab], got [5]": lambda: ops.sample_tokens(KEY, LOGITS[0]),
     "logits must have dtype float32 or bfloat16 or float16, got int32": lambda: ops.sample_tokens(
         KEY, LOGITS.astype("i")

@@ -63,6 +63,13 @@ def test_an_unknown_parameter_is_refused_by_name():
         rope_cache({"head_dim": 8, "rope_scaling": {"mrope_section": [1, 1, 2]}}, 16)
 
 
+def test_the_configs_original_length_overrides_the_blocks():
+    config, key = BUILT[0]["config"], "original_max_position_embeddings"
+    inside = config | {"rope_scaling": config["rope_scaling"] | {key: 16}}
+    chex.assert_trees_all_equal(rope_cache(config | {key: 16}, 99), rope_cache(inside, 99))
+    assert (rope_cache(inside, 99) != rope_cache(config, 99)).any()
+
+
 def test_two_bases_side_by_side():
     bases = {"local": {"rope_theta": 1e4}, "global": {"rope_theta": 1e6}}
     config = {"head_dim": 4, "rope_parameters": bases}

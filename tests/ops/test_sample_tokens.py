@@ -101,6 +101,7 @@ def test_lowers_for_cuda(as_if_on_hopper, batch, vocab, dtype):
         ([0, 1, 1], {"top_p": 1e-30}, [0, 1, 0]),
         ([0, 1, 1], {"min_p": 1}, [0, 0.5, 0.5]),
         ([0, -np.inf], {}, [1, 0]),
+        ([0, -np.inf, 9], {"temperature": 1e38}, [0.5, 0, 0.5]),
         ([np.inf, 0, np.inf], {}, [0.5, 0, 0.5]),
         ([3e38, -3e38, 2e38], {"temperature": 1e-30}, [1, 0, 0]),
     ],

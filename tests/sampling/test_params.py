@@ -62,5 +62,6 @@ def test_is_frozen_and_keeps_its_own_stop_ids():
     params = SamplingParams(stop_token_ids=stops, top_k=np.int64(2), top_p=np.float32(0.5))
     stops.append(5)
     assert params.stop_token_ids == (3, 4)
+    assert hash(SamplingParams(stop=[], logit_bias={})) == hash(SamplingParams())
     with pytest.raises(dataclasses.FrozenInstanceError):
         params.seed = 1

@@ -66,6 +66,26 @@ def test_greedy_beside_a_row_that_samples():
     assert out.token_ids[1] in (0, 1, 2)
 
 
+def test_healthy_rows_give_no_nan():
+    state = create([[], []], [greedy(), greedy(logprobs=0)], vocab_size=2)
+    with jax.debug_nans():
+        out, _ = sample([[0.0, 1.0], [np.inf, 0.0]], state)
+    assert out.logprobs.tolist() == [-np.inf, 0]
+
+
+def test_a_resized_state_can_be_donated_without_the_original():
+    state, logits = create([[1]], greedy(), key=jax.random.key(0)), favouring(3)
+    jax.jit(sample, donate_argnums=1)(logits, state.resize(1))
+    assert sample(logits, state)[0].token_ids.tolist() == [3]
+
+
+def test_jax_scalars_serve_as_numbers():
+    one = jnp.int32(1)
+    state = create([[0], [0]], greedy(), eos_token_ids=jnp.array([2]))
+    actual = state.insert(one, [one], greedy(top_k=one, top_p=jnp.float32(0.5)))
+    chex.assert_trees_all_equal(actual, state.insert(1, [1], greedy(top_k=1, top_p=0.5)))
+
+
 def test_the_last_token_counts_at_once():
     state = create([[2]], greedy(presence_penalty=1), vocab_size=3)
     assert draw(state, 2, [[3, 2.5, 0]])[0] == [[0, 1]]
@@ -92,7 +112,7 @@ def test_every_way_to_finish():
     assert out.finish_reason.tolist() == reasons
     assert out.finished.tolist() == [reason != RUNNING for reason in reasons]
     assert out.logprobs[0] < 0
-    assert np.isnan(out.logprobs[1:6]).all()
+    assert np.isneginf(out.logprobs[1:6]).all()
     assert out.logprobs[6:].tolist() == [0, 0, 0]
     assert state.token_ids[0].tolist() == [1, 0, -1, -1]
 
@@ -188,7 +208,7 @@ BAD_CALLS = {
     "neither seeded nor greedy": lambda: create([[1]], greedy()).insert(0, [1], SamplingParams()),
     "each of prompts[1] must be from 0 to 39, got 40": lambda: create([[1], [40]], greedy()),
     "each of prompts[0] must be from 0 to 39, got -1": lambda: create([jnp.array([-1])], greedy()),
-    "prompts[0] must have shape [tokens], got []": lambda: create([1, 2], greedy()),
+    "prompts[0] must be a list of token ids, got": lambda: create(jnp.array([1, 2]), greedy()),
     "prompts[0] must hold integers": lambda: create(["text"], greedy()),
     "at most max_len=80 tokens, got 81": lambda: create([[1] * 81], greedy()),
     "one for each of 2 prompts, got 1": lambda: create([[1], [2]], [greedy()]),
