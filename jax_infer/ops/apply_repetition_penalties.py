@@ -36,11 +36,12 @@ def apply_repetition_penalties(
         for name, mask in (("prompt_mask", prompt_mask), ("output_mask", output_mask))
     ]
     penalties = check.setting("penalties", penalties, POSITIVE)
-    # The kernel needs a pass of its own to turn bool masks into int8.
-    faster = all(mask.dtype == jnp.int8 for mask in masks)
-    choice = choose("apply_repetition_penalties", implementation, faster=faster)
-    # Only under the caller's jit can the logits be donated, or be an intermediate.
+    # Only under the caller's jit can the logits be donated, or be an intermediate. If they are
+    # neither, the kernel costs a copy there, and XLA is as fast in any case. Bool masks cost the
+    # kernel a pass of their own.
     in_place = isinstance(logits, jax.core.Tracer)
+    faster = not in_place and all(mask.dtype == jnp.int8 for mask in masks)
+    choice = choose("apply_repetition_penalties", implementation, faster=faster)
     return _apply_repetition_penalties(logits, *masks, penalties, in_place=in_place, choice=choice)
 
 

@@ -66,9 +66,14 @@ def test_the_default_lowers_under_vmap_and_grad(as_if_on_hopper):
 
 
 @pytest.mark.kernel
-def test_the_default_leaves_bool_masks_to_xla(as_if_on_hopper):
-    mask = np.ones((2, 300), bool)
-    assert lowered_kernels(ops.apply_repetition_penalties, LOGITS, mask, mask, 2.0) == 0
+def test_the_default_penalty_is_xlas_where_the_kernel_could_be_slower(as_if_on_hopper):
+    def penalty(dtype, logits=LOGITS):
+        mask = np.ones((2, 300), dtype)
+        return ops.apply_repetition_penalties(logits, mask, mask, 2)
+
+    assert lowered_kernels(lambda: penalty(np.int8)) == 1
+    assert lowered_kernels(lambda: penalty(bool)) == 0
+    assert lowered_kernels(lambda traced: penalty(np.int8, traced), LOGITS) == 0
 
 
 @pytest.mark.kernel
