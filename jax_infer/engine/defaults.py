@@ -1,6 +1,7 @@
 """The sampling settings that a checkpoint recommends."""
 
 import logging
+from typing import Any
 
 from jax_infer.models.checkpoint import Checkpoint
 from jax_infer.sampling import SamplingParams
@@ -30,10 +31,8 @@ _UNSUPPORTED = {
 }
 
 
-def default_params(checkpoint: Checkpoint | None) -> SamplingParams:
-    if checkpoint is None:
-        return SamplingParams()
-    given = {key: value for key, value in checkpoint.json(FILE).items() if value is not None}
+def default_params(checkpoint: Checkpoint, generation: dict[str, Any]) -> SamplingParams:
+    given = {key: value for key, value in generation.items() if value is not None}
     if skipped := [key for key, off in _UNSUPPORTED.items() if given.get(key, off) != off]:
         logging.getLogger("jax_infer").warning(
             "%s: jax_infer does not apply %s from %s", checkpoint.name, ", ".join(skipped), FILE

@@ -14,7 +14,6 @@ from tqdm.auto import tqdm
 
 from jax_infer.engine.capacity import Capacity
 from jax_infer.engine.chat import ChatTemplate, Conversation
-from jax_infer.engine.defaults import default_params
 from jax_infer.engine.loading import load
 from jax_infer.engine.loop import Generation, run_to_completion
 from jax_infer.engine.results import CompletionOutput, Logprob, RequestOutput, Stats
@@ -80,7 +79,7 @@ class LLM:
             self._tokenizer = Tokenizer(Checkpoint(tokenizer))
         elif loaded.checkpoint and loaded.checkpoint.has("tokenizer.json"):
             self._tokenizer = Tokenizer(loaded.checkpoint)
-        self._checkpoint, self._eos_token_ids = loaded.checkpoint, loaded.eos_token_ids
+        self._default_params, self._eos_token_ids = loaded.default_params, loaded.eos_token_ids
         if self._tokenizer and not self._eos_token_ids:
             self._eos_token_ids = self._tokenizer.eos_token_ids()
         self._format = RowFormat(loaded.model.config.vocab_size, loaded.max_model_len, Limits())
@@ -104,7 +103,7 @@ class LLM:
     @functools.cached_property
     def default_params(self) -> SamplingParams:
         """What applies when a call gives no `params`: the checkpoint's generation_config.json."""
-        return default_params(self._checkpoint)
+        return self._default_params()
 
     @property
     def implementations(self) -> dict[str, Implementation]:

@@ -1,7 +1,9 @@
 """From what `LLM` was given to a model, with the settings that came with it."""
 
 import dataclasses
+import functools
 import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from jax_infer.models.config import ModelConfig, eos_token_ids
 from jax_infer.models.weights import load_llama
 from jax_infer.ops.checks import float_dtype, refuse
 from jax_infer.ops.implementation import default_device
+from jax_infer.sampling import SamplingParams
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +26,8 @@ class Loaded:
     max_model_len: int
     eos_token_ids: tuple[int, ...]
     checkpoint: Checkpoint | None
+    # Called only when needed, so that a fault in it cannot stop a caller with their own params.
+    default_params: Callable[[], SamplingParams] = SamplingParams
 
 
 def load(source: Any, dtype: DTypeLike, max_model_len: int | None) -> Loaded:
@@ -45,7 +50,8 @@ def load(source: Any, dtype: DTypeLike, max_model_len: int | None) -> Loaded:
         eos = sizes.eos_token_ids + eos_token_ids(generation, sizes.vocab_size)
     length = model_len(max_model_len, sizes.max_positions)
     model = load_llama(checkpoint, config, dtype=wanted, max_positions=length)
-    return Loaded(model, length, eos, checkpoint)
+    params = functools.partial(defaults.default_params, checkpoint, generation)
+    return Loaded(model, length, eos, checkpoint, params)
 
 
 def _native_dtype(config: dict[str, Any]) -> np.dtype:

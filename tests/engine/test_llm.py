@@ -99,7 +99,9 @@ def test_eos_comes_from_both_config_files(folder):
 def test_generation_config_gives_the_defaults(folder):
     settings = {"temperature": 0.6, "top_p": 0.9, "repetition_penalty": 1.1}
     edit_json(folder / "generation_config.json", max_new_tokens=5, top_k=None, **settings)
-    assert LLM(folder).default_params == SamplingParams(max_tokens=5, **settings)
+    llm = LLM(folder)
+    (folder / "generation_config.json").unlink()  # it was read with the model
+    assert llm.default_params == SamplingParams(max_tokens=5, **settings)
 
 
 def test_generation_config_matters_only_when_it_is_used(folder, caplog):
