@@ -60,7 +60,7 @@ class Capacity:
             max_model_len=max_model_len,
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=integer("max_num_batched_tokens", max_num_batched_tokens, low=1),
-            num_pages=min(affordable, max_num_seqs * _pages(max_model_len)),
+            num_pages=min(affordable, max_num_seqs * pages_for(max_model_len)),
         )
 
     def request(self, index: int, prompt_len: int, max_tokens: int | None) -> Request:
@@ -80,7 +80,7 @@ class Capacity:
             )
         max_tokens = min(max_tokens or room, room)
         # The last token is never fed back, so it needs no slot.
-        pages = _pages(prompt_len + max_tokens - 1)
+        pages = pages_for(prompt_len + max_tokens - 1)
         if pages > self.num_pages:
             raise ValueError(
                 f"{name} and its output need {prompt_len + max_tokens - 1} tokens of KV cache, "
@@ -94,5 +94,5 @@ class Capacity:
         return Buckets.powers_of_two(1, self.max_num_seqs).fit(min(requests, self.max_num_seqs))
 
 
-def _pages(tokens: int) -> int:
+def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)

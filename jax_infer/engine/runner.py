@@ -8,13 +8,13 @@ import numpy as np
 from flax import nnx
 
 from jax_infer.buckets import Buckets
+from jax_infer.engine.capacity import pages_for
 from jax_infer.engine.compilations import CompilationMeter
 from jax_infer.engine.scheduler import Step
 from jax_infer.engine.step import step
 from jax_infer.models import Llama
 from jax_infer.ops import KVCache
 from jax_infer.ops.implementation import Implementation
-from jax_infer.ops.kv_cache import PAGE_SIZE
 from jax_infer.sampling import BatchState, SampleOutput, SamplingParams
 
 _FEWEST_PREFILL_TOKENS = 64
@@ -54,7 +54,7 @@ class Runner:
         """Take on the checked requests of one call, and the empty state to run them in."""
         self._state, self._prompts, self._params = state, prompts, params
         rows, max_len = state.token_ids.shape
-        self._host_page_table = np.full((rows, -(-max_len // PAGE_SIZE)), -1, np.int32)
+        self._host_page_table = np.full((rows, pages_for(max_len)), -1, np.int32)
 
     def run(self, plan: Step) -> SampleOutput:
         with self.meter.watching():
