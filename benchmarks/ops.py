@@ -12,9 +12,10 @@ import torch
 
 from benchmarks import record
 from benchmarks.timer import device_time
-from jax_infer import BatchState, SamplingParams, ops, sample
+from jax_infer import BatchState, Limits, SamplingParams, ops, sample
 from jax_infer.ops.implementation import Implementation
 from jax_infer.ops.kv_cache import PAGE_SIZE
+from jax_infer.sampling.row_format import RowFormat
 
 Call = Callable[[], Any]
 
@@ -125,8 +126,9 @@ def sampling(batch: int) -> Iterator[Case]:
         return out.token_ids, out.finish_reason, state.token_ids, state.seq_lens
 
     params = SamplingParams(temperature=0.8, repetition_penalty=1.05)
-    prompts = histories(batch).tolist()
-    state = BatchState.create(prompts, params, vocab_size=VOCAB, max_len=2 * HISTORY, key=key)
+    plain = RowFormat(VOCAB, 2 * HISTORY, Limits(), extras=False)  # as the engine's is for these
+    prompts = list(histories(batch))
+    state = BatchState._of(plain, prompts, [params] * batch, size=batch, key=key, eos_token_ids=())
     yield both("sample", batch, step, logits, state)
 
 

@@ -14,7 +14,7 @@ import jax
 from jax_infer.ops.implementation import Implementation, default_device
 from jax_infer.sampling import SamplingParams
 
-_MOST_PROMPTS_AT_ONCE = 256
+_MOST_OUTPUTS_AT_ONCE = 256
 _SAMPLING_FLAGS = {
     "temperature": (float, "0 is greedy"),
     "top_k": (int, "keep this many tokens; 0 keeps all"),
@@ -24,6 +24,14 @@ _SAMPLING_FLAGS = {
     "frequency_penalty": (float, "subtracted for each time that a token is in the output"),
     "presence_penalty": (float, "subtracted once if a token is in the output"),
     "seed": (int, "repeat the same draws"),
+    "min_tokens": (int, "do not stop before this many tokens"),
+    "n": (int, "how many continuations to print for each prompt"),
+}
+# These may be repeated.
+_LIST_FLAGS = {
+    "stop": ("--stop", str, "TEXT", "stop before this text"),
+    "stop_token_ids": ("--stop-token-id", int, "ID", "also stop at this token"),
+    "bad_words": ("--bad-word", str, "TEXT", "ban this word's tokens"),
 }
 
 
@@ -54,14 +62,9 @@ def _parser() -> argparse.ArgumentParser:
         add(
             f"--{name.replace('_', '-')}", type=kind, metavar="N" if kind is int else "X", help=text
         )
-    add(
-        "--stop-token-id",
-        dest="stop_token_ids",
-        type=int,
-        action="append",
-        metavar="ID",
-        help="also stop at this token; may be repeated",
-    )
+    for name, (flag, item, metavar, text) in _LIST_FLAGS.items():
+        text += "; may be repeated"
+        add(flag, dest=name, type=item, action="append", metavar=metavar, help=text)
     add("--ignore-eos", action="store_true", help="go on past end-of-sequence tokens")
 
     add = generate.add_argument_group("engine").add_argument
@@ -82,14 +85,14 @@ def _version() -> str:
 def _generate(args: argparse.Namespace) -> int:
     from jax_infer.engine import LLM  # slow to import, and --help does not need it
 
-    names = (*_SAMPLING_FLAGS, "max_tokens", "stop_token_ids", "ignore_eos")
+    names = (*_SAMPLING_FLAGS, *_LIST_FLAGS, "max_tokens", "ignore_eos")
     settings = {name: value for name in names if (value := getattr(args, name)) is not None}
-    SamplingParams(**settings)  # fail before the download, not after it
+    n = SamplingParams(**settings).n  # fail before the download, not after it
     llm = LLM(
         args.model,
         dtype=args.dtype,
         max_model_len=args.max_model_len,
-        max_num_seqs=min(len(args.prompts), _MOST_PROMPTS_AT_ONCE),
+        max_num_seqs=min(len(args.prompts) * n, _MOST_OUTPUTS_AT_ONCE),
         kv_cache_bytes=args.kv_cache_bytes,
         implementation=args.implementation,
     )
@@ -101,7 +104,7 @@ def _generate(args: argparse.Namespace) -> int:
         results = llm.generate(args.prompts, params)
     seconds = time.perf_counter() - start - llm.stats.compile_seconds
 
-    outputs = [result.outputs[0] for result in results]
+    outputs = [output for result in results for output in result.outputs]
     print(*(output.text for output in outputs), sep="\n\n", flush=True)
     tokens = sum(len(output.token_ids) for output in outputs)
     implementations = ", ".join(f"{op}={used}" for op, used in llm.implementations.items())
@@ -114,7 +117,7 @@ def _generate(args: argparse.Namespace) -> int:
         file=sys.stderr,
     )
     if failed := [i for i, output in enumerate(outputs) if output.finish_reason == "error"]:
-        raise ValueError(f"the model gave NaN for prompt {failed[0]}: try --dtype float32")
+        raise ValueError(f"the model gave NaN for prompt {failed[0] // n}: try --dtype float32")
     return 0
 
 

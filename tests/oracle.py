@@ -45,6 +45,33 @@ def probabilities(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
     return result
 
 
+def next_token(logits, prompt, output, params, eos=(), bitmask=None):
+    """The distribution of a row's next token, or None if nothing is allowed."""
+    x = wide(logits)
+    for token, bias in (params.logit_bias or {}).items():
+        x[token] += bias
+    for token in range(len(x)):
+        if bitmask is not None and not int(bitmask[token // 32]) & (1 << token % 32):
+            x[token] = -np.inf
+    if params.allowed_token_ids:
+        x[np.setdiff1d(np.arange(len(x)), params.allowed_token_ids)] = -np.inf
+    if len(output) < params.min_tokens:
+        x[[*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos)]] = -np.inf
+    for *start, last in params.bad_words or ():
+        if not start or list(output[-len(start) :]) == start:
+            x[last] = -np.inf
+    if x.max() == -np.inf:
+        return None
+    strengths = params.repetition_penalty, params.frequency_penalty, params.presence_penalty
+    x = penalties(x, prompt, output, *strengths)
+    return probabilities(x, params.temperature, params.top_k, params.top_p, params.min_p)
+
+
+def likeliest(probabilities, count):
+    ranked = np.argsort(-probabilities, kind="stable")[:count]
+    return ranked[probabilities[ranked] > 0].tolist()
+
+
 def rope(x, positions, table, interleaved=False):
     x, table = wide(x), wide(table)
     half = table.shape[1] // 2

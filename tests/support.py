@@ -7,6 +7,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy import stats
 
 from jax_infer.ops import implementation as dispatch
 
@@ -65,6 +66,15 @@ def assert_rounded(actual, exact, dtype, atol=0.0):
     rtol = float(jnp.finfo(dtype).eps) / 2 + 1e-6
     atol += float(jnp.finfo(dtype).smallest_subnormal)
     chex.assert_trees_all_close(np.asarray(actual).astype(np.float64), exact, rtol=rtol, atol=atol)
+
+
+def assert_drawn_from(observed, probabilities):
+    possible = probabilities > 0
+    assert not observed[~possible].any()
+    if possible.sum() > 1:
+        assert (
+            stats.chisquare(observed[possible], probabilities[possible] * observed.sum())[1] > 1e-4
+        )
 
 
 def lowered_kernels(function, *args):

@@ -35,6 +35,15 @@ def test_the_generate_example(smollm2, capsys, monkeypatch):
     assert "The capital of France is Paris." in capsys.readouterr().out
 
 
+def test_the_decode_loop_example(capsys):
+    runpy.run_path(str(ROOT / "examples" / "decode_loop.py"))
+    rows = dict(line.split(": ") for line in capsys.readouterr().out.splitlines())
+    assert rows["greedy"] == "the cat sat on the cat sat on the cat"
+    assert rows["no cats"].startswith("the mat")
+    assert len(rows["at least 6 words"].split()) >= 7
+    assert set(rows["few words"].split()) <= {"the", "dog", "sat", "on"}
+
+
 def test_the_performance_page_is_made_from_the_results():
     assert report.PAGE.read_text("utf-8") == report.page()
 

@@ -1,5 +1,6 @@
 """Prompts in, text out."""
 
+import dataclasses
 import functools
 import os
 import secrets
@@ -9,30 +10,43 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 from tqdm.auto import tqdm
 
 from jax_infer.engine.capacity import Capacity
 from jax_infer.engine.chat import ChatTemplate, Conversation
+from jax_infer.engine.generation import Generation
 from jax_infer.engine.loading import load
-from jax_infer.engine.loop import Generation, run_to_completion
-from jax_infer.engine.results import CompletionOutput, Logprob, RequestOutput, Stats
+from jax_infer.engine.loop import run_to_completion
+from jax_infer.engine.results import RequestOutput, Stats
 from jax_infer.engine.runner import Runner
-from jax_infer.engine.scheduler import Scheduler
+from jax_infer.engine.samples import row_settings
+from jax_infer.engine.scheduler import Request, Scheduler
 from jax_infer.engine.tokenizer import Tokenizer
 from jax_infer.models import Llama
 from jax_infer.models.checkpoint import Checkpoint
-from jax_infer.ops.checks import integer, length, refuse
+from jax_infer.ops.checks import integer, length, refuse, token_id_set
 from jax_infer.ops.implementation import Implementation, choose, choose_where_possible
-from jax_infer.sampling import BatchState, FinishReason, Limits, SamplingParams
+from jax_infer.sampling import BatchState, Limits, SamplingParams
+from jax_infer.sampling.limits import checked_limits
 from jax_infer.sampling.params import one_each
-from jax_infer.sampling.rows import RowFormat
+from jax_infer.sampling.row_format import RowFormat, needs_extras
 
 Prompt: TypeAlias = str | Sequence[int]
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
 
 _PROGRESS_AFTER_SECONDS = 2
-_REASONS: dict[int, Any] = {reason: reason.name.lower() for reason in FinishReason}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Work:
+    """One call's outputs, each as the scheduler, the runner and the loop see it."""
+
+    requests: list[Request] = dataclasses.field(default_factory=list)
+    prompts: list[np.ndarray] = dataclasses.field(default_factory=list)
+    params: list[SamplingParams] = dataclasses.field(default_factory=list)
+    generations: list[Generation] = dataclasses.field(default_factory=list)
 
 
 class LLM:
@@ -50,6 +64,7 @@ class LLM:
             a CPU.
         tokenizer: A name or folder to take the tokenizer from, in place of the model's.
         seed: Makes requests without a seed of their own repeat from run to run.
+        limits: How much one request's settings may hold.
         implementation: "pallas" and "interpret" use each kernel that admits the model's shapes.
     """
 
@@ -64,6 +79,7 @@ class LLM:
         kv_cache_bytes: int | None = None,
         tokenizer: str | os.PathLike[str] | None = None,
         seed: int | None = None,
+        limits: Limits = Limits(),  # noqa: B008 (it is frozen)
         implementation: Implementation | None = None,
     ) -> None:
         choose("LLM", implementation)  # fail before the download, not after it
@@ -72,6 +88,7 @@ class LLM:
         )
         if not isinstance(tokenizer, str | os.PathLike | None):
             raise refuse("tokenizer", "a hub name or a folder", tokenizer)
+        checked_limits(limits)
         loaded = load(model, dtype, max_model_len)
 
         self._tokenizer = None
@@ -79,24 +96,25 @@ class LLM:
             self._tokenizer = Tokenizer(Checkpoint(tokenizer))
         elif loaded.checkpoint and loaded.checkpoint.has("tokenizer.json"):
             self._tokenizer = Tokenizer(loaded.checkpoint)
-        self._default_params, self._eos_token_ids = loaded.default_params, loaded.eos_token_ids
-        if self._tokenizer and not self._eos_token_ids:
-            self._eos_token_ids = self._tokenizer.eos_token_ids()
-        self._format = RowFormat(loaded.model.config.vocab_size, loaded.max_model_len, Limits())
+        self._default_params = loaded.default_params
+        self._format = RowFormat(loaded.model.config.vocab_size, loaded.max_model_len, limits)
+        eos = loaded.eos_token_ids or (self._tokenizer.eos_token_ids() if self._tokenizer else ())
+        self._eos_token_ids = token_id_set("eos_token_ids", eos, self._format.vocab_size)
         words = jnp.array(divmod(seed, 2**32), jnp.uint32)
         self._key = jax.random.wrap_key_data(words, impl="threefry2x32")
         self._capacity = Capacity.plan(
             loaded.model, loaded.max_model_len, max_num_seqs, max_num_batched_tokens, kv_cache_bytes
         )
-        limits = loaded.model.kernel_limits() | {"sample_tokens": None}
+        obstacles = loaded.model.kernel_limits() | {"sample_tokens": None}
         self._implementations = {
-            op: choose_where_possible(op, implementation, limit) for op, limit in limits.items()
+            op: choose_where_possible(op, implementation, limit) for op, limit in obstacles.items()
         }
         self._runner = Runner(
             loaded.model,
             self._implementations,
             num_pages=self._capacity.num_pages,
             max_batched_tokens=self._capacity.max_num_batched_tokens,
+            max_alternatives=limits.logprobs,
         )
         self._lock = threading.Lock()
 
@@ -164,65 +182,72 @@ class LLM:
         self, prompts: Sequence[tuple[str | None, Any]], params: Params, progress: bool
     ) -> list[RequestOutput]:
         each = one_each(self.default_params if params is None else params, len(prompts))
-        ids, requests = [], []
+        samples: dict[int, list[SamplingParams]] = {}  # by identity, as one often serves them all
+        work, groups = _Work(), []
         for index, ((_, prompt), settings) in enumerate(zip(prompts, each, strict=True)):
-            tokens = length(f"prompt {index}", prompt, "a text or a list of token ids")
-            requests.append(self._capacity.request(index, tokens, settings.max_tokens))
-            ids.append(self._format.check(f"prompt {index}", prompt, settings))
-        if not requests:
-            return []
+            if id(settings) not in samples:
+                samples[id(settings)] = row_settings(settings, self._tokenizer, self._format.limits)
+            groups.append(self._add(work, index, prompt, settings, samples[id(settings)]))
+        if groups:
+            self._run(work, progress)
+        return [
+            RequestOutput(
+                prompt=text,
+                prompt_token_ids=group[0].prompt,
+                outputs=[generation.output() for generation in group],
+                prompt_logprobs=group[0].prompt_logprobs,
+            )
+            for (text, _), group in zip(prompts, groups, strict=True)
+        ]
 
+    def _add(
+        self,
+        work: _Work,
+        index: int,
+        prompt: Any,
+        params: SamplingParams,
+        rows: Sequence[SamplingParams],
+    ) -> list[Generation]:
+        """Check a prompt, and add a request for each of its outputs."""
+        tokens = length(f"prompt {index}", prompt, "a text or a list of token ids")
+        request = self._capacity.request(index, tokens, params.max_tokens)
+        ids = self._format.check(f"prompt {index}", prompt, rows[0])
+        listed = ids.tolist()
+        for sample, row in enumerate(rows):
+            scored = None if sample else params.prompt_logprobs
+            work.requests.append(
+                dataclasses.replace(request, index=len(work.requests), prompt_logprobs=scored)
+            )
+            work.prompts.append(ids)
+            work.params.append(row)
+            work.generations.append(Generation(listed, params, self._tokenizer))
+        return work.generations[-len(rows) :]
+
+    def _run(self, work: _Work, progress: bool) -> None:
         capacity = self._capacity
-        rows = capacity.rows(len(requests))
+        rows = capacity.rows(len(work.requests))
+        row_format = dataclasses.replace(self._format, extras=any(map(needs_extras, work.params)))
         with self._runner.meter.watching():
             self._key, key = jax.random.split(self._key)
-            state = BatchState.create(
-                [],
-                [],
-                vocab_size=self._format.vocab_size,
-                max_len=capacity.max_model_len,
-                key=key,
-                batch_size=rows,
-                eos_token_ids=self._eos_token_ids,
+            state = BatchState._of(
+                row_format, [], [], size=rows, key=key, eos_token_ids=self._eos_token_ids
             )
-        self._runner.begin(state, ids, each)
+        self._runner.begin(state, work.prompts, work.params)
         scheduler = Scheduler(
-            requests,
+            work.requests,
             rows=rows,
             pages=capacity.num_pages,
             step_tokens=capacity.max_num_batched_tokens,
         )
         with tqdm(
             desc="Generating",
-            total=sum(request.max_tokens for request in requests),
+            total=sum(request.max_tokens for request in work.requests),
             unit="token",
             delay=_PROGRESS_AFTER_SECONDS,
             disable=None if progress else True,
             leave=False,
         ) as bar:
-            generations = run_to_completion(requests, scheduler, self._runner, bar.update)
-        return [
-            self._result(text, prompt.tolist(), settings, generation)
-            for (text, _), prompt, settings, generation in zip(
-                prompts, ids, each, generations, strict=True
-            )
-        ]
-
-    def _result(
-        self, text: str | None, prompt: list[int], params: SamplingParams, generation: Generation
-    ) -> RequestOutput:
-        tokens = generation.token_ids
-        shown = tokens[:-1] if generation.finish_reason == FinishReason.STOP else tokens
-        steps = zip(tokens, generation.logprobs, strict=True)
-        output = CompletionOutput(
-            text=self._tokenizer.continuation(prompt, shown) if self._tokenizer else "",
-            token_ids=tokens,
-            finish_reason=_REASONS[generation.finish_reason],
-            logprobs=None
-            if params.logprobs is None
-            else [{token: Logprob(logprob=value)} for token, value in steps],
-        )
-        return RequestOutput(prompt=text, prompt_token_ids=prompt, outputs=[output])
+            run_to_completion(work.generations, scheduler, self._runner, bar.update)
 
 
 def _as_list(prompts: Any) -> Any:

@@ -1,5 +1,6 @@
 """The device's side of the engine: weights, caches and batch state, and the jitted step."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,12 +11,14 @@ from flax import nnx
 from jax_infer.buckets import Buckets
 from jax_infer.engine.capacity import pages_for
 from jax_infer.engine.compilations import CompilationMeter
+from jax_infer.engine.prompt_logprobs import PromptScores, ScoredPrompt
 from jax_infer.engine.scheduler import Step
 from jax_infer.engine.step import step
 from jax_infer.models import Llama
 from jax_infer.ops import KVCache
 from jax_infer.ops.implementation import Implementation
 from jax_infer.sampling import BatchState, SampleOutput, SamplingParams
+from jax_infer.sampling.logprobs import Scores, score
 
 _FEWEST_PREFILL_TOKENS = 64
 _INSERTS_AT_A_TIME = 32
@@ -31,6 +34,7 @@ class Runner:
         *,
         num_pages: int,
         max_batched_tokens: int,
+        max_alternatives: int,
     ) -> None:
         graph, variables = nnx.split(model)
         # A flat list of arrays is much quicker to dispatch than the model's own tree.
@@ -42,11 +46,31 @@ class Runner:
         )
         self.meter = CompilationMeter()
 
-        def engine_step(weights: list[jax.Array], *arrays: Any, tokens: int | None) -> Any:
-            model = nnx.merge(graph, jax.tree.unflatten(tree, weights))
-            return step(model, *arrays, prefill_tokens=tokens, implementations=implementations)
+        def with_weights(weights: list[jax.Array]) -> Llama:
+            return nnx.merge(graph, jax.tree.unflatten(tree, weights))
 
-        self._step = jax.jit(engine_step, static_argnames="tokens", donate_argnums=(1, 2))
+        def engine_step(
+            weights: list[jax.Array], *arrays: Any, tokens: int | None, keep_hidden: bool = False
+        ) -> Any:
+            model = with_weights(weights)
+            *results, hidden = step(
+                model, *arrays, prefill_tokens=tokens, implementations=implementations
+            )
+            return *results, hidden if keep_hidden else None
+
+        def score_prompts(
+            weights: list[jax.Array],
+            hidden: jax.Array,
+            places: jax.Array,
+            tokens: jax.Array,
+            alternatives: jax.Array,
+        ) -> Scores:
+            logits = with_weights(weights).logits(hidden[places])
+            return score(logits, tokens, alternatives, max_alternatives)
+
+        static = ("tokens", "keep_hidden")
+        self._step = jax.jit(engine_step, static_argnames=static, donate_argnums=(1, 2))
+        self._score = jax.jit(score_prompts)
 
     def begin(
         self, state: BatchState, prompts: Sequence[np.ndarray], params: Sequence[SamplingParams]
@@ -56,11 +80,25 @@ class Runner:
         rows, max_len = state.token_ids.shape
         self._host_page_table = np.full((rows, pages_for(max_len)), -1, np.int32)
 
-    def run(self, plan: Step) -> SampleOutput:
+    def run(self, plan: Step) -> tuple[SampleOutput, PromptScores | None]:
         with self.meter.watching():
-            return self._launch(plan)
+            scored = self._scored_prompts(plan) if plan.prefill else []
+            out, hidden = self._launch(plan, keep_hidden=bool(scored))
+            if not scored:
+                return out, None
+            score_chunk = functools.partial(self._score, self._weights, hidden)
+            return out, PromptScores(scored, score_chunk, len(hidden))
 
-    def _launch(self, plan: Step) -> SampleOutput:
+    def _scored_prompts(self, plan: Step) -> list[ScoredPrompt]:
+        scored, start = [], 0
+        for request in sorted(plan.requests, key=lambda r: r.row):  # as the step packs them
+            if (count := request.prompt_logprobs) is not None:
+                prompt = self._prompts[request.index]
+                scored.append(ScoredPrompt(request.index, start, prompt, count))
+            start += request.prompt_len
+        return scored
+
+    def _launch(self, plan: Step, *, keep_hidden: bool) -> tuple[SampleOutput, jax.Array]:
         tokens = None
         if plan.prefill:
             self._admit(plan)
@@ -70,10 +108,11 @@ class Runner:
 
         # The caches are given away for the step. If it is interrupted, the next makes new ones.
         caches, self._caches = self._caches or self._create_caches(), []
-        out, self._state, self._caches = self._step(
-            self._weights, caches, self._state, self._page_table, scheduled, tokens=tokens
+        arrays = self._weights, caches, self._state, self._page_table, scheduled
+        out, self._state, self._caches, hidden = self._step(
+            *arrays, tokens=tokens, keep_hidden=keep_hidden
         )
-        return jax.copy_to_host_async(out)
+        return jax.copy_to_host_async(out), hidden
 
     def _admit(self, plan: Step) -> None:
         for request in plan.requests:

@@ -8,10 +8,11 @@ from collections.abc import Iterable
 
 @dataclasses.dataclass(eq=False)
 class Request:
-    index: int  # among the call's prompts
+    index: int  # among the call's outputs
     prompt_len: int
     max_tokens: int
     num_pages: int
+    prompt_logprobs: int | None = None
     steps: int = 0  # scheduled so far; each gives a token
     row: int = -1
     pages: list[int] = dataclasses.field(default_factory=list)

@@ -20,8 +20,8 @@ def step(
     *,
     prefill_tokens: int | None,
     implementations: dict[str, Implementation],
-) -> tuple[SampleOutput, BatchState, list[ops.KVCache]]:
-    """Give each scheduled row its next token.
+) -> tuple[SampleOutput, BatchState, list[ops.KVCache], jax.Array]:
+    """Give each scheduled row its next token. Also returns each token's last hidden state.
 
     With `prefill_tokens`, the rows' prompts are packed into a run of that length. Without it,
     each row gives its latest token. The host hears of a stop one step late, so a scheduled row
@@ -53,4 +53,4 @@ def step(
     with jax.named_scope("sample"):
         using = implementations["sample_tokens"]
         out, state = sample(logits, state, active=scheduled, implementation=using)
-    return out, state, caches
+    return out, state, caches, hidden

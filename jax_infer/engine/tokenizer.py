@@ -19,6 +19,7 @@ class Tokenizer:
         special = [token["content"] for token in spec["added_tokens"] if token.get("special")]
         unguessable = uuid.uuid4().hex
         self.aliases: dict[str, str] = {s: f"<{unguessable}:{i}>" for i, s in enumerate(special)}
+        self.special_ids: dict[str, int] = {s: self._backend.token_to_id(s) for s in special}
 
     def encode(self, text: str, *, add_special: bool = True) -> list[int]:
         """`add_special` adds BOS and the like."""
@@ -33,6 +34,19 @@ class Tokenizer:
         else:
             options["encode_special_tokens"] = True
         return [real_ids.get(i, i) for i in backend.encode(_unicode(text), **options).ids]
+
+    def spellings(self, word: str) -> list[list[int]]:
+        """A word's tokens with a space before it, and without."""
+        bare = word.lstrip(" ")
+        forms = (bare, f" {bare}") if bare.strip() else (word,)
+        encode = functools.partial(self.encode, add_special=False)
+        # Some tokenizers put a space before every text, but not after a line's end.
+        line_end, spellings = encode("\n"), []
+        for form in forms:
+            ids = encode(f"\n{form}")
+            within = ids[: len(line_end)] == line_end
+            spellings.append(ids[len(line_end) :] if within else encode(form))
+        return [ids for ids in spellings if ids]
 
     def continuation(self, prompt: Sequence[int], output: Sequence[int]) -> str:
         """The output's text. Decoded without its prompt, it could lose a leading space."""
@@ -51,7 +65,7 @@ class Tokenizer:
 
     def eos_token_ids(self) -> tuple[int, ...]:
         token = self.named_tokens().get("eos_token")
-        return (self._backend.token_to_id(token),) if token in self.aliases else ()
+        return (self.special_ids[token],) if token in self.special_ids else ()
 
     def _decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(list(ids), skip_special_tokens=True)
@@ -67,7 +81,7 @@ class Tokenizer:
         ]
         backend = self._build(spec)
         return backend, {
-            backend.token_to_id(alias): self._backend.token_to_id(token)
+            backend.token_to_id(alias): self.special_ids[token]
             for token, alias in self.aliases.items()
         }
 

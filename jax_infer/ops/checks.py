@@ -51,12 +51,28 @@ def integer(name: str, value: Any, *, low: int, high: int | None = None) -> int:
     raise refuse(name, f"an integer {bounds}", value)
 
 
-def token_id_set(name: str, ids: Any, vocab_size: int | None = None) -> tuple[int, ...]:
-    """Distinct token ids, in the order given."""
-    if not isinstance(ids, Iterable) or isinstance(ids, str | bytes):
+def token_ids(name: str, ids: Any, vocab_size: int | None = None) -> tuple[int, ...]:
+    ids = ids.tolist() if hasattr(ids, "tolist") else ids
+    if not isinstance(ids, Iterable) or isinstance(ids, str | bytes | Mapping):
         raise refuse(name, "a list of token ids", ids)
     high = None if vocab_size is None else vocab_size - 1
-    return tuple(dict.fromkeys(integer(f"each of {name}", i, low=0, high=high) for i in ids))
+    return tuple(integer(f"each of {name}", i, low=0, high=high) for i in ids)
+
+
+def token_id_set(name: str, ids: Any, vocab_size: int | None = None) -> tuple[int, ...]:
+    """Distinct token ids, in the order given."""
+    return tuple(dict.fromkeys(token_ids(name, ids, vocab_size)))
+
+
+def text(name: str, value: Any) -> str:
+    """A string that is not empty, and that UTF-8 can encode."""
+    if not isinstance(value, str) or not value:
+        raise refuse(name, "a text that is not empty", value)
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise refuse(name, "valid Unicode", value) from None
+    return str(value)
 
 
 def float_dtype(name: str, dtype: DTypeLike) -> np.dtype:

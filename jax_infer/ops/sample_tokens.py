@@ -58,16 +58,21 @@ def sample_tokens(
 
 
 @functools.partial(jax.jit, static_argnames="choice")
-def _sample_tokens(
+def _sample_tokens(*arrays: jax.Array, choice: Choice) -> jax.Array:
+    return draw_tokens(*arrays, choice=choice)[0]
+
+
+def draw_tokens(
     key: jax.Array, logits: jax.Array, temperature: jax.Array, *filters: jax.Array, choice: Choice
-) -> jax.Array:
+) -> tuple[jax.Array, draw.Row]:
+    """`sample_tokens` of checked arrays, and what each row's draw was given."""
     logits, temperature, filters = lax.stop_gradient((logits, temperature, filters))
     if key.ndim:
         words = jax.vmap(lambda key: jax.random.bits(key, (2,), jnp.uint32))(key)
     else:
         words = jax.random.bits(key, (len(logits), 2), jnp.uint32)
     rows = draw.Row(words[:, 0], words[:, 1], temperature, *cutoffs(logits, temperature, *filters))
-    return run(choice, _xla, kernel.sample_tokens, (logits, rows))
+    return run(choice, _xla, kernel.sample_tokens, (logits, rows)), rows
 
 
 @jax.vmap

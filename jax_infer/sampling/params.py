@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from typing import Any, Literal
 
 import numpy as np
 
 from jax_infer.ops import checks
+
+MOST_SAMPLES = 16_384
 
 _PENALTY = checks.Range("from -2 to 2", lambda x: np.abs(x) <= 2)
 _REALS = {
@@ -18,18 +20,12 @@ _REALS = {
     "frequency_penalty": _PENALTY,
     "presence_penalty": _PENALTY,
 }
-_OPTIONAL_INTEGERS = {"seed": (0, 2**64 - 1), "max_tokens": (1, None), "logprobs": (0, None)}
-# Settings that are not supported, with the values that ask for nothing.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "n": (1,),
-    "min_tokens": (0,),
-    "stop": (None, (), []),
-    "logprobs": (None, 0),
-    "logprobs_mode": ("raw",),
-    "prompt_logprobs": (None,),
-    "logit_bias": (None, {}),
-    "allowed_token_ids": (None,),
-    "bad_words": (None, (), []),
+_INTEGERS = {"n": (1, MOST_SAMPLES), "top_k": (-1, None), "min_tokens": (0, None)}
+_OPTIONAL_INTEGERS = {
+    "seed": (0, 2**64 - 1),
+    "max_tokens": (1, None),
+    "logprobs": (0, None),
+    "prompt_logprobs": (0, None),
 }
 
 
@@ -38,6 +34,7 @@ class SamplingParams:
     """How to sample one request, with vLLM's names and defaults.
 
     Attributes:
+        n: How many outputs to draw for the prompt.
         temperature: Divides the logits. 0 is greedy.
         top_k: Keep exactly this many tokens. 0 and -1 keep all.
         top_p: Keep the fewest tokens that hold this share of the mass.
@@ -48,11 +45,19 @@ class SamplingParams:
         presence_penalty: Subtracted once if a token is in the output.
         seed: Makes the draws the same in any row of any batch.
         max_tokens: The most tokens to generate. None leaves only the limit on the whole length.
+        min_tokens: Stop tokens are banned, and stop strings overlooked, until there are this many.
+        stop: A text, or several, that ends the output and is left out of it.
         stop_token_ids: Tokens that end the request, beside the end-of-sequence tokens.
         ignore_eos: Go on past end-of-sequence tokens. `stop_token_ids` still apply.
-        logprobs: 0 reports the chosen token's logprob under the model's raw logits.
+        logprobs: Report the logprob of each chosen token, and of this many likeliest tokens.
+        logprobs_mode: "raw" logprobs are the model's. "processed" ones are of the distribution
+            drawn from, after every other setting.
+        prompt_logprobs: As `logprobs`, for the prompt's tokens. These are always raw.
+        logit_bias: A finite number to add to the logit of each of these token ids.
+        allowed_token_ids: Ban every other token.
+        bad_words: Texts, or lists of token ids, that the output must not hold.
 
-    The other settings are not supported: any value that asks for something raises `ValueError`.
+    `n`, `stop`, `prompt_logprobs` and bad words as text need `LLM`.
     """
 
     n: int = 1
@@ -81,20 +86,85 @@ class SamplingParams:
         store = functools.partial(object.__setattr__, self)
         for name, allowed in _REALS.items():
             store(name, allowed.scalar(name, getattr(self, name)))
-        store("top_k", checks.integer("top_k", self.top_k, low=-1))
-        for name, (low, high) in _OPTIONAL_INTEGERS.items():
-            if (value := getattr(self, name)) is not None:
+        for name, (low, high) in (_INTEGERS | _OPTIONAL_INTEGERS).items():
+            if (value := getattr(self, name)) is not None or name in _INTEGERS:
                 store(name, checks.integer(name, value, low=low, high=high))
+        for name, convert in _COLLECTIONS.items():
+            if (value := getattr(self, name)) is not None:
+                store(name, convert(name, value) or None)
         store("ignore_eos", checks.flag("ignore_eos", self.ignore_eos))
-        if self.stop_token_ids is not None:
-            store("stop_token_ids", checks.token_id_set("stop_token_ids", self.stop_token_ids))
-        for name, neutral in _UNSUPPORTED.items():
-            value = getattr(self, name)
-            if getattr(value, "ndim", 0) or value not in neutral:
-                shown = " or ".join(map(repr, neutral[:2]))
-                raise checks.refuse(name, f"{shown} (nothing else is supported yet)", value)
-            if isinstance(value, list | dict):
-                store(name, None)
+        if not (isinstance(self.logprobs_mode, str) and self.logprobs_mode in ("raw", "processed")):
+            raise checks.refuse("logprobs_mode", "'raw' or 'processed'", self.logprobs_mode)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise checks.refuse(
+                "min_tokens", f"at most max_tokens={self.max_tokens}", self.min_tokens
+            )
+
+
+class _Bias(Mapping[int, float]):
+    """A dictionary that cannot change. Unlike `MappingProxyType`, it can be hashed and pickled."""
+
+    def __init__(self, name: str, bias: Any) -> None:
+        if not isinstance(bias, Mapping):
+            raise checks.refuse(name, "a mapping from token ids to numbers", bias)
+        self._entries = {
+            token: checks.FINITE.scalar(f"{name}[{token}]", value)
+            for token, value in zip(checks.token_ids(name, bias.keys()), bias.values(), strict=True)
+        }
+
+    def __getitem__(self, token: int) -> float:
+        return self._entries[token]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._entries.items()))
+
+    def __repr__(self) -> str:
+        return repr(self._entries)
+
+
+def _stop_strings(name: str, stop: Any) -> tuple[str, ...]:
+    if isinstance(stop, str):
+        return (checks.text(name, stop),)
+    if not isinstance(stop, Set):
+        checks.length(name, stop, "a text or a list of texts")
+    return tuple(dict.fromkeys(checks.text(f"each of {name}", text) for text in stop))
+
+
+def _allowed_ids(name: str, ids: Any) -> tuple[int, ...]:
+    if not (allowed := checks.token_id_set(name, ids)):
+        raise checks.refuse(name, "None or at least one token id", ids)
+    return allowed
+
+
+def _bad_words(name: str, words: Any) -> tuple[str | tuple[int, ...], ...]:
+    def one(word: Any) -> str | tuple[int, ...]:
+        expected = "a text or a list of token ids, and not empty"
+        if not checks.length(f"each of {name}", word, expected):
+            raise checks.refuse(f"each of {name}", expected, word)
+        if isinstance(word, str):
+            return checks.text(f"each of {name}", word)
+        return checks.token_ids(f"a word in {name}", word)
+
+    if isinstance(words, str):
+        raise checks.refuse(name, "a list of words", words)
+    if not isinstance(words, Set):
+        checks.length(name, words, "a list of words")
+    return tuple(dict.fromkeys(map(one, words)))
+
+
+_COLLECTIONS: dict[str, Callable[[str, Any], Any]] = {
+    "stop": _stop_strings,
+    "stop_token_ids": checks.token_id_set,
+    "logit_bias": _Bias,
+    "allowed_token_ids": _allowed_ids,
+    "bad_words": _bad_words,
+}
 
 
 def one_each(params: Any, prompts: int) -> list[SamplingParams]:

@@ -10,8 +10,10 @@ import numpy as np
 from jaxtyping import Array, Int32, PRNGKeyArray
 
 from jax_infer.ops.checks import INT32_MAX, integer, length, random_keys, refuse, token_id_set
+from jax_infer.sampling.limits import Limits, checked_limits
 from jax_infer.sampling.params import SamplingParams, one_each
-from jax_infer.sampling.rows import Limits, RowFormat, Rows
+from jax_infer.sampling.row_format import RowFormat
+from jax_infer.sampling.rows import Rows
 
 
 @jax.tree_util.register_dataclass
@@ -19,7 +21,7 @@ from jax_infer.sampling.rows import Limits, RowFormat, Rows
 class BatchState:
     """A pytree with each row's history, settings and random stream. Methods return a new state.
 
-    Its shapes depend on `batch_size`, `max_len` and `limits`, never on the settings.
+    Its shapes depend on `batch_size`, `max_len`, `vocab_size` and `limits`, never on the settings.
     """
 
     _rows: Rows
@@ -45,13 +47,11 @@ class BatchState:
         `max_len` counts prompt and output together. `key` may be left out only if every row,
         now and later, is seeded or greedy.
         """
-        if not isinstance(limits, Limits):
-            raise refuse("limits", "a Limits", limits)
         length("prompts", prompts, "a list of lists of token ids")
         row_format = RowFormat(
             integer("vocab_size", vocab_size, low=1, high=INT32_MAX),
             integer("max_len", max_len, low=1, high=INT32_MAX),
-            limits,
+            checked_limits(limits),
         )
         size = len(prompts) if batch_size is None else batch_size
         size = integer("batch_size", size, low=max(len(prompts), 1))
@@ -63,8 +63,22 @@ class BatchState:
             row_format.check(f"prompts[{i}]", *row)
             for i, row in enumerate(zip(prompts, each, strict=True))
         ]
-        rows, key = _with_streams(_keyed(row_format.build(ids, each, size), key), key)
-        return cls(rows, key, row_format, eos)
+        return cls._of(row_format, ids, each, size=size, key=key, eos_token_ids=eos)
+
+    @classmethod
+    def _of(
+        cls,
+        row_format: RowFormat,
+        prompts: Sequence[np.ndarray],
+        params: Sequence[SamplingParams],
+        *,
+        size: int,
+        key: jax.Array | None,
+        eos_token_ids: tuple[int, ...],
+    ) -> Self:
+        """`create`, of checked arguments."""
+        rows, key = _with_streams(_keyed(row_format.build(prompts, params, size), key), key)
+        return cls(rows, key, row_format, eos_token_ids)
 
     @property
     def token_ids(self) -> Int32[Array, "batch max_len"]:

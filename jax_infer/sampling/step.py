@@ -7,13 +7,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Int32
+from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Int, Int32
 
-from jax_infer.ops import apply_penalties, sample_tokens
+from jax_infer.ops import apply_penalties
 from jax_infer.ops.checks import Arguments, refuse
 from jax_infer.ops.implementation import Choice, Implementation, choose
+from jax_infer.ops.sample_tokens import draw_tokens
+from jax_infer.sampling.constraints import constrain
+from jax_infer.sampling.logprobs import Scores, as_drawn, no_scores, score
 from jax_infer.sampling.rows import FinishReason, Rows
 from jax_infer.sampling.state import BatchState
+from pallas_kernels import draw
 
 
 @jax.tree_util.register_dataclass
@@ -23,14 +27,19 @@ class SampleOutput:
 
     Attributes:
         token_ids: The new token, or -1 if the row drew none.
-        logprobs: The token's log-probability under the raw logits. It is -inf in a row that did
-            not ask for it, and 0 where there is no token, so that steps can be summed.
+        logprobs: The token's log-probability, raw or processed as the row asked. It is -inf in a
+            row that did not ask for it, and 0 where there is no token, so that steps can be summed.
+        top_token_ids: As many of the likeliest tokens as the row asked for, likeliest first, and
+            then -1. Tokens that cannot occur are left out.
+        top_logprobs: Their log-probabilities, and then -inf.
         finished: Whether the row is finished, by this step or an earlier one.
         finish_reason: A `FinishReason`.
     """
 
     token_ids: Int32[Array, "batch"]
     logprobs: Float32[Array, "batch"]
+    top_token_ids: Int32[Array, "batch alternatives"]
+    top_logprobs: Float32[Array, "batch alternatives"]
     finished: Bool[Array, "batch"]
     finish_reason: Int32[Array, "batch"]
 
@@ -39,15 +48,17 @@ def sample(
     logits: Float[ArrayLike, "batch vocab"],
     state: BatchState,
     *,
-    bitmask: None = None,
+    bitmask: Int[ArrayLike, "batch words"] | None = None,
     active: Bool[ArrayLike, "batch"] | None = None,
     implementation: Implementation | None = None,
 ) -> tuple[SampleOutput, BatchState]:
-    """Apply each row's penalties, temperature and filters, draw its token and record it.
+    """Apply each row's settings to its logits, draw its token and record it.
 
     Finished and empty rows, and those where `active` is False, give -1, stay as they are and use
-    no randomness. A row with NaN, or with nothing above -inf, gives -1 and ends in `ERROR`.
-    `bitmask` is not supported yet.
+    no randomness. A row with NaN, or with nothing allowed, gives -1 and ends in `ERROR`.
+
+    `bitmask` is int32 `[batch, ceil(vocab / 32)]`, as llguidance and xgrammar write it: bit
+    `t & 31` of word `t >> 5` allows token `t`. A row of -1 allows everything.
 
     >>> from jax_infer import SamplingParams
     >>> params = SamplingParams(temperature=0, repetition_penalty=2)
@@ -58,60 +69,76 @@ def sample(
     """
     if not isinstance(state, BatchState):
         raise refuse("state", "a BatchState", state)
-    if bitmask is not None:
-        raise refuse("bitmask", "None (nothing else is supported yet)", bitmask)
-    batch = len(state.seq_lens)
-    check = Arguments(batch=batch, vocab=state._format.vocab_size)
+    batch, row_format = len(state.seq_lens), state._format
+    check = Arguments(batch=batch, vocab=row_format.vocab_size, words=row_format.mask_words)
     logits = check.array("logits", logits, "batch vocab")
+    if bitmask is not None:
+        bitmask = check.indices("bitmask", bitmask, "batch words", low=-(2**31), high=2**32 - 1)
     active = np.ones(batch, bool) if active is None else active
     active = check.array("active", active, "batch", [jnp.bool_])
-    return _sample(logits, state, active, choice=choose("sample", implementation))
+    return _sample(logits, state, bitmask, active, choice=choose("sample", implementation))
 
 
 @functools.partial(jax.jit, static_argnames="choice")
 def _sample(
-    logits: jax.Array, state: BatchState, active: jax.Array, *, choice: Choice
+    logits: jax.Array,
+    state: BatchState,
+    bitmask: jax.Array | None,
+    active: jax.Array,
+    *,
+    choice: Choice,
 ) -> tuple[SampleOutput, BatchState]:
-    rows, logits = state._rows, logits.astype(jnp.float32)
+    rows, raw = state._rows, logits.astype(jnp.float32)
     live = active & (rows.finish_reason == FinishReason.RUNNING.value)
-    tokens = jnp.where(live, _draw(logits, rows, live, choice), -1)
+    with jax.named_scope("constraints"):
+        logits = constrain(raw, rows, bitmask, state._eos_token_ids)
+    with jax.named_scope("penalties"):
+        logits = _penalise(logits, rows, live)
+    with jax.named_scope("draw"):
+        tokens, drawn_with = _draw(logits, rows, live, choice)
     rows = _record(rows, tokens, live, state._eos_token_ids)
+    with jax.named_scope("logprobs"):
+        scores = _report(raw, logits, drawn_with, tokens, rows, state._format.alternatives)
     out = SampleOutput(
         token_ids=tokens,
-        logprobs=_logprobs(logits, tokens, rows.wants_logprobs),
+        **scores._asdict(),
         finished=rows.finish_reason != FinishReason.RUNNING.value,
         finish_reason=rows.finish_reason,
     )
     return out, dataclasses.replace(state, _rows=rows)
 
 
-def _draw(logits: jax.Array, rows: Rows, live: jax.Array, choice: Choice) -> jax.Array:
+def _penalise(logits: jax.Array, rows: Rows, live: jax.Array) -> jax.Array:
     penalised = (
         (rows.repetition_penalty != 1)
         | (rows.frequency_penalty != 0)
         | (rows.presence_penalty != 0)
     )
-    with jax.named_scope("penalties"):
-        logits = apply_penalties(
-            logits,
-            rows.token_ids,
-            rows.prompt_lens,
-            jnp.where(live & penalised, rows.seq_lens, 0),
-            repetition=rows.repetition_penalty,
-            frequency=rows.frequency_penalty,
-            presence=rows.presence_penalty,
-        )
+    return apply_penalties(
+        logits,
+        rows.token_ids,
+        rows.prompt_lens,
+        jnp.where(live & penalised, rows.seq_lens, 0),
+        repetition=rows.repetition_penalty,
+        frequency=rows.frequency_penalty,
+        presence=rows.presence_penalty,
+    )
+
+
+def _draw(
+    logits: jax.Array, rows: Rows, live: jax.Array, choice: Choice
+) -> tuple[jax.Array, draw.Row]:
     streams = jax.random.wrap_key_data(rows.stream, impl="threefry2x32")
-    with jax.named_scope("draw"):
-        return sample_tokens(
-            jax.vmap(jax.random.fold_in)(streams, rows.seq_lens - rows.prompt_lens),
-            logits,
-            temperature=jnp.where(live, rows.temperature, 0),  # a greedy row starts no sort
-            top_k=rows.top_k,
-            top_p=rows.top_p,
-            min_p=rows.min_p,
-            implementation=None if choice == "pallas_on_gpu" else choice,
-        )
+    tokens, drawn_with = draw_tokens(
+        jax.vmap(jax.random.fold_in)(streams, rows.seq_lens - rows.prompt_lens),
+        logits,
+        jnp.where(live, rows.temperature, 0),  # a greedy row starts no sort
+        rows.top_k,
+        rows.top_p,
+        rows.min_p,
+        choice=choice,
+    )
+    return jnp.where(live, tokens, -1), drawn_with
 
 
 def _record(rows: Rows, tokens: jax.Array, live: jax.Array, eos_token_ids: tuple[int, ...]) -> Rows:
@@ -134,12 +161,23 @@ def _record(rows: Rows, tokens: jax.Array, live: jax.Array, eos_token_ids: tuple
     return rows._replace(token_ids=token_ids, seq_lens=seq_lens, finish_reason=reason)
 
 
-def _logprobs(logits: jax.Array, tokens: jax.Array, wanted: jax.Array) -> jax.Array:
-    def compute() -> jax.Array:
-        chosen = jnp.maximum(tokens, 0)[:, None]
-        finite = jnp.minimum(logits, jnp.finfo(jnp.float32).max)
-        return jnp.take_along_axis(jax.nn.log_softmax(finite), chosen, axis=1)[:, 0]
+def _report(
+    raw: jax.Array,
+    penalised: jax.Array,
+    drawn_with: draw.Row,
+    tokens: jax.Array,
+    rows: Rows,
+    width: int,
+) -> Scores:
+    """The logprobs that rows asked for. They are computed only if some row did."""
+    drawn, wanted = tokens >= 0, rows.wants_logprobs
 
-    drawn = tokens >= 0
-    values = lax.cond((wanted & drawn).any(), compute, lambda: jnp.zeros(len(tokens), jnp.float32))
-    return jnp.where(drawn, jnp.where(wanted, values, -jnp.inf), 0)
+    def compute() -> Scores:
+        if (extras := rows.extras) is None:
+            return score(raw, tokens, jnp.zeros_like(tokens), width)
+        logits = jnp.where(extras.processed[:, None], as_drawn(penalised, tokens, drawn_with), raw)
+        return score(logits, tokens, jnp.where(drawn, extras.alternatives, 0), width)
+
+    scores = lax.cond((wanted & drawn).any(), compute, lambda: no_scores(len(tokens), width))
+    chosen = jnp.where(drawn, jnp.where(wanted, scores.logprobs, -jnp.inf), 0)
+    return scores._replace(logprobs=chosen)

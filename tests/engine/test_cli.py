@@ -33,6 +33,22 @@ def test_text_goes_to_stdout_and_the_rest_to_stderr(capsys, with_tokenizer):
     assert "24 tokens in" in err
 
 
+def test_several_outputs_with_stop_strings_and_bad_words(capsys, with_tokenizer, monkeypatch):
+    calls, generate = [], LLM.generate
+
+    def watched(llm, prompts, params):
+        calls.append((params, generate(llm, prompts, params)))
+        return calls[-1][1]
+
+    monkeypatch.setattr(LLM, "generate", watched)
+    flags = "--n=2", "--min-tokens=2", "--stop=a", "--stop=e", "--bad-word=o", "--temperature=9"
+    status, out, _ = run(capsys, with_tokenizer, "hi", "--max-tokens=20", "--seed=1", *flags)
+    ((params, (result,)),) = calls
+    assert (params.min_tokens, params.stop, params.bad_words) == (2, ("a", "e"), ("o",))
+    first, second = result.outputs
+    assert (status, out) == (0, f"{first.text}\n\n{second.text}\n")
+
+
 def test_chat(capsys, with_tokenizer):
     status, out, _ = run(capsys, with_tokenizer, "hi", "--chat", "--seed=1", "--max-tokens=9")
     messages = [{"role": "user", "content": "hi"}]

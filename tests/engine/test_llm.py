@@ -228,6 +228,7 @@ def test_a_bad_prompt_is_refused_before_any_work(limits, prompt, message):
         ("kv_cache_bytes", 100),
         ("seed", -1),
         ("tokenizer", 3),
+        ("limits", 3),
         ("implementation", "fast"),
     ],
 )

@@ -19,6 +19,7 @@ from tests.support import (
     LOGITS_SHAPES,
     ON_HOPPER,
     affordable,
+    assert_drawn_from,
     lowered_kernels,
     normal,
     shaped,
@@ -47,15 +48,6 @@ def counts(logits, draws, implementation, **settings):
         for key in jax.random.split(KEY, -(-draws // rows))
     ]
     return np.bincount(np.concatenate(tokens)[:draws], minlength=len(logits))
-
-
-def assert_drawn_from(observed, probabilities):
-    possible = probabilities > 0
-    assert not observed[~possible].any()
-    if possible.sum() > 1:
-        assert (
-            stats.chisquare(observed[possible], probabilities[possible] * observed.sum())[1] > 1e-4
-        )
 
 
 @pytest.mark.parametrize(("batch", "vocab", "dtype"), LOGITS_SHAPES)
@@ -129,6 +121,25 @@ def test_a_long_tail_gets_its_share(gap, dtype):
     assert stats.binomtest(draws - observed[70_000], draws, 1 - p[70_000]).pvalue > 1e-4
     eighths = [np.delete(x, 70_000)[:151_928].reshape(8, -1).sum(1) for x in (observed, p)]
     assert_drawn_from(eighths[0], eighths[1] / eighths[1].sum())
+
+
+@pytest.mark.parametrize(
+    ("scale", "step", "settings"),
+    [
+        (3, 2**-20, {"temperature": 0.8, "top_k": 50, "top_p": 0.9}),
+        (1, 2**-20, {"top_k": 5000, "top_p": 0.99}),
+        (1, 1, {"top_k": 700, "top_p": 0.95}),
+    ],
+    ids=["peaked", "flat", "tied"],
+)
+def test_frequencies_under_the_filters(scale, step, settings):
+    vocab, draws = (151_936, 1_000_000) if ON_HOPPER else (6_000, 2_000)
+    logits = np.round(normal(7, vocab, scale=scale) / step) * np.float32(step)
+    observed, p = counts(logits, draws, None, **settings), oracle.probabilities(logits, **settings)
+    assert not observed[p == 0].any()
+    # Tokens are pooled by rank, so that each pool expects enough draws.
+    pools = np.array_split(oracle.likeliest(p, vocab), min(np.count_nonzero(p), draws // 100))
+    assert_drawn_from(*(np.array([x[pool].sum() for pool in pools]) for x in (observed, p)))
 
 
 @given(

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import re
 
@@ -15,6 +16,14 @@ VOCAB = 40
 RUNNING, STOP, LENGTH, ERROR = FinishReason
 greedy = functools.partial(SamplingParams, temperature=0)
 create = functools.partial(BatchState.create, vocab_size=VOCAB, max_len=80)
+CONSTRAINED = {
+    "min_tokens": 2,
+    "logit_bias": {4: 1.5},
+    "allowed_token_ids": range(9),
+    "bad_words": [[1], [2, 3]],
+    "logprobs": 3,
+    "logprobs_mode": "processed",
+}
 
 pytestmark = pytest.mark.usefixtures("strict_dtypes")
 
@@ -159,6 +168,7 @@ def test_unseeded_rows_get_their_own_streams():
 
 def test_nothing_remains_of_a_rows_last_request():
     old = SamplingParams(seed=1, top_k=1, presence_penalty=2, stop_token_ids=[3], logprobs=0)
+    old = dataclasses.replace(old, **CONSTRAINED)
     _, used = draw(create([[9] * 20], old), 4)
     new = SamplingParams(seed=2)
     chex.assert_trees_all_equal(used.insert(0, [1], new), create([[1]], new))
@@ -200,6 +210,7 @@ def test_settings_and_occupancy_compile_nothing(compilations):
     compilations.clear()
     step(3, SamplingParams(temperature=2, top_k=5, logprobs=0, seed=1, stop_token_ids=[1, 2]))
     step(4, greedy(top_p=0.5, repetition_penalty=2, max_tokens=10**30))
+    step(2, SamplingParams(**CONSTRAINED))
     assert not compilations
 
 
@@ -225,7 +236,14 @@ BAD_CALLS = {
     "logits must have shape [batch=1, vocab=40], got [1, 2]": lambda: sample(
         [[0.0, 1.0]], create([[1]], greedy())
     ),
-    "bitmask must be None": lambda: sample(favouring(1), create([[1]], greedy()), bitmask=[[1, 1]]),
+    "bitmask must have shape [batch=1, words=2], got [1, 40]": lambda: sample(
+        favouring(1), create([[1]], greedy()), bitmask=np.ones((1, VOCAB), int)
+    ),
+    "bitmask must hold integers": lambda: sample(
+        favouring(1), create([[1]], greedy()), bitmask=[[True, True]]
+    ),
+    "limits must be a Limits": lambda: create([[1]], greedy(), limits={"logprobs": 1}),
+    "limits.logit_bias must be an integer": lambda: Limits(logit_bias=-1),
 }
 
 
@@ -233,3 +251,28 @@ BAD_CALLS = {
 def test_is_refused(message):
     with pytest.raises(ValueError, match=re.escape(message)):
         BAD_CALLS[message]()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"n": 2}, "n above 1 needs LLM"),
+        ({"stop": "END"}, "stop needs LLM"),
+        ({"prompt_logprobs": 0}, "prompt_logprobs needs LLM"),
+        ({"bad_words": [[1], "word"]}, "text in bad_words needs LLM"),
+        ({"logit_bias": {3: 1, 40: 1}}, "each of logit_bias must be an integer from 0 to 39"),
+        ({"allowed_token_ids": [2**70]}, "each of allowed_token_ids must be"),
+        ({"bad_words": [[40, 1]]}, "each of bad_words' ids must be"),
+        ({"logit_bias": dict.fromkeys(range(1025), 1)}, "at most 1024 entries, got 1025"),
+        ({"bad_words": [[1] * 2048, [2]]}, "limits=Limits(bad_word_tokens=2049)"),
+        ({"logprobs": 21}, "logprobs must hold at most 20 alternatives"),
+        ({"min_tokens": 80, "max_tokens": None}, "min_tokens must be at most 79"),
+    ],
+)
+def test_settings_that_a_row_cannot_hold(settings, message):
+    for call in (
+        lambda params: create([[1]], params),
+        lambda params: create([[1]], greedy()).insert(0, [1], params),
+    ):
+        with pytest.raises(ValueError, match=re.escape(message)):
+            call(greedy(**settings))

@@ -1,0 +1,171 @@
+"""Requests as rows of arrays: checked and built on the host."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jax_infer.ops.checks import Arguments, integer, length, on_host
+from jax_infer.sampling.limits import Limits
+from jax_infer.sampling.params import SamplingParams
+from jax_infer.sampling.rows import WORD_BITS, Extras, FinishReason, Rows
+
+
+def needs_extras(params: SamplingParams) -> bool:
+    constrained = params.allowed_token_ids or params.logit_bias or params.bad_words
+    return bool(constrained or params.min_tokens or params.logprobs or _is_processed(params))
+
+
+@dataclasses.dataclass(frozen=True)
+class RowFormat:
+    """The static sizes of a batch's rows.
+
+    Without `extras`, rows hold only requests that do not `needs_extras`, and their step does none
+    of that work.
+    """
+
+    vocab_size: int
+    max_len: int
+    limits: Limits
+    extras: bool = dataclasses.field(default=True, repr=False)
+
+    @property
+    def mask_words(self) -> int:
+        return -(-self.vocab_size // WORD_BITS)
+
+    @property
+    def alternatives(self) -> int:
+        return self.limits.logprobs if self.extras else 0
+
+    def check(self, name: str, prompt: Any, params: SamplingParams) -> np.ndarray:
+        """The prompt as an array, if a row can hold it and its settings."""
+        room = self.max_len - length(name, prompt, "a list of token ids")
+        if room < 0:
+            raise ValueError(
+                f"{name} must hold at most max_len={self.max_len} tokens, got {len(prompt)}"
+            )
+        if params.min_tokens > room:
+            raise ValueError(
+                f"min_tokens must be at most {room}, which is what {name} leaves of "
+                f"{self.max_len} tokens, got {params.min_tokens}"
+            )
+        self._check_settings(params)
+        high = self.vocab_size - 1
+        ids = Arguments().indices(name, on_host(name, prompt), "tokens", low=0, high=high)
+        return np.asarray(ids)
+
+    def _check_settings(self, params: SamplingParams) -> None:
+        for setting, asked in {
+            "n above 1": params.n > 1,
+            "stop": params.stop,
+            "prompt_logprobs": params.prompt_logprobs is not None,
+            "text in bad_words": any(isinstance(word, str) for word in params.bad_words or ()),
+        }.items():
+            if asked:
+                raise ValueError(f"{setting} needs LLM: a row of a BatchState is one list of ids")
+        stops, bias = params.stop_token_ids or (), params.logit_bias or ()
+        bad_word_ids = _bad_word_ids(params)
+        self.limits._admit("stop_token_ids", "stop_token_ids", len(stops), "ids")
+        self.limits._admit("logit_bias", "logit_bias", len(bias), "entries")
+        self.limits._admit("bad_word_tokens", "bad_words", len(bad_word_ids), "tokens in all")
+        self.limits._admit("logprobs", "logprobs", params.logprobs or 0, "alternatives")
+        for setting, ids in {
+            "stop_token_ids": stops,
+            "logit_bias": bias,
+            "allowed_token_ids": params.allowed_token_ids or (),
+            "bad_words' ids": bad_word_ids,
+        }.items():
+            integer(f"each of {setting}", max(ids, default=0), low=0, high=self.vocab_size - 1)
+
+    def build(
+        self, prompts: Sequence[np.ndarray], params: Sequence[SamplingParams], size: int
+    ) -> Rows:
+        """Rows for checked prompts, then empty rows up to `size`."""
+        batch = _Padded(size)
+
+        def setting(name: str, dtype: type = np.float32, empty: float = 0) -> np.ndarray:
+            return batch.column([getattr(p, name) for p in params], dtype, empty)
+
+        lengths = batch.column([len(prompt) for prompt in prompts], np.int32)
+        room = [min(p.max_tokens or self.max_len, self.max_len) for p in params]
+        end_lens = np.minimum(lengths + batch.column(room, np.int64), self.max_len).astype(np.int32)
+        seeds = batch.column([p.seed or 0 for p in params], np.uint64)
+        seeded = [p.seed is not None or p.temperature == 0 for p in params]
+        finish_reason = np.where(lengths < end_lens, FinishReason.RUNNING, FinishReason.LENGTH)
+        return Rows(
+            token_ids=batch.table(prompts, self.max_len),
+            prompt_lens=lengths,
+            seq_lens=lengths.copy(),
+            end_lens=end_lens,
+            finish_reason=finish_reason.astype(np.int32),
+            temperature=setting("temperature"),
+            top_k=batch.column([min(p.top_k, self.vocab_size) for p in params], np.int32),
+            top_p=setting("top_p", empty=1),
+            min_p=setting("min_p"),
+            repetition_penalty=setting("repetition_penalty", empty=1),
+            frequency_penalty=setting("frequency_penalty"),
+            presence_penalty=setting("presence_penalty"),
+            stop_token_ids=batch.table(
+                [p.stop_token_ids or () for p in params], self.limits.stop_token_ids
+            ),
+            ignore_eos=setting("ignore_eos", bool),
+            wants_logprobs=batch.column([p.logprobs is not None for p in params], bool),
+            seeded=batch.column(seeded, bool, True),
+            stream=np.stack([seeds >> 32, seeds], axis=1).astype(np.uint32),
+            extras=self._extras(params, lengths, batch) if self.extras else None,
+        )
+
+    def _extras(
+        self, params: Sequence[SamplingParams], prompt_lens: np.ndarray, batch: "_Padded"
+    ) -> Extras:
+        limits, biases = self.limits, [p.logit_bias or {} for p in params]
+        ends = [
+            [i == len(word) - 1 for word in p.bad_words or () for i in range(len(word))]
+            for p in params
+        ]
+        return Extras(
+            allowed=batch.table([self._bitmask(p) for p in params], self.mask_words),
+            bias_ids=batch.table([list(bias) for bias in biases], limits.logit_bias),
+            bias=batch.table([list(b.values()) for b in biases], limits.logit_bias, np.float32, 0),
+            min_lens=prompt_lens + batch.column([p.min_tokens for p in params], np.int32),
+            bad_word_ids=batch.table([_bad_word_ids(p) for p in params], limits.bad_word_tokens),
+            bad_word_ends=batch.table(ends, limits.bad_word_tokens, bool, True),
+            alternatives=batch.column([p.logprobs or 0 for p in params], np.int32),
+            processed=batch.column([_is_processed(p) for p in params], bool),
+        )
+
+    def _bitmask(self, params: SamplingParams) -> Any:
+        """The allowed ids' words. With none, the padding of -1 allows every token."""
+        if params.allowed_token_ids is None:
+            return ()
+        bits = np.zeros(self.mask_words * WORD_BITS, bool)
+        bits[list(params.allowed_token_ids)] = True
+        return np.packbits(bits, bitorder="little").view("<i4")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Padded:
+    """Makes arrays with `size` rows from values for the first few."""
+
+    size: int
+
+    def column(self, values: Sequence[Any], dtype: type, empty: float = 0) -> np.ndarray:
+        return np.array([*values, *[empty] * (self.size - len(values))], dtype)
+
+    def table(
+        self, lists: Sequence[Any], width: int, dtype: type = np.int32, empty: float = -1
+    ) -> np.ndarray:
+        table: np.ndarray = np.full((self.size, width), empty, dtype)
+        for row, values in zip(table, lists, strict=False):
+            row[: len(values)] = values
+        return table
+
+
+def _bad_word_ids(params: SamplingParams) -> list[Any]:
+    return list(itertools.chain.from_iterable(params.bad_words or ()))
+
+
+def _is_processed(params: SamplingParams) -> bool:
+    return params.logprobs is not None and params.logprobs_mode == "processed"

@@ -1,0 +1,170 @@
+"""The settings that need the engine, and the others on their way through it."""
+
+import dataclasses
+import functools
+import re
+
+import chex
+import numpy as np
+import pytest
+
+from jax_infer import LLM, Limits, SamplingParams
+from jax_infer.engine import prompt_logprobs
+from tests import byte_tokenizer
+from tests.byte_tokenizer import ids
+from tests.support import KERNEL, TINY_LLAMA, chosen_logprobs, tiny_cases
+
+CASE = tiny_cases()[1]
+PROMPT, TOKENS = CASE["prompt_token_ids"], CASE["token_ids"]
+greedy = functools.partial(SamplingParams, temperature=0)
+
+
+@pytest.fixture(scope="module")
+def llm(tmp_path_factory):
+    byte_tokenizer.write(folder := tmp_path_factory.mktemp("tokenizer"))
+    return LLM(TINY_LLAMA, tokenizer=folder, max_num_seqs=2, seed=0)
+
+
+def spelling(text, **settings):
+    """Settings that write `text`, of distinct letters, whatever the model says."""
+    bias = {token: 1000 - 50 * i for i, token in enumerate(ids(text))}
+    return greedy(logit_bias=bias, repetition_penalty=1000, max_tokens=len(text), **settings)
+
+
+def token_lists(result):
+    return [tuple(output.token_ids) for output in result.outputs]
+
+
+def test_n_outputs_differ_and_repeat_with_their_seed(tiny):
+    seeded = functools.partial(SamplingParams, ignore_eos=True)
+    params = [seeded(n=3, seed=7), seeded(n=2, seed=8), seeded(n=2), seeded(seed=7)]
+    three, neighbour, unseeded, one = map(token_lists, tiny.generate([PROMPT] * 4, params))
+    assert len({*three, *neighbour, *unseeded}) == 7
+    assert one == three[:1]
+    assert token_lists(*tiny.generate(PROMPT, seeded(n=2, seed=7))) == three[:2]
+
+
+@pytest.mark.parametrize(
+    ("settings", "text", "tokens", "reasons"),
+    [
+        ({"stop": "cd"}, "ab", 4, ("stop", "cd")),
+        ({"stop": ["e", "bc"]}, "a", 3, ("stop", "bc")),
+        ({"stop": ["e", "bc"], "min_tokens": 3}, "abcd", 5, ("stop", "e")),
+        ({"stop": "ef"}, "abcd", 6, ("stop", "ef")),
+        ({"stop": "efg"}, "abcdef", 6, ("length", None)),
+        ({"stop": "xa"}, "abcdef", 6, ("length", None)),
+        ({"stop": "bc", "stop_token_ids": ids("c")}, "ab", 3, ("stop", *ids("c"))),
+        ({"bad_words": ["bc"]}, "abdcef", 6, ("length", None)),
+    ],
+)
+def test_where_text_ends(llm, settings, text, tokens, reasons):
+    (output,) = llm.generate("x", spelling("abcdef", logprobs=0, **settings))[0].outputs
+    assert (output.text, len(output.token_ids), len(output.logprobs)) == (text, tokens, tokens)
+    assert (output.finish_reason, output.stop_reason) == reasons
+
+
+def test_a_row_that_a_string_stopped_is_clean_for_the_next(llm):
+    params = [spelling("abcdef", stop=stop) for stop in "bda"] + [greedy(), greedy()]
+    results = llm.generate(["x"] * 3 + [PROMPT] * 2, params)
+    assert [result.outputs[0].text for result in results[:3]] == ["a", "abc", ""]
+    assert [result.outputs[0].token_ids for result in results[3:]] == [TOKENS] * 2
+
+
+@pytest.mark.parametrize("using", ["xla", pytest.param(KERNEL, marks=pytest.mark.kernel)])
+def test_settings_differ_by_request(using):
+    params = [
+        greedy(max_tokens=3, logprobs=3),
+        greedy(max_tokens=3, stop_token_ids=[9], logit_bias={9: 100}, min_tokens=2),
+        SamplingParams(max_tokens=3, allowed_token_ids=[7], logprobs=2, logprobs_mode="processed"),
+        greedy(allowed_token_ids=[7], bad_words=[[7, 7]]),
+    ]
+    results = LLM(TINY_LLAMA, implementation=using).generate([PROMPT] * 4, params)
+    free, late, forced, stuck = (result.outputs[0] for result in results)
+    assert [next(iter(step)) for step in free.logprobs] == free.token_ids == TOKENS[:3]
+    assert [len(step) for step in free.logprobs] == [3] * 3
+    chex.assert_trees_all_close(chosen_logprobs(free), np.array(CASE["logprobs"][:3]), atol=1e-3)
+    assert (late.token_ids, late.stop_reason) == ([*TOKENS[:2], 9], 9)
+    assert [{t: p.logprob for t, p in step.items()} for step in forced.logprobs] == [{7: 0}] * 3
+    assert (stuck.token_ids, stuck.finish_reason) == ([7], "error")
+
+
+def test_a_seed_gives_the_same_tokens_beside_a_constrained_request(tiny):
+    seeded = SamplingParams(seed=3, top_p=0.9, repetition_penalty=1.2)
+    (alone,) = tiny.generate(PROMPT, seeded)
+    assert tiny.generate([[1], PROMPT], [greedy(min_tokens=2), seeded])[1] == alone
+
+
+def test_prompt_logprobs_are_transformers(tiny):
+    cases = tiny_cases() * 3
+    prompts = [case["prompt_token_ids"] + case["token_ids"] for case in cases]
+    asked = [[0, None, 2, 20][i % 4] for i in range(len(cases))]
+    params = [greedy(prompt_logprobs=count, max_tokens=1, n=2) for count in asked]
+    assert sum(map(len, prompts)) > 2 * prompt_logprobs.POSITIONS_AT_A_TIME
+    results = tiny.generate(prompts, params)
+    for case, prompt, count, result in zip(cases, prompts, asked, results, strict=True):
+        if count is None:
+            assert result.prompt_logprobs is None
+            continue
+        first, *rest = result.prompt_logprobs
+        assert first is None
+        assert [next(iter(entry)) for entry in rest] == prompt[1:]
+        assert {len(entry) for entry in rest} <= {count, count + 1}
+        scored = rest[-len(case["token_ids"]) :]
+        assert {len(entry) for entry in scored} == {max(count, 1)}  # each was the likeliest
+        actual = [entry[t].logprob for entry, t in zip(scored, case["token_ids"], strict=True)]
+        chex.assert_trees_all_close(np.array(actual), np.array(case["logprobs"]), atol=1e-3)
+
+
+def test_prompt_logprobs_hold_few_logits_at_a_time(tiny, monkeypatch):
+    score, sizes = tiny._runner._score, []
+
+    def watched(weights, hidden, places, *rest):
+        sizes.append((len(hidden), len(places)))
+        return score(weights, hidden, places, *rest)
+
+    monkeypatch.setattr(tiny._runner, "_score", watched)
+    tiny.generate([[1] * 200] * 4, [greedy(prompt_logprobs=0), greedy()] * 2)
+    assert sizes == [(1024, 256)] * 2
+
+
+def test_a_prompt_of_one_token_has_nothing_to_score(tiny):
+    assert tiny.generate([1], greedy(prompt_logprobs=1))[0].prompt_logprobs == [None]
+
+
+def test_limits_can_be_raised():
+    params = greedy(logprobs=30, prompt_logprobs=25, max_tokens=1)
+    llm = LLM(TINY_LLAMA, limits=Limits(logprobs=30))
+    (result,) = llm.generate(PROMPT + TOKENS[:1], params)
+    assert (len(result.outputs[0].logprobs[0]), len(result.prompt_logprobs[-1])) == (30, 25)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"stop": "END"}, "stop needs a tokenizer"),
+        ({"bad_words": ["no"]}, "text in bad_words needs a tokenizer"),
+        ({"bad_words": [[257]]}, "bad_words' ids must be an integer from 0 to 256"),
+        ({"logit_bias": {257: 1}}, "logit_bias must be an integer from 0 to 256"),
+        ({"logprobs": 21}, "logprobs must hold at most 20"),
+        ({"prompt_logprobs": 21}, "prompt_logprobs must hold at most 20"),
+        ({"min_tokens": 256, "max_tokens": None}, "min_tokens must be at most 255"),
+    ],
+)
+def test_a_bad_setting_is_refused_before_any_work(settings, message):
+    llm = LLM(TINY_LLAMA)
+    with pytest.raises(ValueError, match=re.escape(message)):
+        llm.generate([[1], [1]], [greedy(), greedy(**settings)])
+    assert llm.stats.compilations == 0
+
+
+@pytest.mark.hub
+def test_on_real_text(smollm2):
+    llm = LLM(smollm2, dtype="float32", max_model_len=64, max_num_seqs=4)
+    base = greedy(max_tokens=8)
+    changes = [{}, {"stop": "ris"}, {"bad_words": ["Paris"]}]
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    results = llm.chat([messages] * 3, [dataclasses.replace(base, **change) for change in changes])
+    free, stopped, banned = (result.outputs[0].text for result in results)
+    assert (free, stopped) == ("The capital of France is Paris.", "The capital of France is Pa")
+    assert banned.startswith("The capital of France is")
+    assert "Paris" not in banned
