@@ -29,7 +29,7 @@ _SAMPLING_FLAGS = {
 }
 # These may be repeated.
 _LIST_FLAGS = {
-    "stop": ("--stop", str, "TEXT", "stop before this text"),
+    "stop": ("--stop", str, "TEXT", "stop before this text (a line's end is $'\\n' in bash)"),
     "stop_token_ids": ("--stop-token-id", int, "ID", "also stop at this token"),
     "bad_words": ("--bad-word", str, "TEXT", "ban this word's tokens"),
 }

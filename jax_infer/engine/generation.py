@@ -3,7 +3,7 @@
 from typing import Any
 
 from jax_infer.engine.results import CompletionOutput, Logprobs, logprobs_of
-from jax_infer.engine.text_stream import TextStream
+from jax_infer.engine.text_stream import TextStream, whole_text
 from jax_infer.engine.tokenizer import Tokenizer
 from jax_infer.sampling import FinishReason, SamplingParams
 
@@ -34,7 +34,9 @@ class Generation:
         if self._logprobs is not None:
             scores = out.logprobs[row], out.top_token_ids[row], out.top_logprobs[row]
             self._logprobs.append(logprobs_of(token, *scores))
-        if self._stream and self.finish_reason != FinishReason.STOP:
+        # A stop token is not part of the text, but may be one of the stop strings.
+        stopped = self.finish_reason == FinishReason.STOP
+        if self._stream and (not stopped or token in self._stream.stop_tokens):
             self._text += self._stream.add(token)
             if self._stream.stopped_by:
                 self.finish_reason = FinishReason.STOP
@@ -45,7 +47,7 @@ class Generation:
         if self._stream:
             text, stop_reason = self._text + self._stream.finish(), self._stream.stopped_by
         elif self._tokenizer:
-            text = self._tokenizer.continuation(self.prompt, tokens[:-1] if stopped else tokens)
+            text = whole_text(self._tokenizer, self.prompt, tokens[:-1] if stopped else tokens)
         by_token = stopped and tokens[-1] in (self._params.stop_token_ids or ())
         return CompletionOutput(
             text=text,

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from jax_infer.engine.tokenizer import Tokenizer
 from jax_infer.sampling import Limits, SamplingParams
+from jax_infer.sampling.params import reseeded
 
 
 def row_settings(
@@ -15,13 +16,12 @@ def row_settings(
     """Settings for each of the `n` rows, with no text in them and nothing that the host does."""
     if params.stop and tokenizer is None:
         raise ValueError("stop needs a tokenizer, and this model has none: use stop_token_ids")
-    limits._admit("logprobs", "prompt_logprobs", params.prompt_logprobs or 0, "alternatives")
+    limits._admit("logprobs", "prompt_logprobs", params.prompt_logprobs or 0)
     bad_words = list(_as_ids(params.bad_words or (), tokenizer))
     first = dataclasses.replace(params, n=1, stop=None, prompt_logprobs=None, bad_words=bad_words)
     if (seed := params.seed) is None:
         return [first] * params.n
-    others = (dataclasses.replace(first, seed=_seed_of(seed, i)) for i in range(1, params.n))
-    return [first, *others]
+    return [first, *(reseeded(first, _seed_of(seed, i)) for i in range(1, params.n))]
 
 
 def _seed_of(seed: int, sample: int) -> int:

@@ -7,6 +7,16 @@ from jax_infer.engine.tokenizer import Tokenizer
 _UNFINISHED = "\ufffd"  # what the first bytes of a character decode to
 
 
+def whole_text(tokenizer: Tokenizer, prompt: Sequence[int], output: Sequence[int]) -> str:
+    """What a `TextStream` with no stop strings gives, usually in one go."""
+    text = tokenizer.continuation(prompt, output)
+    if _UNFINISHED not in text:
+        return text
+    # Some tokenizers replace a whole run of byte tokens if it ends inside a character.
+    stream = TextStream(tokenizer, prompt, ())
+    return "".join(map(stream.add, output)) + stream.finish()
+
+
 class TextStream:
     """Gives whole characters, and none that may yet turn out to start a stop string.
 
@@ -21,7 +31,7 @@ class TextStream:
         self._tokenizer, self._stop, self._overlook = tokenizer, stop, min_tokens
         self._counting = False
         # The text leaves special tokens out, so a stop string that spells one is known by its id.
-        self._stop_tokens = {tokenizer.special_ids.get(text): text for text in stop}
+        self.stop_tokens = {tokenizer.special_ids.get(text): text for text in stop}
         self._context = prompt  # the last tokens that ended on a whole character
         self._pending: list[int] = []  # the tokens since,
         self._taken = 0  # and how many of their characters have been used
@@ -30,9 +40,11 @@ class TextStream:
     def add(self, token: int) -> str:
         """The text that this token settles. Add none once `stopped_by` is set."""
         self._counting, self._overlook = self._overlook <= 0, self._overlook - 1
-        if self._counting and token in self._stop_tokens:
-            self.stopped_by = self._stop_tokens[token]
+        if self._counting and token in self.stop_tokens:
+            self.stopped_by = self.stop_tokens[token]
             return self._release()
+        if self._tokenizer.is_special(token):
+            return ""
         self._pending.append(token)
         text = self._tokenizer.continuation(self._context, self._pending)
         new = text.rstrip(_UNFINISHED)[self._taken :]

@@ -20,6 +20,7 @@ class Tokenizer:
         unguessable = uuid.uuid4().hex
         self.aliases: dict[str, str] = {s: f"<{unguessable}:{i}>" for i, s in enumerate(special)}
         self.special_ids: dict[str, int] = {s: self._backend.token_to_id(s) for s in special}
+        self.is_special = frozenset(self.special_ids.values()).__contains__
 
     def encode(self, text: str, *, add_special: bool = True) -> list[int]:
         """`add_special` adds BOS and the like."""
@@ -37,7 +38,7 @@ class Tokenizer:
 
     def spellings(self, word: str) -> list[list[int]]:
         """A word's tokens with a space before it, and without."""
-        bare = word.lstrip(" ")
+        bare = word.strip(" ")
         forms = (bare, f" {bare}") if bare.strip() else (word,)
         encode = functools.partial(self.encode, add_special=False)
         # Some tokenizers put a space before every text, but not after a line's end.

@@ -169,6 +169,12 @@ class Arguments:
             raise refuse(f"each of {name}", f"from {low} to {high}", array[outside][0].item())
         return array.astype(np.int32)
 
+    def bits(self, name: str, value: Any, axes: str) -> Checked:
+        """Words of 32 bits, signed or not, as int32."""
+        if hasattr(value, "dtype") and value.dtype.itemsize < 4:
+            raise ValueError(f"{name} must hold integers of 32 bits, got dtype {value.dtype}")
+        return self.indices(name, value, axes, low=-(2**31), high=2**32 - 1)
+
     def setting(self, name: str, value: Any, allowed: Range) -> Checked:
         """One value a row, from that or from a scalar."""
         shape = (self.sizes["batch"],)

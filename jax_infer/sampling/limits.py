@@ -26,10 +26,10 @@ class Limits:
         for name, value in list(vars(self).items()):
             object.__setattr__(self, name, integer(f"limits.{name}", value, low=0, high=INT32_MAX))
 
-    def _admit(self, limit: str, setting: str, count: int, unit: str) -> None:
+    def _admit(self, limit: str, what: str, count: int) -> None:
         if count > (most := getattr(self, limit)):
             raise ValueError(
-                f"{setting} must hold at most {most} {unit}, got {count}: "
+                f"{what} must be at most {most}, got {count}: "
                 f"pass limits=Limits({limit}={count}) to allow it"
             )
 

@@ -38,7 +38,7 @@ def score(logits: jax.Array, tokens: jax.Array, alternatives: jax.Array, width: 
         ids = jax.vmap(likeliest, (0, None))(logits, width)
         values = jnp.take_along_axis(logprobs, ids, axis=1, mode="fill", fill_value=-jnp.inf)
         shown = jnp.arange(width, dtype=jnp.int32)[None, :] < alternatives[:, None]
-        shown &= values > -jnp.inf
+        shown &= values > jnp.finfo(jnp.float32).min  # which is what a logit of +inf leaves others
         return Scores(alone.logprobs, jnp.where(shown, ids, -1), jnp.where(shown, values, -jnp.inf))
 
     if not width:

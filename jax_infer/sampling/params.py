@@ -1,9 +1,10 @@
 """One request's settings."""
 
+import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
-from typing import Any, Literal
+from collections.abc import Callable, Mapping, Sequence, Set
+from typing import Any, Literal, NoReturn
 
 import numpy as np
 
@@ -50,12 +51,12 @@ class SamplingParams:
         stop_token_ids: Tokens that end the request, beside the end-of-sequence tokens.
         ignore_eos: Go on past end-of-sequence tokens. `stop_token_ids` still apply.
         logprobs: Report the logprob of each chosen token, and of this many likeliest tokens.
-        logprobs_mode: "raw" logprobs are the model's. "processed" ones are of the distribution
-            drawn from, after every other setting.
+        logprobs_mode: What `logprobs` reports, if it is set. "raw" logprobs are the model's.
+            "processed" ones are of the distribution drawn from, after every other setting.
         prompt_logprobs: As `logprobs`, for the prompt's tokens. These are always raw.
         logit_bias: A finite number to add to the logit of each of these token ids.
         allowed_token_ids: Ban every other token.
-        bad_words: Texts, or lists of token ids, that the output must not hold.
+        bad_words: Runs of tokens that the output must not hold, as texts or lists of token ids.
 
     `n`, `stop`, `prompt_logprobs` and bad words as text need `LLM`.
     """
@@ -101,31 +102,26 @@ class SamplingParams:
             )
 
 
-class _Bias(Mapping[int, float]):
-    """A dictionary that cannot change. Unlike `MappingProxyType`, it can be hashed and pickled."""
+class _FrozenDict(dict[int, float]):
+    """Unlike `MappingProxyType`, this can be hashed, pickled and written as JSON."""
 
-    def __init__(self, name: str, bias: Any) -> None:
-        if not isinstance(bias, Mapping):
-            raise checks.refuse(name, "a mapping from token ids to numbers", bias)
-        self._entries = {
-            token: checks.FINITE.scalar(f"{name}[{token}]", value)
-            for token, value in zip(checks.token_ids(name, bias.keys()), bias.values(), strict=True)
-        }
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("SamplingParams is frozen: use dataclasses.replace")
 
-    def __getitem__(self, token: int) -> float:
-        return self._entries[token]
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
 
-    def __iter__(self) -> Iterator[int]:
-        return iter(self._entries)
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
 
-    def __len__(self) -> int:
-        return len(self._entries)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _FrozenDict, (dict(self),)
 
-    def __hash__(self) -> int:
-        return hash(frozenset(self._entries.items()))
 
-    def __repr__(self) -> str:
-        return repr(self._entries)
+def _bias(name: str, bias: Any) -> Mapping[int, float]:
+    if not isinstance(bias, Mapping):
+        raise checks.refuse(name, "a mapping from token ids to numbers", bias)
+    entries = zip(checks.token_ids(f"the keys of {name}", bias.keys()), bias.values(), strict=True)
+    return _FrozenDict({i: checks.FINITE.scalar(f"{name}[{i}]", value) for i, value in entries})
 
 
 def _stop_strings(name: str, stop: Any) -> tuple[str, ...]:
@@ -149,7 +145,7 @@ def _bad_words(name: str, words: Any) -> tuple[str | tuple[int, ...], ...]:
             raise checks.refuse(f"each of {name}", expected, word)
         if isinstance(word, str):
             return checks.text(f"each of {name}", word)
-        return checks.token_ids(f"a word in {name}", word)
+        return checks.token_ids(f"the ids in {name}", word)
 
     if isinstance(words, str):
         raise checks.refuse(name, "a list of words", words)
@@ -161,10 +157,17 @@ def _bad_words(name: str, words: Any) -> tuple[str | tuple[int, ...], ...]:
 _COLLECTIONS: dict[str, Callable[[str, Any], Any]] = {
     "stop": _stop_strings,
     "stop_token_ids": checks.token_id_set,
-    "logit_bias": _Bias,
+    "logit_bias": _bias,
     "allowed_token_ids": _allowed_ids,
     "bad_words": _bad_words,
 }
+
+
+def reseeded(params: SamplingParams, seed: int) -> SamplingParams:
+    """As `dataclasses.replace`, which would check and copy every collection again."""
+    other = copy.copy(params)
+    object.__setattr__(other, "seed", seed)
+    return other
 
 
 def one_each(params: Any, prompts: int) -> list[SamplingParams]:

@@ -29,7 +29,7 @@ class RowFormat:
     vocab_size: int
     max_len: int
     limits: Limits
-    extras: bool = dataclasses.field(default=True, repr=False)
+    extras: bool = True
 
     @property
     def mask_words(self) -> int:
@@ -51,7 +51,10 @@ class RowFormat:
                 f"min_tokens must be at most {room}, which is what {name} leaves of "
                 f"{self.max_len} tokens, got {params.min_tokens}"
             )
-        self._check_settings(params)
+        try:
+            self._check_settings(params)
+        except ValueError as error:
+            raise ValueError(f"for {name}, {error}") from None
         high = self.vocab_size - 1
         ids = Arguments().indices(name, on_host(name, prompt), "tokens", low=0, high=high)
         return np.asarray(ids)
@@ -67,17 +70,19 @@ class RowFormat:
                 raise ValueError(f"{setting} needs LLM: a row of a BatchState is one list of ids")
         stops, bias = params.stop_token_ids or (), params.logit_bias or ()
         bad_word_ids = _bad_word_ids(params)
-        self.limits._admit("stop_token_ids", "stop_token_ids", len(stops), "ids")
-        self.limits._admit("logit_bias", "logit_bias", len(bias), "entries")
-        self.limits._admit("bad_word_tokens", "bad_words", len(bad_word_ids), "tokens in all")
-        self.limits._admit("logprobs", "logprobs", params.logprobs or 0, "alternatives")
-        for setting, ids in {
+        self.limits._admit("stop_token_ids", "the number of stop_token_ids", len(stops))
+        self.limits._admit("logit_bias", "the number of entries in logit_bias", len(bias))
+        self.limits._admit(
+            "bad_word_tokens", "the number of tokens in bad_words", len(bad_word_ids)
+        )
+        self.limits._admit("logprobs", "logprobs", params.logprobs or 0)
+        for what, ids in {
             "stop_token_ids": stops,
-            "logit_bias": bias,
+            "the keys of logit_bias": bias,
             "allowed_token_ids": params.allowed_token_ids or (),
-            "bad_words' ids": bad_word_ids,
+            "the ids in bad_words": bad_word_ids,
         }.items():
-            integer(f"each of {setting}", max(ids, default=0), low=0, high=self.vocab_size - 1)
+            integer(f"each of {what}", max(ids, default=0), low=0, high=self.vocab_size - 1)
 
     def build(
         self, prompts: Sequence[np.ndarray], params: Sequence[SamplingParams], size: int

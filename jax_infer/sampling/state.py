@@ -114,8 +114,11 @@ class BatchState:
         return dataclasses.replace(self, _rows=rows, _key=key)
 
     def __repr__(self) -> str:
-        batch = np.shape(self.seq_lens)
-        return f"BatchState(batch={batch}, {self._format}, eos_token_ids={self._eos_token_ids})"
+        return (
+            f"BatchState(token_ids={list(np.shape(self.token_ids))}, "
+            f"vocab_size={self._format.vocab_size}, eos_token_ids={self._eos_token_ids}, "
+            f"limits={self._format.limits})"
+        )
 
     def _index(self, row: int) -> int:
         return integer("row", row, low=0, high=len(self.seq_lens) - 1)

@@ -73,7 +73,7 @@ def sample(
     check = Arguments(batch=batch, vocab=row_format.vocab_size, words=row_format.mask_words)
     logits = check.array("logits", logits, "batch vocab")
     if bitmask is not None:
-        bitmask = check.indices("bitmask", bitmask, "batch words", low=-(2**31), high=2**32 - 1)
+        bitmask = check.bits("bitmask", bitmask, "batch words")
     active = np.ones(batch, bool) if active is None else active
     active = check.array("active", active, "batch", [jnp.bool_])
     return _sample(logits, state, bitmask, active, choice=choose("sample", implementation))

@@ -6,6 +6,7 @@ import pytest
 
 from jax_infer import LLM, SamplingParams
 from jax_infer.cli import main
+from jax_infer.engine import CompletionOutput, RequestOutput
 from tests.support import ROOT
 
 
@@ -47,6 +48,17 @@ def test_several_outputs_with_stop_strings_and_bad_words(capsys, with_tokenizer,
     assert (params.min_tokens, params.stop, params.bad_words) == (2, ("a", "e"), ("o",))
     first, second = result.outputs
     assert (status, out) == (0, f"{first.text}\n\n{second.text}\n")
+
+
+def test_an_output_that_failed_names_its_prompt(capsys, with_tokenizer, monkeypatch):
+    def result(reason):
+        output = CompletionOutput(text="", token_ids=[], finish_reason=reason, logprobs=None)
+        return RequestOutput(prompt="", prompt_token_ids=[1], outputs=[output] * 3)
+
+    monkeypatch.setattr(LLM, "generate", lambda *_: [result("stop"), result("error")])
+    status, _, err = run(capsys, with_tokenizer, "one", "two", "--n=3")
+    assert status == 1
+    assert "NaN for prompt 1:" in err
 
 
 def test_chat(capsys, with_tokenizer):

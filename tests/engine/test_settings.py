@@ -3,15 +3,20 @@
 import dataclasses
 import functools
 import re
+import types
 
 import chex
 import numpy as np
 import pytest
 
-from jax_infer import LLM, Limits, SamplingParams
+from jax_infer import LLM, FinishReason, Limits, SamplingParams
 from jax_infer.engine import prompt_logprobs
+from jax_infer.engine.generation import Generation
+from jax_infer.engine.samples import row_settings
+from jax_infer.engine.tokenizer import Tokenizer
+from jax_infer.models.checkpoint import Checkpoint
 from tests import byte_tokenizer
-from tests.byte_tokenizer import ids
+from tests.byte_tokenizer import EOS, ids
 from tests.support import KERNEL, TINY_LLAMA, chosen_logprobs, tiny_cases
 
 CASE = tiny_cases()[1]
@@ -61,6 +66,24 @@ def test_where_text_ends(llm, settings, text, tokens, reasons):
     (output,) = llm.generate("x", spelling("abcdef", logprobs=0, **settings))[0].outputs
     assert (output.text, len(output.token_ids), len(output.logprobs)) == (text, tokens, tokens)
     assert (output.finish_reason, output.stop_reason) == reasons
+
+
+def test_a_leading_space_is_part_of_the_text(llm):
+    results = llm.generate(["x"] * 2, [spelling(" ab", stop=stop) for stop in ("b", " a")])
+    assert [result.outputs[0].text for result in results] == [" a", ""]
+
+
+def test_a_stop_string_that_is_also_eos_is_the_reason(with_tokenizer):
+    output = Generation([1], greedy(stop="</s>"), Tokenizer(Checkpoint(with_tokenizer)))
+    for token, reason in ((*ids("a"), FinishReason.RUNNING), (EOS, FinishReason.STOP)):
+        output.add(types.SimpleNamespace(token_ids=[token], finish_reason=[reason]), 0)
+    assert (output.output().text, output.output().stop_reason) == ("a", "</s>")
+
+
+def test_the_outputs_of_one_request_share_its_collections():
+    first, second = row_settings(greedy(n=2, seed=1, allowed_token_ids=[1, 2]), None, Limits())
+    assert first.allowed_token_ids is second.allowed_token_ids
+    assert first.seed != second.seed
 
 
 def test_a_row_that_a_string_stopped_is_clean_for_the_next(llm):
@@ -123,8 +146,8 @@ def test_prompt_logprobs_hold_few_logits_at_a_time(tiny, monkeypatch):
         return score(weights, hidden, places, *rest)
 
     monkeypatch.setattr(tiny._runner, "_score", watched)
-    tiny.generate([[1] * 200] * 4, [greedy(prompt_logprobs=0), greedy()] * 2)
-    assert sizes == [(1024, 256)] * 2
+    tiny.generate([[1] * 200] * 4, [greedy(prompt_logprobs=0, n=2), greedy()] * 2)
+    assert sizes == [(2048, 256)] * 2
 
 
 def test_a_prompt_of_one_token_has_nothing_to_score(tiny):
@@ -143,10 +166,10 @@ def test_limits_can_be_raised():
     [
         ({"stop": "END"}, "stop needs a tokenizer"),
         ({"bad_words": ["no"]}, "text in bad_words needs a tokenizer"),
-        ({"bad_words": [[257]]}, "bad_words' ids must be an integer from 0 to 256"),
-        ({"logit_bias": {257: 1}}, "logit_bias must be an integer from 0 to 256"),
-        ({"logprobs": 21}, "logprobs must hold at most 20"),
-        ({"prompt_logprobs": 21}, "prompt_logprobs must hold at most 20"),
+        ({"bad_words": [[257]]}, "ids in bad_words must be an integer from 0 to 256"),
+        ({"logit_bias": {257: 1}}, "for prompt 1, each of the keys of logit_bias must be"),
+        ({"logprobs": 21}, "logprobs must be at most 20"),
+        ({"prompt_logprobs": 21}, "prompt_logprobs must be at most 20"),
         ({"min_tokens": 256, "max_tokens": None}, "min_tokens must be at most 255"),
     ],
 )

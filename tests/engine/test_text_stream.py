@@ -6,7 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jax_infer.engine.text_stream import TextStream
+from jax_infer import Limits, SamplingParams
+from jax_infer.engine.samples import row_settings
+from jax_infer.engine.text_stream import TextStream, whole_text
 from jax_infer.engine.tokenizer import Tokenizer
 from jax_infer.models.checkpoint import Checkpoint
 from tests import byte_tokenizer
@@ -95,9 +97,22 @@ def test_spaces_and_characters_survive_special_tokens(byte_fallback, parts):
     assert "".join(given) == "".join(part or "" for part in parts)
 
 
+@given(st.text("a \n€🎉", max_size=5), st.integers(0, 20))
+def test_a_cut_inside_a_character_loses_no_other(byte_fallback, text, cut):
+    prompt, output = [BOS, *ids("x")], ids(text)[:cut]
+    whole = whole_text(byte_fallback, prompt, output)
+    assert whole.rstrip("\ufffd") == text.encode()[:cut].decode(errors="ignore")
+    assert whole == "".join(stream(byte_fallback, output, ["never"], prompt=prompt)[0])
+
+
 def test_a_stop_string_may_be_a_special_token(byte_fallback):
     output = [EOS, *ids("a<"), EOS, *ids("b")]
     assert stream(byte_fallback, output, ["</s>"], 1) == (["", "a", "", "<", ""], "</s>")
+
+
+def test_a_bad_word_without_tokens_is_refused(byte_level):
+    with pytest.raises(ValueError, match="'z' has none"):
+        row_settings(SamplingParams(bad_words=["z"]), byte_level, Limits())
 
 
 def test_a_word_is_spelled_with_and_without_a_space_and_never_with_bos(byte_fallback, tmp_path):
@@ -108,6 +123,6 @@ def test_a_word_is_spelled_with_and_without_a_space_and_never_with_bos(byte_fall
     prepending = Tokenizer(Checkpoint(tmp_path))
     assert prepending.encode("no") == [BOS, SPACE, *ids("no")]
     for tokenizer in (byte_fallback, prepending):
-        assert tokenizer.spellings("no") == tokenizer.spellings(" no") == [ids("no"), ids(" no")]
+        assert tokenizer.spellings("no") == tokenizer.spellings(" no ") == [ids("no"), ids(" no")]
         assert tokenizer.spellings("\n") == [ids("\n")]
         assert [EOS] in tokenizer.spellings("</s>")

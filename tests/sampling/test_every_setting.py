@@ -195,6 +195,8 @@ def test_more_alternatives_than_tokens():
     state = create([[0]], greedy(logprobs=200), vocab_size=6, limits=Limits(logprobs=200))
     out, _ = sample([[-0.0, 0, -np.inf, 2, 1e-20, -1]], state)
     assert out.top_token_ids.tolist() == [[3, 4, 0, 1, 5, *[-1] * 195]]
+    out, _ = sample([[0, 1, np.inf, 2, 3, 4]], state)
+    assert out.top_token_ids.tolist() == [[2, *[-1] * 199]]
 
 
 @given(st.lists(st.tuples(st.integers(0, 999), st.integers(-1, 2)), max_size=30))

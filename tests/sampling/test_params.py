@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import json
 import pickle
 
 import numpy as np
@@ -87,5 +88,6 @@ def test_collections_are_copied_and_survive_hashing_and_pickling():
     assert (params.stop, params.allowed_token_ids) == (("END",), (2,))
     copies = pickle.loads(pickle.dumps(params)), copy.deepcopy(params), dataclasses.replace(params)
     assert {*copies} == {params}
+    assert json.loads(json.dumps(dataclasses.asdict(params)))["logit_bias"] == {"1": 2}
     with pytest.raises(TypeError):
         params.logit_bias[1] = 0

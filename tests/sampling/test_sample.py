@@ -229,7 +229,7 @@ BAD_CALLS = {
     ),
     "each of eos_token_ids must be": lambda: create([[1]], greedy(), eos_token_ids=[40]),
     "each of stop_token_ids must be": lambda: create([[1]], greedy(stop_token_ids=[40])),
-    "stop_token_ids must hold at most 1 ids, got 2": lambda: create(
+    "stop_token_ids must be at most 1, got 2": lambda: create(
         [[1]], greedy(stop_token_ids=[1, 2]), limits=Limits(stop_token_ids=1)
     ),
     "row must be an integer from 0 to 0, got -1": lambda: create([[1]], greedy()).remove(-1),
@@ -241,6 +241,9 @@ BAD_CALLS = {
     ),
     "bitmask must hold integers": lambda: sample(
         favouring(1), create([[1]], greedy()), bitmask=[[True, True]]
+    ),
+    "bitmask must hold integers of 32 bits, got dtype uint8": lambda: sample(
+        favouring(1), create([[1]], greedy()), bitmask=np.full((1, 2), 255, np.uint8)
     ),
     "limits must be a Limits": lambda: create([[1]], greedy(), limits={"logprobs": 1}),
     "limits.logit_bias must be an integer": lambda: Limits(logit_bias=-1),
@@ -260,12 +263,18 @@ def test_is_refused(message):
         ({"stop": "END"}, "stop needs LLM"),
         ({"prompt_logprobs": 0}, "prompt_logprobs needs LLM"),
         ({"bad_words": [[1], "word"]}, "text in bad_words needs LLM"),
-        ({"logit_bias": {3: 1, 40: 1}}, "each of logit_bias must be an integer from 0 to 39"),
+        (
+            {"logit_bias": {3: 1, 40: 1}},
+            "each of the keys of logit_bias must be an integer from 0 to 39",
+        ),
         ({"allowed_token_ids": [2**70]}, "each of allowed_token_ids must be"),
-        ({"bad_words": [[40, 1]]}, "each of bad_words' ids must be"),
-        ({"logit_bias": dict.fromkeys(range(1025), 1)}, "at most 1024 entries, got 1025"),
+        ({"bad_words": [[40, 1]]}, "each of the ids in bad_words must be"),
+        (
+            {"logit_bias": dict.fromkeys(range(1025), 1)},
+            "logit_bias must be at most 1024, got 1025",
+        ),
         ({"bad_words": [[1] * 2048, [2]]}, "limits=Limits(bad_word_tokens=2049)"),
-        ({"logprobs": 21}, "logprobs must hold at most 20 alternatives"),
+        ({"logprobs": 21}, "logprobs must be at most 20, got 21"),
         ({"min_tokens": 80, "max_tokens": None}, "min_tokens must be at most 79"),
     ],
 )
