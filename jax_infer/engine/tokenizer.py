@@ -9,6 +9,7 @@ from typing import Any
 import tokenizers
 
 from jax_infer.models.checkpoint import Checkpoint
+from jax_infer.ops.checks import unicode
 
 
 class Tokenizer:
@@ -24,7 +25,7 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special: bool = True) -> list[int]:
         """`add_special` adds BOS and the like."""
-        return self._backend.encode(_unicode(text), add_special_tokens=add_special).ids
+        return self._backend.encode(unicode("text", text), add_special_tokens=add_special).ids
 
     def encode_aliased(self, text: str) -> list[int]:
         """Read each of `aliases` as its special token, and the token's own spelling as text."""
@@ -34,7 +35,7 @@ class Tokenizer:
             backend.encode_special_tokens = True
         else:
             options["encode_special_tokens"] = True
-        return [real_ids.get(i, i) for i in backend.encode(_unicode(text), **options).ids]
+        return [real_ids.get(i, i) for i in backend.encode(unicode("text", text), **options).ids]
 
     def spellings(self, word: str) -> list[list[int]]:
         """A word's tokens with a space before it, and without."""
@@ -99,11 +100,3 @@ class Tokenizer:
                 return loaded.compile() if hasattr(loaded, "compile") else loaded  # from 1.0
             except Exception as error:  # versions before 1.0 raise nothing narrower
                 raise ValueError(f"not a tokenizer: {error}") from None
-
-
-def _unicode(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"text must be valid Unicode: {error}") from None
-    return text

@@ -68,11 +68,15 @@ def text(name: str, value: Any) -> str:
     """A string that is not empty, and that UTF-8 can encode."""
     if not isinstance(value, str) or not value:
         raise refuse(name, "a text that is not empty", value)
+    return unicode(name, str(value))
+
+
+def unicode(name: str, value: str) -> str:
     try:
         value.encode()
-    except UnicodeEncodeError:
-        raise refuse(name, "valid Unicode", value) from None
-    return str(value)
+    except UnicodeEncodeError as error:
+        raise ValueError(f"{name} must be valid Unicode: {error}") from None
+    return value
 
 
 def float_dtype(name: str, dtype: DTypeLike) -> np.dtype:
