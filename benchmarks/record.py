@@ -18,7 +18,7 @@ RESULTS = Path(__file__).parent / "results"
 _PACKAGES = ("jax", "jaxlib", "flax", "torch", "transformers")
 
 
-def run(name: str, measure: Callable[[], Any]) -> None:
+def run(name: str, measure: Callable[[], Any], *peers: str) -> None:
     parser = argparse.ArgumentParser(prog=f"python -m benchmarks.{name}")
     parser.add_argument("--out", type=Path, default=RESULTS, help=f"the folder for {name}.json")
     parser.add_argument("--commit", help="the commit to record, where git cannot tell")
@@ -32,7 +32,7 @@ def run(name: str, measure: Callable[[], Any]) -> None:
         "date": datetime.date.today().isoformat(),
         "commit": args.commit or _commit(),
         "versions": {"python": platform.python_version()}
-        | {package: metadata.version(package) for package in _PACKAGES},
+        | {package: metadata.version(package) for package in (*_PACKAGES, *peers)},
     }
     args.out.mkdir(parents=True, exist_ok=True)
     text = json.dumps(record | {"results": measure()}, indent=1)

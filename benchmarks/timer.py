@@ -22,9 +22,10 @@ class Launch:
 
 @dataclasses.dataclass(frozen=True)
 class Timing:
-    """The median over calls of the summed durations of a call's kernels and copies."""
+    """The summed durations of a call's kernels and copies: the median over calls, and the mean."""
 
     microseconds: float
+    mean_microseconds: float
     launches: int
 
 
@@ -72,7 +73,7 @@ def per_call(launches: Sequence[Launch], calls: int, *, skip: int) -> Timing | N
         sum(launch.microseconds for launch in launches[start + skip : start + each])
         for start in range(0, len(launches), each)
     ]
-    return Timing(statistics.median(totals), each - skip)
+    return Timing(statistics.median(totals), statistics.mean(totals), each - skip)
 
 
 @functools.cache

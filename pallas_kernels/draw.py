@@ -1,32 +1,90 @@
-"""The arithmetic of drawing a token, in jnp that runs both inside the kernel and under XLA.
+"""The arithmetic of filtering and drawing, in jnp that runs both in the kernels and under XLA.
 
-A row is cut into blocks of `BLOCK` tokens. One Gumbel race among the blocks' masses picks a
-block, and a second one among its tokens picks the token. That is an exact draw from the softmax
-which reads the logits once and needs noise for only a few thousand entries of a row.
+Tokens rank by logit, and among equals by lower id. The filters keep the ranks down to a `Mark`.
+
+A row with top-k or min-p draws by a Gumbel race among its kept tokens. Any other row makes an
+`attempt`: a draw from the whole softmax, which needs only a summary of each block of tokens and
+then one block. With top-p it takes the first attempt that is kept, and after `ATTEMPTS` misses it
+runs the race. Each way gives exactly the filtered distribution.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-BLOCK = 2048
+BLOCK = 128  # tokens in a block, and blocks from one member of a group of blocks to the next
+ATTEMPTS = 8
+NONE = np.iinfo(np.int32).max  # an id above all others
+LOWEST = float(np.finfo(np.float32).min)
 
-_NONE = np.iinfo(np.int32).max
 _LOG2_E = 1.4426950408889634
 _GREEDY_BELOW, _HOTTEST = 1e-37, 1e37  # beyond these, a reciprocal may not fit in float32
-_BLOCK_RACE, _TOKEN_RACE = 0, 1
+
+
+class Mark(NamedTuple):
+    """A place in the ranking: that of a token with this logit and id."""
+
+    logit: jax.Array
+    id: jax.Array
+
+    @classmethod
+    def below(cls, logit: ArrayLike) -> Self:
+        """Just after every token with at least this logit."""
+        return cls(jnp.asarray(logit, jnp.float32), jnp.int32(NONE))
+
+    def covers(self, x: jax.Array, ids: jax.Array) -> jax.Array:
+        """Whether tokens rank here or before."""
+        return (x > self.logit) | ((x == self.logit) & (ids <= self.id))
+
+    def precedes(self, x: jax.Array, ids: jax.Array) -> jax.Array:
+        """Whether tokens rank after."""
+        return (x < self.logit) | ((x == self.logit) & (ids > self.id))
 
 
 class Row(NamedTuple):
-    """What a draw needs beside the logits: scalars for one row, or `[batch]` arrays."""
+    """What a draw needs beside the logits: one row's, or with a leading batch axis."""
 
-    key_high: jax.Array
-    key_low: jax.Array
+    key: jax.Array  # two words
+    position: jax.Array  # which of the key's draws this is
     temperature: jax.Array
-    cutoff: jax.Array  # logits below this are filtered out,
-    last_tie: jax.Array  # and so are those equal to it whose token id is above this
+    top_k: jax.Array
+    top_p: jax.Array
+    min_p: jax.Array
+
+    def most_tokens(self, vocab: int) -> jax.Array:
+        return jnp.where(self.top_k > 0, jnp.minimum(self.top_k, vocab), vocab)
+
+    def races(self, vocab: int) -> jax.Array:
+        """Whether the row goes straight to the race among its kept tokens."""
+        return (self.most_tokens(vocab) < vocab) | (self.min_p > 0)
+
+    def floor(self, peak: jax.Array) -> Mark:
+        """Where the tokens that min-p keeps end. It is above -inf."""
+        least = jnp.log(jnp.minimum(self.min_p, 1))
+        logit = peak + least * jnp.minimum(self.temperature, _HOTTEST)
+        logit = jnp.where((self.min_p > 0) & (logit > LOWEST), logit, LOWEST)
+        # Where float32 is coarse beside the temperature, that sum can round far down.
+        too_low = log_weight(logit, peak, self.temperature) < least - 1e-4
+        return Mark(logit, jnp.where(too_low, -1, jnp.int32(NONE)))
+
+
+class Noise(NamedTuple):
+    """The Gumbel noise of one draw."""
+
+    key_a: jax.Array
+    key_b: jax.Array
+
+    @classmethod
+    def of(cls, row: Row) -> Self:
+        position = row.position.astype(jnp.uint32)
+        return cls(*threefry(row.key[0], row.key[1], position, jnp.uint32(0)))
+
+    def __call__(self, ids: jax.Array, race: ArrayLike = 0) -> jax.Array:
+        return gumbel(*threefry(*self, ids.astype(jnp.uint32), jnp.asarray(race, jnp.uint32)))
 
 
 def is_greedy(temperature: jax.Array) -> jax.Array:
@@ -35,41 +93,44 @@ def is_greedy(temperature: jax.Array) -> jax.Array:
 
 def log_weight(x: jax.Array, peak: jax.Array, temperature: jax.Array) -> jax.Array:
     """`(x - peak) / temperature`, which stays 0 at an infinite peak."""
-    scale = 1 / jnp.where(is_greedy(temperature), 1.0, jnp.minimum(temperature, _HOTTEST))
-    return jnp.where(x == peak, 0.0, (x - peak) * scale)
+    return jnp.where(x == peak, 0.0, (x - peak) * _coldness(temperature))
 
 
-def filtered(x: jax.Array, ids: jax.Array, row: Row) -> jax.Array:
-    """The logits with those that the filters drop at -inf. NaN is never dropped."""
-    dropped = (x < row.cutoff) | ((x == row.cutoff) & (ids > row.last_tie))
-    return jnp.where(dropped, -jnp.inf, x)
+def weight(x: jax.Array, peak: jax.Array, temperature: jax.Array) -> jax.Array:
+    """The exponential of `log_weight`. A mass is a sum of weights."""
+    return jnp.exp2(jnp.where(x == peak, 0.0, (x - peak) * (_coldness(temperature) * _LOG2_E)))
 
 
-def summarise(x: jax.Array, row: Row) -> tuple[jax.Array, jax.Array]:
-    """A block's highest logit, and its mass relative to that."""
-    peak = jnp.max(x)
-    return peak, jnp.sum(jnp.exp2(log_weight(x, peak, row.temperature) * _LOG2_E))
+def _coldness(temperature: jax.Array) -> jax.Array:
+    return 1 / jnp.where(is_greedy(temperature), 1.0, jnp.minimum(temperature, _HOTTEST))
 
 
-def pick_block(peaks: jax.Array, masses: jax.Array, ids: jax.Array, row: Row) -> jax.Array:
-    """The block to draw from, or -1 if the row holds NaN or nothing but -inf."""
-    peak = jnp.max(peaks)
-    log_masses = log_weight(peaks, peak, row.temperature) + jnp.log(masses)
-    block = _race(peaks, log_masses, ids, _BLOCK_RACE, row)
-    return jnp.where((peak > -jnp.inf) & (jnp.sum(masses) > 0), block, -1)
+def in_nucleus(mass_from_here: jax.Array, total: jax.Array, top_p: jax.Array) -> jax.Array:
+    """Whether a token is needed: the tokens before it fall short of `top_p`."""
+    return mass_from_here > jnp.where(top_p < 1, (1 - top_p) * total, -jnp.inf)
 
 
-def pick_token(x: jax.Array, peak: jax.Array, ids: jax.Array, row: Row) -> jax.Array:
-    """The token drawn from one block, whose highest logit is `peak`."""
-    return _race(x, log_weight(x, peak, row.temperature), ids, _TOKEN_RACE, row)
+def winner(scores: jax.Array, ids: jax.Array) -> jax.Array:
+    """The lowest id with the highest score."""
+    return jnp.min(jnp.where(scores == jnp.max(scores), ids, NONE))
 
 
-def _race(x: jax.Array, log_mass: jax.Array, ids: jax.Array, race: int, row: Row) -> jax.Array:
-    """An id drawn in proportion to its mass. When greedy, the lowest id with the highest `x`."""
-    counter = ids.astype(jnp.uint32)
-    noise = gumbel(*threefry(row.key_high, row.key_low, counter, jnp.uint32(race)))
-    score = jnp.where(is_greedy(jnp.full_like(x, row.temperature)), x, log_mass + noise)
-    return jnp.min(jnp.where(score == jnp.max(score), ids, _NONE))
+def attempt(
+    number: jax.Array,
+    noise: Noise,
+    lanes: jax.Array,
+    group_masses: jax.Array,
+    block_masses: Callable[[jax.Array], jax.Array],
+    token_log_weights: Callable[[jax.Array], jax.Array],
+) -> jax.Array:
+    """Draw a token by three races of `BLOCK` lanes: for a group, a block in it, and a token.
+
+    Group `g` is the blocks `g`, `g + BLOCK`, and so on. The functions take blocks, and one block.
+    """
+    noises = [noise(lanes, 3 * number + race) for race in (1, 2, 3)]
+    blocks = winner(jnp.log(group_masses) + noises[0], lanes) + BLOCK * lanes
+    block = winner(jnp.log(block_masses(blocks)) + noises[1], blocks)
+    return block * BLOCK + winner(token_log_weights(block) + noises[2], lanes)
 
 
 def gumbel(high: jax.Array, low: jax.Array) -> jax.Array:

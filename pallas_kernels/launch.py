@@ -25,8 +25,13 @@ def launch(
     out_type: Any = (),
     scratch: Sequence[Any] = (),
     approx_math: bool = False,
+    infer_layouts: bool = True,
 ) -> Callable[..., Any]:
-    """A function that runs `body(*grid_index, *inputs, *outputs, *scratch)` over the grid."""
+    """A function that runs `body(*grid_index, *inputs, *outputs, *scratch)` over the grid.
+
+    Inferring layouts takes many seconds for a long kernel. One that states them all can do without.
+    """
+    semantics = plgpu.LoweringSemantics.Warpgroup if infer_layouts else plgpu.LoweringSemantics.Lane
 
     def block(*refs: Ref) -> None:
         # The CUDA grid is flat, because its other two axes stop at 65,535.
@@ -43,7 +48,7 @@ def launch(
         grid=(math.prod(grid),),
         grid_names=("block",),
         kernel_name=name,
-        compiler_params=plgpu.CompilerParams(approx_math=approx_math),
+        compiler_params=plgpu.CompilerParams(approx_math=approx_math, lowering_semantics=semantics),
         interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
     )
 
@@ -65,6 +70,16 @@ def row_layout(tile: int, row_length: int, dtype: jnp.dtype) -> Layout:
     """A layout for `tile` entries of a row, with the widest loads that every row's start allows."""
     width = math.gcd(row_length, tile // THREADS, 16 // dtype.itemsize)
     return plgpu.Layout.WG_STRIDED((tile,), vec_size=width)
+
+
+def at_row(arrays_gmem: Any, row: jax.Array) -> Any:
+    """One row of a pytree of refs: the values of its scalars, and refs to the rest."""
+    return jax.tree.map(lambda ref: ref.at[row] if ref.shape[1:] else ref[row], arrays_gmem)
+
+
+def select(condition: jax.Array, if_true: Any, if_false: Any) -> Any:
+    """`jnp.where` for pytrees."""
+    return jax.tree.map(lambda x, y: jnp.where(condition, x, y), if_true, if_false)
 
 
 def pad_rows(x: jax.Array, length: int, fill: float = 0) -> jax.Array:

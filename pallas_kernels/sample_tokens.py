@@ -1,75 +1,168 @@
-"""The draw of `draw.py` in two launches: summarise every block, then race once a row."""
+"""The draw of `draw.py` from the blocks' summaries, and its logprobs. A block takes one row."""
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax import lax
 
 from pallas_kernels import draw
-from pallas_kernels.draw import BLOCK, Row
-from pallas_kernels.launch import THREADS, Ref, launch, load, pad_rows, row_layout
+from pallas_kernels.apply_penalties import History
+from pallas_kernels.candidates import Tokens
+from pallas_kernels.cutoff import Head, Scratch, Search
+from pallas_kernels.draw import ATTEMPTS, NONE, Mark, Noise, Row
+from pallas_kernels.edit_logits import Constraints, Edits, edit_logits
+from pallas_kernels.launch import Ref, at_row, select, launch
+from pallas_kernels.logprobs import Scores, logit_of, next_token, write_likeliest
+from pallas_kernels.summarise import PROCESSED, UNREPORTED, Logits, Request, Summary, summarise
+from pallas_kernels.tile import Tile
 
 
-def _read_block(logits_gmem: Ref, block: jax.Array, row: Row) -> tuple[jax.Array, jax.Array]:
-    """A block's filtered logits and token ids."""
-    (vocab,) = logits_gmem.shape
-    layout = row_layout(BLOCK, vocab, logits_gmem.dtype)
-    # The last block reads a whole tile that ends with the row, and masks what is not its own.
-    start = jnp.minimum(block * BLOCK, vocab - BLOCK)
-    x = load(logits_gmem.at[pl.ds(start, BLOCK)], layout).astype(jnp.float32)
-    ids = start + plgpu.broadcasted_iota(jnp.int32, (BLOCK,), 0, layout=layout)
-    return jnp.where(ids < block * BLOCK, -jnp.inf, draw.filtered(x, ids, row)), ids
+def _first_kept_attempt(search: Search, noise: Noise, attempts: jax.Array) -> jax.Array:
+    """A token, or -1 if top-p keeps none of the attempts."""
+    logits, summary, lanes = search.logits, search.summary, search.summary.tile.of(None)
+
+    def attempt(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        number, _ = carry
+        token = draw.attempt(
+            number,
+            noise,
+            lanes.places(),
+            summary.masses.sum(axis=0),
+            lambda blocks: summary.masses_of(lanes, blocks),
+            lambda block: summary.log_weight(logits.read(lanes, block)[0]),
+        )
+        is_kept = lax.cond(
+            search.row.top_p < 1,
+            lambda: search.in_nucleus(logit_of(token, logits, summary), token),
+            lambda: jnp.bool_(True),
+        )
+        return number + 1, jnp.where(is_kept, token, -1)
+
+    start = jnp.int32(0), jnp.int32(-1)
+    return lax.while_loop(lambda c: (c[0] < attempts) & (c[1] < 0), attempt, start)[1]
+
+
+def _race(tokens: Tokens, kept: Mark, summary: Summary, noise: Noise) -> jax.Array:
+    tile = tokens.tile
+
+    def run(best: tuple[jax.Array, ...], x: jax.Array, ids: jax.Array) -> tuple[jax.Array, ...]:
+        scores = jnp.where(kept.covers(x, ids), summary.log_weight(x) + noise(ids), -jnp.inf)
+        return select(Mark(*best).covers(scores, ids), (scores, ids), best)
+
+    scores, ids = tokens.scan(run, (tile.full(-jnp.inf, jnp.float32), tile.full(NONE, jnp.int32)))
+    return tile.reduce(jnp.min, jnp.where(scores == tile.reduce(jnp.max, scores), ids, NONE))
+
+
+def _draw(search: Search, wants_kept: jax.Array) -> tuple[jax.Array, Head]:
+    """A row's token. The kept tokens are sure to be right only if they are wanted."""
+    logits, summary, row = search.logits, search.summary, search.row
+
+    def greedy() -> tuple[jax.Array, Head]:
+        best, _ = next_token(Head.empty().mark, summary.peaks, logits, summary)
+        return best.id, Head(best, jnp.int32(1), jnp.float32(1))
+
+    def at_random() -> tuple[jax.Array, Head]:
+        noise, races = Noise.of(row), row.races(logits.logits_gmem.shape[0])
+        token = _first_kept_attempt(search, noise, jnp.where(races, 0, jnp.int32(ATTEMPTS)))
+
+        def filtered() -> tuple[jax.Array, Head]:
+            kept, tokens = search.kept()
+            race = lambda: _race(tokens, kept.mark, summary, noise)  # noqa: E731
+            return lax.cond(token < 0, race, lambda: token), kept
+
+        needs_search = (token < 0) | (wants_kept & (row.top_p < 1))
+        return lax.cond(needs_search, filtered, lambda: (token, _everything(summary)))
+
+    # Mosaic lowers the false branch twice, so that is the short one.
+    return lax.cond(draw.is_greedy(row.temperature) ^ True, at_random, greedy)
+
+
+def _everything(summary: Summary) -> Head:
+    return Head(Mark.below(draw.LOWEST), jnp.int32(NONE), summary.total)
+
+
+def _body(
+    index: jax.Array, inputs_gmem: Ref, out_gmem: Ref, scratch: Scratch, *, lanes: Tile
+) -> None:
+    logits_gmem, row, edits, request, (peaks_gmem, masses_gmem) = at_row(inputs_gmem, index)
+    row = row._replace(key=(row.key[0], row.key[1]))
+    tokens_gmem, scores_gmem = out_gmem
+    logits = Logits(logits_gmem, edits)
+
+    def load_summary(kind: jax.Array | int, temperature: jax.Array) -> Summary:
+        return Summary.load(lanes, peaks_gmem.at[kind], masses_gmem.at[kind], temperature)
+
+    summary = load_summary(PROCESSED, row.temperature)
+    can_draw = (summary.peak > -jnp.inf) & (summary.total > 0)  # neither holds for NaN
+    processed = jnp.bool_(False) if request is None else request.reported == PROCESSED
+    token, kept = lax.cond(
+        can_draw if request is None else can_draw & (request.live != 0),
+        lambda: _draw(Search(logits, summary, row, scratch), processed),
+        lambda: (jnp.int32(-1), Head.empty()),
+    )
+    tokens_gmem[index] = token
+    if request is None:
+        return
+
+    out = Scores(None, scores_gmem.top_token_ids.at[index], scores_gmem.top_logprobs.at[index])
+    lanes.clear(out.top_token_ids, -1)
+    lanes.clear(out.top_logprobs, -jnp.inf)
+
+    def report() -> jax.Array:
+        reported = logits.unedited_unless(processed)
+        summary = load_summary(request.reported, jnp.where(processed, row.temperature, 1))
+        among = select(processed, kept, _everything(summary))
+        write_likeliest(request.alternatives, among, reported, summary, out)
+        return summary.log_weight(logit_of(token, reported, summary)) - jnp.log(among.mass)
+
+    scores_gmem.logprobs[index] = lax.cond(
+        (token >= 0) & (request.reported != UNREPORTED),
+        report,
+        lambda: jnp.where(token >= 0, -jnp.inf, jnp.float32(0)),
+    )
+
+
+def _launch(
+    logits: jax.Array,
+    rows: Row,
+    edits: Edits | None,
+    request: Request | None,
+    scores: Scores | None,
+    interpret: bool,
+) -> tuple[jax.Array, Scores]:
+    summaries = summarise(logits, rows.temperature, edits, request, interpret=interpret)
+    return launch(
+        lambda *refs: _body(*refs, lanes=Tile(interpret)),
+        name="sample_tokens",
+        grid=(len(logits),),
+        out_type=[(jax.ShapeDtypeStruct((len(logits),), jnp.int32), scores)],
+        scratch=[Scratch.for_blocks(summaries[0].shape[-1])],
+        approx_math=True,
+        infer_layouts=False,
+        interpret=interpret,
+    )((logits, rows, edits, request, summaries))[0]
 
 
 def sample_tokens(logits: jax.Array, rows: Row, *, interpret: bool) -> jax.Array:
-    logits = pad_rows(logits, BLOCK, -jnp.inf)
-    batch, vocab = logits.shape
-    blocks = pl.cdiv(vocab, BLOCK)
-    padded_blocks = pl.cdiv(blocks, THREADS) * THREADS
+    return _launch(logits, rows, None, None, None, interpret)[0]
 
-    def summarise(
-        index: jax.Array,
-        block: jax.Array,
-        logits_gmem: Ref,
-        rows_gmem: Ref,
-        peaks_gmem: Ref,
-        masses_gmem: Ref,
-    ) -> None:
-        row = Row(*(setting[index] for setting in rows_gmem))
-        x, _ = _read_block(logits_gmem.at[index], block, row)
-        peaks_gmem[index, block], masses_gmem[index, block] = draw.summarise(x, row)
 
-    def race(
-        index: jax.Array,
-        logits_gmem: Ref,
-        rows_gmem: Ref,
-        peaks_gmem: Ref,
-        masses_gmem: Ref,
-        tokens_gmem: Ref,
-    ) -> None:
-        row = Row(*(setting[index] for setting in rows_gmem))
-        layout = row_layout(padded_blocks, padded_blocks, peaks_gmem.dtype)
-        block_ids = plgpu.broadcasted_iota(jnp.int32, (padded_blocks,), 0, layout=layout)
-        peaks = jnp.where(block_ids < blocks, load(peaks_gmem.at[index], layout), -jnp.inf)
-        masses = jnp.where(block_ids < blocks, load(masses_gmem.at[index], layout), 0.0)
-        picked = draw.pick_block(peaks, masses, block_ids, row)
-
-        block = jnp.clip(picked, 0, blocks - 1)
-        x, ids = _read_block(logits_gmem.at[index], block, row)
-        token = draw.pick_token(x, peaks_gmem[index, block], ids, row)
-        tokens_gmem[index] = jnp.where(picked == block, token, -1)
-
-    summary = jax.ShapeDtypeStruct((batch, padded_blocks), jnp.float32)
-    peaks, masses = launch(
-        summarise,
-        name="sample_tokens_summarise",
-        grid=(batch, blocks),
-        out_type=(summary, summary),
-        approx_math=True,
-        interpret=interpret,
-    )(logits, rows)
-    tokens = jax.ShapeDtypeStruct((batch,), jnp.int32)
-    kernel = launch(
-        race, name="sample_tokens_race", grid=(batch,), out_type=tokens, interpret=interpret
+def sample(
+    logits: jax.Array,
+    rows: Row,
+    history: History,
+    constraints: Constraints,
+    request: Request,
+    *,
+    width: int,
+    interpret: bool,
+) -> tuple[jax.Array, Scores]:
+    """The tokens after constraints and penalties, with logprobs and `width` alternatives."""
+    edits = edit_logits(logits, request.live, history, constraints, interpret=interpret)
+    table = len(logits), max(width, 1)
+    types = Scores(
+        jax.ShapeDtypeStruct(table[:1], jnp.float32),
+        jax.ShapeDtypeStruct(table, jnp.int32),
+        jax.ShapeDtypeStruct(table, jnp.float32),
     )
-    return kernel(logits, rows, peaks, masses)
+    tokens, (logprobs, *likeliest) = _launch(logits, rows, edits, request, types, interpret)
+    return tokens, Scores(logprobs, *(part[:, :width] for part in likeliest))

@@ -31,7 +31,8 @@ from jax_infer.ops.implementation import Implementation, choose, choose_where_po
 from jax_infer.sampling import BatchState, Limits, SamplingParams
 from jax_infer.sampling.limits import checked_limits
 from jax_infer.sampling.params import one_each
-from jax_infer.sampling.row_format import RowFormat, needs_extras
+from jax_infer.sampling.row_format import RowFormat
+from pallas_kernels.apply_penalties import limit as sampling_limit
 
 Prompt: TypeAlias = str | Sequence[int]
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
@@ -97,15 +98,16 @@ class LLM:
         elif loaded.checkpoint and loaded.checkpoint.has("tokenizer.json"):
             self._tokenizer = Tokenizer(loaded.checkpoint)
         self._default_params = loaded.default_params
-        self._format = RowFormat(loaded.model.config.vocab_size, loaded.max_model_len, limits)
+        vocab_size = loaded.model.config.vocab_size
         eos = loaded.eos_token_ids or (self._tokenizer.eos_token_ids() if self._tokenizer else ())
-        self._eos_token_ids = token_id_set("eos_token_ids", eos, self._format.vocab_size)
+        eos = token_id_set("eos_token_ids", eos, vocab_size)
+        self._format = RowFormat(vocab_size, loaded.max_model_len, limits, eos)
         words = jnp.array(divmod(seed, 2**32), jnp.uint32)
         self._key = jax.random.wrap_key_data(words, impl="threefry2x32")
         self._capacity = Capacity.plan(
             loaded.model, loaded.max_model_len, max_num_seqs, max_num_batched_tokens, kv_cache_bytes
         )
-        obstacles = loaded.model.kernel_limits() | {"sample_tokens": None}
+        obstacles = loaded.model.kernel_limits() | {"sample_tokens": sampling_limit(vocab_size)}
         self._implementations = {
             op: choose_where_possible(op, implementation, limit) for op, limit in obstacles.items()
         }
@@ -226,12 +228,9 @@ class LLM:
     def _run(self, work: _Work, progress: bool) -> None:
         capacity = self._capacity
         rows = capacity.rows(len(work.requests))
-        row_format = dataclasses.replace(self._format, extras=any(map(needs_extras, work.params)))
         with self._runner.meter.watching():
             self._key, key = jax.random.split(self._key)
-            state = BatchState._of(
-                row_format, [], [], size=rows, key=key, eos_token_ids=self._eos_token_ids
-            )
+            state = BatchState._of(self._format, [], [], size=rows, key=key)
         self._runner.begin(state, work.prompts, work.params)
         scheduler = Scheduler(
             work.requests,

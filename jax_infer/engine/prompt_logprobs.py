@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jax_infer.engine.results import Logprobs, logprobs_of
-from jax_infer.sampling.logprobs import Scores
+from pallas_kernels.logprobs import Scores
 
 POSITIONS_AT_A_TIME = 256
 

@@ -18,7 +18,8 @@ from jax_infer.models import Llama
 from jax_infer.ops import KVCache
 from jax_infer.ops.implementation import Implementation
 from jax_infer.sampling import BatchState, SampleOutput, SamplingParams
-from jax_infer.sampling.logprobs import Scores, score
+from jax_infer.sampling.logprobs import score
+from pallas_kernels.logprobs import Scores
 
 _FEWEST_PREFILL_TOKENS = 64
 _INSERTS_AT_A_TIME = 32

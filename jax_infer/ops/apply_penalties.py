@@ -1,5 +1,7 @@
 """The repetition, frequency and presence penalties, from each row's token ids."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,11 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jax_infer.ops.checks import FINITE, POSITIVE, Arguments
-from pallas_kernels.apply_repetition_penalties import penalise
+from jax_infer.ops.implementation import Choice, Implementation, choose, run
+from pallas_kernels import apply_penalties as kernel
+from pallas_kernels.apply_penalties import History
+
+_SHORTEST_PREFIX = 2048
 
 
 def apply_penalties(
@@ -19,6 +25,7 @@ def apply_penalties(
     repetition: Float[ArrayLike, "#batch"] = 1.0,
     frequency: Float[ArrayLike, "#batch"] = 0.0,
     presence: Float[ArrayLike, "#batch"] = 0.0,
+    implementation: Implementation | None = None,
 ) -> Float[Array, "batch vocab"]:
     """Penalise the tokens of each row's history: its prompt, then its output up to `seq_lens`.
 
@@ -42,8 +49,7 @@ def apply_penalties(
             f"prompt_lens must be at most seq_lens, got {prompt_lens[longer][0]} "
             f"and {seq_lens[longer][0]}"
         )
-    return _apply_penalties(
-        logits,
+    history = History(
         ids,
         prompt_lens,
         seq_lens,
@@ -51,22 +57,36 @@ def apply_penalties(
         check.setting("frequency", frequency, FINITE),
         check.setting("presence", presence, FINITE),
     )
+    choice = choose("apply_penalties", implementation, limit=kernel.limit(logits.shape[1]))
+    return _apply_penalties(logits, history, choice=choice)
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="choice")
+def _apply_penalties(logits: jax.Array, history: History, *, choice: Choice) -> jax.Array:
+    return run(choice, penalise_history, kernel.apply_penalties, (logits, history))
+
+
+def penalise_history(logits: jax.Array, history: History) -> jax.Array:
+    """The XLA version. It looks at the shortest of a few prefixes that holds every row's tokens."""
+    max_len = history.token_ids.shape[1]
+    widths = [min(_SHORTEST_PREFIX, max_len)]
+    while widths[-1] < max_len:
+        widths.append(min(4 * widths[-1], max_len))
+
+    def prefix(width: int, logits: jax.Array) -> jax.Array:
+        return _penalise(logits, history._replace(token_ids=history.token_ids[:, :width]))
+
+    too_short = np.array(widths, np.int32) < history.seq_len.max(initial=0)
+    branches = [functools.partial(prefix, width) for width in widths]
+    return lax.switch(too_short.sum(), branches, logits)
+
+
 @jax.vmap
-def _apply_penalties(
-    logits: jax.Array,
-    ids: jax.Array,
-    prompt_len: jax.Array,
-    seq_len: jax.Array,
-    repetition: jax.Array,
-    frequency: jax.Array,
-    presence: jax.Array,
-) -> jax.Array:
+def _penalise(logits: jax.Array, history: History) -> jax.Array:
+    ids = history.token_ids
     nowhere, position = len(logits), jnp.arange(len(ids), dtype=jnp.int32)
-    seen = jnp.where((position < seq_len) & (ids >= 0), ids, nowhere)
-    generated = jnp.where(position >= prompt_len, seen, nowhere)
+    seen = jnp.where((position < history.seq_len) & (ids >= 0), ids, nowhere)
+    generated = jnp.where(position >= history.prompt_len, seen, nowhere)
 
     # Once their values are set aside, the seen entries serve as counters, so that nothing else
     # of the vocabulary's size is needed. The barriers keep XLA from fusing a read into a later
@@ -75,6 +95,4 @@ def _apply_penalties(
     x, values = lax.optimization_barrier((x, x.at[seen].get(mode="fill", fill_value=0)))
     x = x.at[seen].set(0, mode="drop").at[generated].add(1, mode="drop")
     x, counts = lax.optimization_barrier((x, x.at[seen].get(mode="fill", fill_value=0)))
-
-    values = penalise(values, repetition) - (frequency * counts + jnp.where(counts, presence, 0))
-    return x.at[seen].set(values, mode="drop").astype(logits.dtype)
+    return x.at[seen].set(history.penalised(values, counts), mode="drop").astype(logits.dtype)

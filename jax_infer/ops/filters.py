@@ -1,43 +1,45 @@
-"""Min-p, top-k and top-p, reduced to where each row's kept tokens end."""
+"""Min-p, top-k and top-p under XLA: where a row's kept tokens end."""
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels import draw
-
-_ROWS_AT_A_TIME = 256  # bounds the sort's scratch memory
-
-
-def cutoffs(
-    logits: jax.Array, temperature: jax.Array, top_k: jax.Array, top_p: jax.Array, min_p: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """Each row's lowest kept logit, and the highest kept token id that has it."""
-    batch, vocab = logits.shape
-    top_k = jnp.where(top_k > 0, top_k, vocab)
-    filtering = ((top_k < vocab) | (top_p < 1) | (min_p > 0)) & ~draw.is_greedy(temperature)
-    rows = (logits, temperature, top_k, top_p, min_p)
-    return lax.cond(
-        filtering.any(),
-        lambda: lax.map(lambda row: _cutoff(*row), rows, batch_size=_ROWS_AT_A_TIME),
-        lambda: (jnp.full(batch, -jnp.inf, jnp.float32), jnp.full(batch, vocab, jnp.int32)),
-    )
+from pallas_kernels.draw import BLOCK, Mark, Row
 
 
-def _cutoff(
-    logits: jax.Array, temperature: jax.Array, top_k: jax.Array, top_p: jax.Array, min_p: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    x = logits.astype(jnp.float32)
+def in_blocks(x: jax.Array) -> jax.Array:
+    return jnp.pad(x, (0, -len(x) % BLOCK), constant_values=-jnp.inf).reshape(-1, BLOCK)
+
+
+def likeliest(x: jax.Array, k: int) -> jax.Array:
+    """The ids of the `k` highest logits, lower ids first among equals. Some may be past the end.
+
+    They lie in the `k` blocks with the highest maxima, so only those are sorted.
+    """
+
+    def top(x: jax.Array, k: int) -> jax.Array:
+        return lax.top_k(jnp.where(x == 0, 0.0, x), k)[1]  # it would rank -0.0 below 0.0
+
+    blocks = in_blocks(jnp.pad(x, (0, max(k - len(x), 0)), constant_values=-jnp.inf))
+    best = jnp.sort(top(blocks.max(axis=1), min(k, len(blocks))))
+    block, offset = jnp.divmod(top(blocks[best].ravel(), k), BLOCK)
+    return best[block] * BLOCK + offset
+
+
+def count_kept(ranked: jax.Array, row: Row, vocab: int) -> jax.Array:
+    """How many tokens are kept, given at least the first `top_k` logits in rank order."""
+    kept = jnp.arange(len(ranked), dtype=jnp.int32) < row.most_tokens(vocab)
+    kept &= row.floor(ranked[0]).covers(ranked, jnp.int32(0))
+    weights = jnp.where(kept, draw.weight(ranked, ranked[0], row.temperature), 0)
+    from_here = lax.cumsum(weights, reverse=True)  # small masses first, so that none is lost
+    kept &= draw.in_nucleus(from_here, from_here[0], row.top_p)
+    return jnp.maximum(kept.sum(dtype=jnp.int32), 1)
+
+
+def cutoff_by_sorting(x: jax.Array, row: Row) -> Mark:
     ranked = jnp.sort(x, stable=False)[::-1]
-    log_weights = draw.log_weight(ranked, ranked[0], temperature)
-    kept = (jnp.arange(len(x), dtype=jnp.int32) < top_k) & ~(log_weights < jnp.log(min_p))
-
-    # A token is needed while those before it fall short of top_p. Masses are summed from the
-    # least likely token up, where float32 does not lose the small ones.
-    from_here = lax.cumsum(jnp.where(kept, jnp.exp(log_weights), 0), reverse=True)
-    kept &= (top_p >= 1) | (from_here > (1 - top_p) * from_here[0])
-
-    count = jnp.maximum(kept.sum(dtype=jnp.int32), 1)
-    cutoff = ranked[count - 1]
-    ties = count - (x > cutoff).sum(dtype=jnp.int32)
-    return cutoff, (jnp.cumsum(x == cutoff, dtype=jnp.int32) < ties).sum(dtype=jnp.int32)
+    count = count_kept(ranked, row, len(x))
+    logit = ranked[count - 1]
+    ties = count - (x > logit).sum(dtype=jnp.int32)
+    return Mark(logit, (jnp.cumsum(x == logit, dtype=jnp.int32) < ties).sum(dtype=jnp.int32))

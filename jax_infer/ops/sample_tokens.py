@@ -4,14 +4,20 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, Int32, PRNGKeyArray
 
-from jax_infer.ops import checks
-from jax_infer.ops.filters import cutoffs
+from jax_infer.ops import checks, filters
 from jax_infer.ops.implementation import Choice, Implementation, choose, run
 from pallas_kernels import draw
 from pallas_kernels import sample_tokens as kernel
+from pallas_kernels.apply_penalties import limit
+from pallas_kernels.draw import BLOCK, Mark, Noise, Row
+from pallas_kernels.launch import select
+
+FEW = 64  # up to this top-k, XLA does not sort the vocabulary
+_SORTED_ROWS = 256  # at a time, which bounds the sort's scratch memory
 
 
 def sample_tokens(
@@ -53,40 +59,87 @@ def sample_tokens(
         check.setting("top_k", top_k, checks.TOP_K),
         check.setting("top_p", top_p, checks.TOP_P),
         check.setting("min_p", min_p, checks.MIN_P),
-        choice=choose("sample_tokens", implementation),
+        choice=choose("sample_tokens", implementation, limit=limit(logits.shape[1])),
     )
 
 
 @functools.partial(jax.jit, static_argnames="choice")
-def _sample_tokens(*arrays: jax.Array, choice: Choice) -> jax.Array:
-    return draw_tokens(*arrays, choice=choice)[0]
+def _sample_tokens(
+    key: jax.Array, logits: jax.Array, *settings: jax.Array, choice: Choice
+) -> jax.Array:
+    batch, words = len(logits), jax.random.key_data(key)
+    if words.shape[-1] != 2:  # not a threefry key
+        bits = functools.partial(jax.random.bits, shape=(2,), dtype=jnp.uint32)
+        words = jax.vmap(bits)(key) if key.ndim else bits(key)
+    position = np.zeros(batch, np.int32) if key.ndim else np.arange(batch, dtype=np.int32)
+    rows = Row(jnp.broadcast_to(words, (batch, 2)), jnp.asarray(position), *settings)
+    arrays = lax.stop_gradient((logits, rows))
+    return run(choice, lambda *arrays: draw_tokens(*arrays)[0], kernel.sample_tokens, arrays)
 
 
-def draw_tokens(
-    key: jax.Array, logits: jax.Array, temperature: jax.Array, *filters: jax.Array, choice: Choice
-) -> tuple[jax.Array, draw.Row]:
-    """`sample_tokens` of checked arrays, and what each row's draw was given."""
-    logits, temperature, filters = lax.stop_gradient((logits, temperature, filters))
-    if key.ndim:
-        words = jax.vmap(lambda key: jax.random.bits(key, (2,), jnp.uint32))(key)
-    else:
-        words = jax.random.bits(key, (len(logits), 2), jnp.uint32)
-    rows = draw.Row(words[:, 0], words[:, 1], temperature, *cutoffs(logits, temperature, *filters))
-    return run(choice, _xla, kernel.sample_tokens, (logits, rows)), rows
+def draw_tokens(logits: jax.Array, rows: Row) -> tuple[jax.Array, Mark]:
+    """The XLA version. Also gives where each row's kept tokens end, unless it is greedy."""
+    batch, vocab = logits.shape
+    greedy, races = draw.is_greedy(rows.temperature), rows.races(vocab)
+    filtering = ~greedy & (races | (rows.top_p < 1))
+    is_general = filtering & (rows.most_tokens(vocab) > FEW)
+    raced, cutoff = lax.switch(
+        filtering.any().astype(jnp.int32) + is_general.any().astype(jnp.int32),
+        [
+            lambda _: (jnp.zeros(batch, jnp.int32), _everything(batch)),
+            lambda arrays: jax.vmap(_race_among_few)(*arrays),
+            lambda arrays: lax.map(lambda x: _race_among_all(*x), arrays, batch_size=_SORTED_ROWS),
+        ],
+        (logits, rows),
+    )
+    cutoff = select(filtering, cutoff, _everything(batch))
+    return jax.vmap(_token)(logits, rows, raced, cutoff), cutoff
 
 
-@jax.vmap
-def _xla(logits: jax.Array, row: draw.Row) -> jax.Array:
-    width = min(draw.BLOCK, len(logits))
-    blocks = jnp.pad(logits, (0, -len(logits) % width), constant_values=-jnp.inf).reshape(-1, width)
-    block_ids = jnp.arange(len(blocks), dtype=jnp.int32)
+def _everything(batch: int) -> Mark:
+    return jax.vmap(Mark.below)(jnp.full(batch, draw.LOWEST, jnp.float32))
 
-    def read(x: jax.Array, block: jax.Array) -> tuple[jax.Array, jax.Array]:
-        ids = block * width + jnp.arange(width, dtype=jnp.int32)
-        return draw.filtered(x.astype(jnp.float32), ids, row), ids
 
-    peaks, masses = jax.vmap(lambda *block: draw.summarise(read(*block)[0], row))(blocks, block_ids)
-    picked = draw.pick_block(peaks, masses, block_ids, row)
-    block = jnp.clip(picked, 0, len(blocks) - 1)
-    x, ids = read(blocks[block], block)
-    return jnp.where(picked == block, draw.pick_token(x, peaks[block], ids, row), -1)
+def _race(x: jax.Array, ids: jax.Array, cutoff: Mark, row: Row) -> tuple[jax.Array, Mark]:
+    scores = draw.log_weight(x, x.max(), row.temperature) + Noise.of(row)(ids)
+    return draw.winner(jnp.where(cutoff.covers(x, ids), scores, -jnp.inf), ids), cutoff
+
+
+def _race_among_few(logits: jax.Array, row: Row) -> tuple[jax.Array, Mark]:
+    ids = filters.likeliest(logits, FEW)
+    x = logits.at[ids].get(mode="fill", fill_value=-jnp.inf).astype(jnp.float32)
+    last = filters.count_kept(x, row, len(logits)) - 1
+    return _race(x, ids, Mark(x[last], ids[last]), row)
+
+
+def _race_among_all(logits: jax.Array, row: Row) -> tuple[jax.Array, Mark]:
+    x = logits.astype(jnp.float32)
+    return _race(x, jnp.arange(len(x), dtype=jnp.int32), filters.cutoff_by_sorting(x, row), row)
+
+
+def _token(logits: jax.Array, row: Row, raced: jax.Array, cutoff: Mark) -> jax.Array:
+    """One row's token: the likeliest, the first attempt that is kept, or the race's winner."""
+    blocks, lanes = filters.in_blocks(logits), jnp.arange(BLOCK, dtype=jnp.int32)
+    peaks = blocks.max(axis=1).astype(jnp.float32)
+    peak, weight = peaks.max(), functools.partial(draw.weight, temperature=row.temperature)
+    masses = weight(blocks.astype(jnp.float32), peaks[:, None]).sum(axis=1) * weight(peaks, peak)
+
+    def read(block: jax.Array) -> jax.Array:
+        return blocks.at[block].get(mode="clip").astype(jnp.float32)
+
+    attempt = functools.partial(
+        draw.attempt,
+        noise=Noise.of(row),
+        lanes=lanes,
+        group_masses=jnp.pad(masses, (0, -len(masses) % BLOCK)).reshape(-1, BLOCK).sum(axis=0),
+        block_masses=lambda blocks: masses.at[blocks].get(mode="fill", fill_value=0),
+        token_log_weights=lambda block: draw.log_weight(read(block), peak, row.temperature),
+    )
+    tried = jax.vmap(attempt)(jnp.arange(draw.ATTEMPTS, dtype=jnp.int32))
+    kept = cutoff.covers(logits[tried].astype(jnp.float32), tried) & ~row.races(len(logits))
+    token = jnp.where(kept.any(), tried[kept.argmax()], raced)
+
+    block = draw.winner(peaks, jnp.arange(len(peaks), dtype=jnp.int32))
+    likeliest = block * BLOCK + draw.winner(read(block), lanes)
+    token = jnp.where(draw.is_greedy(row.temperature), likeliest, token)
+    return jnp.where((peak > -jnp.inf) & (masses.sum() > 0), token, -1)

@@ -1,20 +1,12 @@
 """The log-probabilities of given tokens, and of the likeliest ones."""
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_infer.ops.filters import likeliest
 from pallas_kernels import draw
-
-_BLOCK = 128
-
-
-class Scores(NamedTuple):
-    logprobs: jax.Array  # [batch]
-    top_token_ids: jax.Array  # [batch, width], padded with -1
-    top_logprobs: jax.Array  # [batch, width], padded with -inf
+from pallas_kernels.logprobs import Scores
 
 
 def no_scores(batch: int, width: int) -> Scores:
@@ -46,23 +38,12 @@ def score(logits: jax.Array, tokens: jax.Array, alternatives: jax.Array, width: 
     return lax.cond((alternatives > 0).any(), with_alternatives, lambda: alone)
 
 
-def likeliest(x: jax.Array, k: int) -> jax.Array:
-    """The ids of the `k` highest logits, lower ids first among equals. Some may be past the end.
-
-    They lie in the `k` blocks with the highest maxima, so only those are sorted.
-    """
-    x = jnp.where(x == 0, 0.0, x)  # `top_k` would rank -0.0 below 0.0
-    padding = -len(x) % _BLOCK if k <= len(x) else k - len(x) + -k % _BLOCK
-    blocks = jnp.pad(x, (0, padding), constant_values=-jnp.inf).reshape(-1, _BLOCK)
-    best = jnp.sort(lax.top_k(blocks.max(axis=1), min(k, len(blocks)))[1])
-    block, offset = jnp.divmod(lax.top_k(blocks[best].ravel(), k)[1], _BLOCK)
-    return best[block] * _BLOCK + offset
-
-
 @jax.vmap
-def as_drawn(x: jax.Array, token: jax.Array, row: draw.Row) -> jax.Array:
+def as_drawn(
+    x: jax.Array, token: jax.Array, temperature: jax.Array, cutoff: draw.Mark
+) -> jax.Array:
     """Logits of the distribution that `token` was drawn from: after temperature and filters."""
     ids = jnp.arange(len(x), dtype=jnp.int32)
-    weights = draw.log_weight(draw.filtered(x, ids, row), x.max(), row.temperature)
+    weights = jnp.where(cutoff.covers(x, ids), draw.log_weight(x, x.max(), temperature), -jnp.inf)
     certain = jnp.where(ids == token, 0.0, -jnp.inf)
-    return jnp.where(draw.is_greedy(row.temperature), certain, weights)
+    return jnp.where(draw.is_greedy(temperature), certain, weights)

@@ -10,34 +10,24 @@ import numpy as np
 from jax_infer.ops.checks import Arguments, integer, length, on_host
 from jax_infer.sampling.limits import Limits
 from jax_infer.sampling.params import SamplingParams
-from jax_infer.sampling.rows import WORD_BITS, Extras, FinishReason, Rows
-
-
-def needs_extras(params: SamplingParams) -> bool:
-    constrained = params.allowed_token_ids or params.logit_bias or params.bad_words
-    return bool(constrained or params.min_tokens or params.logprobs or _is_processed(params))
+from jax_infer.sampling.rows import FinishReason, Rows
+from pallas_kernels.edit_logits import Constraints
+from pallas_kernels.summarise import PROCESSED, RAW, UNREPORTED
+from pallas_kernels.tile import WORD_BITS
 
 
 @dataclasses.dataclass(frozen=True)
 class RowFormat:
-    """The static sizes of a batch's rows.
-
-    Without `extras`, rows hold only requests that do not `needs_extras`, and their step does none
-    of that work.
-    """
+    """What all of a batch's rows have in common."""
 
     vocab_size: int
     max_len: int
     limits: Limits
-    extras: bool = True
+    eos_token_ids: tuple[int, ...]
 
     @property
     def mask_words(self) -> int:
         return -(-self.vocab_size // WORD_BITS)
-
-    @property
-    def alternatives(self) -> int:
-        return self.limits.logprobs if self.extras else 0
 
     def check(self, name: str, prompt: Any, params: SamplingParams) -> np.ndarray:
         """The prompt as an array, if a row can hold it and its settings."""
@@ -112,33 +102,36 @@ class RowFormat:
             repetition_penalty=setting("repetition_penalty", empty=1),
             frequency_penalty=setting("frequency_penalty"),
             presence_penalty=setting("presence_penalty"),
-            stop_token_ids=batch.table(
-                [p.stop_token_ids or () for p in params], self.limits.stop_token_ids
-            ),
-            ignore_eos=setting("ignore_eos", bool),
-            wants_logprobs=batch.column([p.logprobs is not None for p in params], bool),
+            constraints=self._constraints(params, lengths, batch),
+            reported=batch.column([_reported(p) for p in params], np.int32, UNREPORTED),
+            alternatives=batch.column([p.logprobs or 0 for p in params], np.int32),
             seeded=batch.column(seeded, bool, True),
             stream=np.stack([seeds >> 32, seeds], axis=1).astype(np.uint32),
-            extras=self._extras(params, lengths, batch) if self.extras else None,
         )
 
-    def _extras(
+    def _constraints(
         self, params: Sequence[SamplingParams], prompt_lens: np.ndarray, batch: "_Padded"
-    ) -> Extras:
+    ) -> Constraints:
         limits, biases = self.limits, [p.logit_bias or {} for p in params]
-        ends = [
-            [i == len(word) - 1 for word in p.bad_words or () for i in range(len(word))]
+        stops = [
+            [*(p.stop_token_ids or ()), *(() if p.ignore_eos else self.eos_token_ids)]
             for p in params
         ]
-        return Extras(
+        word_lens = [
+            [n for word in p.bad_words or () for n in [0] * (len(word) - 1) + [len(word)]]
+            for p in params
+        ]
+        return Constraints(
             allowed=batch.table([self._bitmask(p) for p in params], self.mask_words),
+            masked=batch.column([p.allowed_token_ids is not None for p in params], np.int32),
             bias_ids=batch.table([list(bias) for bias in biases], limits.logit_bias),
             bias=batch.table([list(b.values()) for b in biases], limits.logit_bias, np.float32, 0),
-            min_lens=prompt_lens + batch.column([p.min_tokens for p in params], np.int32),
+            bias_entries=batch.column([len(bias) for bias in biases], np.int32),
+            min_len=prompt_lens + batch.column([p.min_tokens for p in params], np.int32),
+            stop_ids=batch.table(stops, limits.stop_token_ids + len(self.eos_token_ids)),
             bad_word_ids=batch.table([_bad_word_ids(p) for p in params], limits.bad_word_tokens),
-            bad_word_ends=batch.table(ends, limits.bad_word_tokens, bool, True),
-            alternatives=batch.column([p.logprobs or 0 for p in params], np.int32),
-            processed=batch.column([_is_processed(p) for p in params], bool),
+            bad_word_lens=batch.table(word_lens, limits.bad_word_tokens, empty=0),
+            bad_word_entries=batch.column([len(lens) for lens in word_lens], np.int32),
         )
 
     def _bitmask(self, params: SamplingParams) -> Any:
@@ -172,5 +165,7 @@ def _bad_word_ids(params: SamplingParams) -> list[Any]:
     return list(itertools.chain.from_iterable(params.bad_words or ()))
 
 
-def _is_processed(params: SamplingParams) -> bool:
-    return params.logprobs is not None and params.logprobs_mode == "processed"
+def _reported(params: SamplingParams) -> int:
+    if params.logprobs is None:
+        return UNREPORTED
+    return PROCESSED if params.logprobs_mode == "processed" else RAW

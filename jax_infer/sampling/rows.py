@@ -3,7 +3,7 @@
 import enum
 from typing import Any, NamedTuple
 
-WORD_BITS = 32  # tokens in each int32 of a bitmask
+from pallas_kernels.edit_logits import Constraints
 
 
 class FinishReason(enum.IntEnum):
@@ -13,19 +13,6 @@ class FinishReason(enum.IntEnum):
     STOP = 1
     LENGTH = 2
     ERROR = 3
-
-
-class Extras(NamedTuple):
-    """The settings that constrain tokens, or that report more than the chosen one's raw logprob."""
-
-    allowed: Any  # a bitmask
-    bias_ids: Any
-    bias: Any
-    min_lens: Any  # the length from which a row may stop
-    bad_word_ids: Any  # one word after another
-    bad_word_ends: Any  # True at each word's last token, and on the padding
-    alternatives: Any
-    processed: Any
 
 
 class Rows(NamedTuple):
@@ -43,9 +30,8 @@ class Rows(NamedTuple):
     repetition_penalty: Any
     frequency_penalty: Any
     presence_penalty: Any
-    stop_token_ids: Any
-    ignore_eos: Any
-    wants_logprobs: Any
+    constraints: Constraints
+    reported: Any  # which logprobs, as in a `Request`
+    alternatives: Any
     seeded: Any
     stream: Any  # the two words of the key that all of a row's draws derive from
-    extras: Extras | None

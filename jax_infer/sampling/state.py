@@ -27,7 +27,6 @@ class BatchState:
     _rows: Rows
     _key: jax.Array | None  # gives each unseeded row its stream
     _format: RowFormat = dataclasses.field(metadata={"static": True})
-    _eos_token_ids: tuple[int, ...] = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def create(
@@ -48,14 +47,15 @@ class BatchState:
         now and later, is seeded or greedy.
         """
         length("prompts", prompts, "a list of lists of token ids")
+        vocab_size = integer("vocab_size", vocab_size, low=1, high=INT32_MAX)
         row_format = RowFormat(
-            integer("vocab_size", vocab_size, low=1, high=INT32_MAX),
+            vocab_size,
             integer("max_len", max_len, low=1, high=INT32_MAX),
             checked_limits(limits),
+            token_id_set("eos_token_ids", eos_token_ids, vocab_size),
         )
         size = len(prompts) if batch_size is None else batch_size
         size = integer("batch_size", size, low=max(len(prompts), 1))
-        eos = token_id_set("eos_token_ids", eos_token_ids, vocab_size)
         if key is not None and (key := random_keys("key", key)).ndim:
             raise ValueError(f"key must be one key, got shape {list(key.shape)}")
         each = one_each(params, len(prompts))
@@ -63,7 +63,7 @@ class BatchState:
             row_format.check(f"prompts[{i}]", *row)
             for i, row in enumerate(zip(prompts, each, strict=True))
         ]
-        return cls._of(row_format, ids, each, size=size, key=key, eos_token_ids=eos)
+        return cls._of(row_format, ids, each, size=size, key=key)
 
     @classmethod
     def _of(
@@ -74,11 +74,10 @@ class BatchState:
         *,
         size: int,
         key: jax.Array | None,
-        eos_token_ids: tuple[int, ...],
     ) -> Self:
         """`create`, of checked arguments."""
         rows, key = _with_streams(_keyed(row_format.build(prompts, params, size), key), key)
-        return cls(rows, key, row_format, eos_token_ids)
+        return cls(rows, key, row_format)
 
     @property
     def token_ids(self) -> Int32[Array, "batch max_len"]:
@@ -116,7 +115,7 @@ class BatchState:
     def __repr__(self) -> str:
         return (
             f"BatchState(token_ids={list(np.shape(self.token_ids))}, "
-            f"vocab_size={self._format.vocab_size}, eos_token_ids={self._eos_token_ids}, "
+            f"vocab_size={self._format.vocab_size}, eos_token_ids={self._format.eos_token_ids}, "
             f"limits={self._format.limits})"
         )
 

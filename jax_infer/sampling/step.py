@@ -9,15 +9,20 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Int, Int32
 
-from jax_infer.ops import apply_penalties
+from jax_infer.ops.apply_penalties import penalise_history
 from jax_infer.ops.checks import Arguments, refuse
-from jax_infer.ops.implementation import Choice, Implementation, choose
+from jax_infer.ops.implementation import Choice, Implementation, choose, run
 from jax_infer.ops.sample_tokens import draw_tokens
 from jax_infer.sampling.constraints import constrain
-from jax_infer.sampling.logprobs import Scores, as_drawn, no_scores, score
+from jax_infer.sampling.logprobs import as_drawn, no_scores, score
 from jax_infer.sampling.rows import FinishReason, Rows
 from jax_infer.sampling.state import BatchState
 from pallas_kernels import draw
+from pallas_kernels import sample_tokens as kernel
+from pallas_kernels.apply_penalties import History, limit
+from pallas_kernels.edit_logits import Constraints
+from pallas_kernels.logprobs import Scores
+from pallas_kernels.summarise import PROCESSED, UNREPORTED, Request
 
 
 @jax.tree_util.register_dataclass
@@ -76,7 +81,8 @@ def sample(
         bitmask = check.bits("bitmask", bitmask, "batch words")
     active = np.ones(batch, bool) if active is None else active
     active = check.array("active", active, "batch", [jnp.bool_])
-    return _sample(logits, state, bitmask, active, choice=choose("sample", implementation))
+    choice = choose("sample", implementation, limit=limit(row_format.vocab_size))
+    return _sample(logits, state, bitmask, active, choice=choice)
 
 
 @functools.partial(jax.jit, static_argnames="choice")
@@ -88,17 +94,23 @@ def _sample(
     *,
     choice: Choice,
 ) -> tuple[SampleOutput, BatchState]:
-    rows, raw = state._rows, logits.astype(jnp.float32)
+    rows, rules = state._rows, state._rows.constraints
     live = active & (rows.finish_reason == FinishReason.RUNNING.value)
-    with jax.named_scope("constraints"):
-        logits = constrain(raw, rows, bitmask, state._eos_token_ids)
-    with jax.named_scope("penalties"):
-        logits = _penalise(logits, rows, live)
-    with jax.named_scope("draw"):
-        tokens, drawn_with = _draw(logits, rows, live, choice)
-    rows = _record(rows, tokens, live, state._eos_token_ids)
-    with jax.named_scope("logprobs"):
-        scores = _report(raw, logits, drawn_with, tokens, rows, state._format.alternatives)
+    if bitmask is not None:
+        rules = rules._replace(allowed=rules.allowed & bitmask, masked=jnp.ones_like(rules.masked))
+    filters = rows.temperature, rows.top_k, rows.top_p, rows.min_p
+    penalties = rows.repetition_penalty, rows.frequency_penalty, rows.presence_penalty
+    arrays = (
+        logits,
+        draw.Row(rows.stream, rows.seq_lens - rows.prompt_lens, *filters),
+        History(rows.token_ids, rows.prompt_lens, rows.seq_lens, *penalties),
+        rules,
+        Request(live.astype(jnp.int32), rows.reported, rows.alternatives),
+    )
+    width = state._format.limits.logprobs
+    xla, pallas = (functools.partial(version, width=width) for version in (_xla, kernel.sample))
+    tokens, scores = run(choice, xla, pallas, arrays)
+    rows = _record(rows, tokens, live)
     out = SampleOutput(
         token_ids=tokens,
         **scores._asdict(),
@@ -108,48 +120,46 @@ def _sample(
     return out, dataclasses.replace(state, _rows=rows)
 
 
-def _penalise(logits: jax.Array, rows: Rows, live: jax.Array) -> jax.Array:
-    penalised = (
-        (rows.repetition_penalty != 1)
-        | (rows.frequency_penalty != 0)
-        | (rows.presence_penalty != 0)
-    )
-    return apply_penalties(
-        logits,
-        rows.token_ids,
-        rows.prompt_lens,
-        jnp.where(live & penalised, rows.seq_lens, 0),
-        repetition=rows.repetition_penalty,
-        frequency=rows.frequency_penalty,
-        presence=rows.presence_penalty,
-    )
+def _xla(
+    logits: jax.Array,
+    rows: draw.Row,
+    history: History,
+    rules: Constraints,
+    request: Request,
+    *,
+    width: int,
+) -> tuple[jax.Array, Scores]:
+    raw, live = logits.astype(jnp.float32), request.live != 0
+    with jax.named_scope("constraints"):
+        logits = constrain(raw, history, rules)
+    with jax.named_scope("penalties"):
+        seq_len = jnp.where(live & history.has_penalties(), history.seq_len, 0)
+        logits = penalise_history(logits, history._replace(seq_len=seq_len))
+    with jax.named_scope("draw"):
+        temperature = jnp.where(live, rows.temperature, 0)  # a greedy row starts no sort
+        tokens, cutoff = draw_tokens(*lax.stop_gradient((logits, rows._replace(temperature=temperature))))
+        tokens = jnp.where(live, tokens, -1)
+    drawn, wanted = tokens >= 0, request.reported != UNREPORTED
+
+    def report() -> Scores:
+        processed = as_drawn(logits, tokens, temperature, cutoff)
+        reported = jnp.where(request.reported[:, None] == PROCESSED, processed, raw)
+        return score(reported, tokens, jnp.where(drawn, request.alternatives, 0), width)
+
+    with jax.named_scope("logprobs"):
+        scores = lax.cond((wanted & drawn).any(), report, lambda: no_scores(len(tokens), width))
+    chosen = jnp.where(drawn, jnp.where(wanted, scores.logprobs, -jnp.inf), 0)
+    return tokens, scores._replace(logprobs=chosen)
 
 
-def _draw(
-    logits: jax.Array, rows: Rows, live: jax.Array, choice: Choice
-) -> tuple[jax.Array, draw.Row]:
-    streams = jax.random.wrap_key_data(rows.stream, impl="threefry2x32")
-    tokens, drawn_with = draw_tokens(
-        jax.vmap(jax.random.fold_in)(streams, rows.seq_lens - rows.prompt_lens),
-        logits,
-        jnp.where(live, rows.temperature, 0),  # a greedy row starts no sort
-        rows.top_k,
-        rows.top_p,
-        rows.min_p,
-        choice=choice,
-    )
-    return jnp.where(live, tokens, -1), drawn_with
-
-
-def _record(rows: Rows, tokens: jax.Array, live: jax.Array, eos_token_ids: tuple[int, ...]) -> Rows:
+def _record(rows: Rows, tokens: jax.Array, live: jax.Array) -> Rows:
     """The rows with their new tokens, and finished where those end them."""
     batch, max_len = rows.token_ids.shape
     drawn = tokens >= 0
     place = jnp.arange(batch), jnp.where(drawn, rows.seq_lens, max_len)
     seq_lens = jnp.where(drawn, rows.seq_lens + 1, rows.seq_lens)
 
-    is_eos = (tokens[:, None] == np.array([eos_token_ids], np.int32)).any(axis=1)
-    is_stop = (tokens[:, None] == rows.stop_token_ids).any(axis=1) | (is_eos & ~rows.ignore_eos)
+    is_stop = (tokens[:, None] == rows.constraints.stop_ids).any(axis=1)
     reason = rows.finish_reason
     for ends, why in (  # a later reason overrides an earlier one
         (seq_lens >= rows.end_lens, FinishReason.LENGTH),
@@ -159,25 +169,3 @@ def _record(rows: Rows, tokens: jax.Array, live: jax.Array, eos_token_ids: tuple
         reason = jnp.where(live & ends, why.value, reason)
     token_ids = rows.token_ids.at[place].set(tokens, mode="drop")
     return rows._replace(token_ids=token_ids, seq_lens=seq_lens, finish_reason=reason)
-
-
-def _report(
-    raw: jax.Array,
-    penalised: jax.Array,
-    drawn_with: draw.Row,
-    tokens: jax.Array,
-    rows: Rows,
-    width: int,
-) -> Scores:
-    """The logprobs that rows asked for. They are computed only if some row did."""
-    drawn, wanted = tokens >= 0, rows.wants_logprobs
-
-    def compute() -> Scores:
-        if (extras := rows.extras) is None:
-            return score(raw, tokens, jnp.zeros_like(tokens), width)
-        logits = jnp.where(extras.processed[:, None], as_drawn(penalised, tokens, drawn_with), raw)
-        return score(logits, tokens, jnp.where(drawn, extras.alternatives, 0), width)
-
-    scores = lax.cond((wanted & drawn).any(), compute, lambda: no_scores(len(tokens), width))
-    chosen = jnp.where(drawn, jnp.where(wanted, scores.logprobs, -jnp.inf), 0)
-    return scores._replace(logprobs=chosen)

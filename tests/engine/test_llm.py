@@ -57,8 +57,8 @@ def test_each_kernel_runs_and_agrees_with_xla(kernels_run, dtype, tolerance):
     assert kernels_run() == {
         "apply_rope",
         "paged_attention",
-        "sample_tokens_summarise",
-        "sample_tokens_race",
+        "summarise_logits",
+        "sample_tokens",
     }
     for one, other in zip(actual, expected, strict=True):
         assert one.token_ids == other.token_ids

@@ -38,8 +38,8 @@ def test_the_path_that_was_asked_for_runs(kernels_run, requested):
         "apply_repetition_penalties",
         "apply_rope",
         "paged_attention",
-        "sample_tokens_summarise",
-        "sample_tokens_race",
+        "summarise_logits",
+        "sample_tokens",
     }
     expect_kernels = ON_HOPPER if requested is None else requested == KERNEL
     assert kernels_run() == (every_kernel if expect_kernels else set())

@@ -11,7 +11,7 @@ from jax.extend.random import threefry_2x32
 from scipy import stats
 
 from jax_infer.ops import sample_tokens
-from jax_infer.ops.filters import cutoffs
+from jax_infer.ops.filters import cutoff_by_sorting
 from pallas_kernels import draw
 from tests import oracle
 from tests.support import (
@@ -151,13 +151,13 @@ def test_frequencies_under_the_filters(scale, step, settings):
 )
 def test_filters_keep_exactly_the_oracles_set(logits, temperature, top_k, top_p, min_p):
     x = np.float32(logits)
-    settings = np.float32([temperature]), np.int32([top_k]), *np.float32([[top_p], [min_p]])
-    (cutoff,), (last_tie,) = jax.device_get(jitted_cutoffs(x[None], *settings))
+    row = draw.Row(None, None, temperature, top_k, top_p, min_p)
+    cutoff, last_tie = jax.device_get(jitted_cutoffs(x, row))
     kept = (x > cutoff) | ((x == cutoff) & (np.arange(12) <= last_tie))
     chex.assert_trees_all_equal(kept, oracle.probabilities(x, temperature, top_k, top_p, min_p) > 0)
 
 
-jitted_cutoffs = jax.jit(cutoffs)
+jitted_cutoffs = jax.jit(cutoff_by_sorting)
 
 
 def test_greedy_takes_the_lowest_id_among_ties(implementation):

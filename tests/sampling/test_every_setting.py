@@ -11,8 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jax_infer import BatchState, FinishReason, Limits, SamplingParams, sample
-from jax_infer.sampling.logprobs import likeliest
-from jax_infer.sampling.row_format import RowFormat, needs_extras
+from jax_infer.ops.filters import likeliest
 from tests import oracle
 from tests.support import DTYPES, ON_HOPPER, assert_drawn_from, lowered_kernels, normal
 
@@ -210,18 +209,6 @@ def test_the_likeliest_tokens_break_ties_across_blocks_by_id(entries):
 jitted_likeliest = jax.jit(likeliest, static_argnums=1)
 
 
-@given(any_params)
-def test_rows_without_extras_serve_exactly_the_requests_that_need_none(params):
-    def extras(*params):
-        return RowFormat(VOCAB, 12, Limits()).build([[]] * len(params), params, 1).extras
-
-    unused = all(map(np.array_equal, extras(params), extras()))
-    assert needs_extras(params) != unused
-    for name, value in vars(params).items():
-        alone = SamplingParams(**{"logprobs": 0, name: value})
-        assert needs_extras(alone) != all(map(np.array_equal, extras(alone), extras()))
-
-
 def test_beside_its_history_a_row_takes_two_bits_a_token():
     state = create([[1]], greedy(), vocab_size=151_936)
     total = sum(leaf.nbytes for leaf in jax.tree.leaves(state))
@@ -233,4 +220,4 @@ def test_a_bitmask_lowers_for_cuda_with_the_kernels(as_if_on_hopper):
     def step(logits, state, bitmask):
         return sample(logits, state, bitmask=bitmask)
 
-    assert lowered_kernels(step, ranking(1), create([[1]], greedy()), np.int32([[1, 1]])) == 2
+    assert lowered_kernels(step, ranking(1), create([[1]], greedy()), np.int32([[1, 1]])) == 3

@@ -1,0 +1,176 @@
+"""The sampling step's device time, beside FlashInfer, a sort and one read of the logits."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks import model_logits, other_samplers, record
+from benchmarks.cases import (
+    HISTORY,
+    IMPLEMENTATIONS,
+    VOCAB,
+    Call,
+    Case,
+    close_to,
+    donating,
+    histories,
+    jitted,
+    normal,
+    on_host,
+)
+from benchmarks.other_samplers import Settings
+from jax_infer import BatchState, SamplingParams, ops, sample
+from jax_infer.ops.implementation import Implementation
+
+BATCHES = (1, 32, 256, 1024)
+LARGEST_IN_L2 = 32
+MAX_LEN, LONG_MAX_LEN = 1024, 131_072
+
+NEUTRAL: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+FILTERS: dict[str, Any] = {"temperature": 0.8, "top_k": 50, "top_p": 0.9}
+MIXED = {"temperature": [0.8, 0, 0.7, 1], "top_k": [50, 0, 0, 0], "top_p": [0.9, 1, 1, 0.9]}
+PENALTIES = {"repetition": 1.05, "frequency": 0.1, "presence": 0.1}
+USUAL = SamplingParams(
+    repetition_penalty=PENALTIES["repetition"],
+    frequency_penalty=PENALTIES["frequency"],
+    presence_penalty=PENALTIES["presence"],
+    **FILTERS,
+)
+STEPS = {
+    "penalties and filters": USUAL,
+    "with the raw logprob": dataclasses.replace(USUAL, logprobs=0),
+    "with 20 alternatives": dataclasses.replace(USUAL, logprobs=20),
+    "with every constraint": dataclasses.replace(
+        USUAL,
+        allowed_token_ids=range(0, VOCAB, 2),
+        logit_bias=dict.fromkeys(range(0, 600, 2), 1.0),
+        bad_words=[[i, i + 1, i + 2] for i in range(100)],
+        stop_token_ids=[2],
+        min_tokens=HISTORY,
+        max_tokens=None,
+    ),
+    "temperature alone": SamplingParams(temperature=0.8),
+}
+
+
+def columns(batch: int, settings: dict[str, Any]) -> Settings:
+    return {name: jnp.asarray(np.resize(value, batch)) for name, value in settings.items()}
+
+
+def read(table: str, logits: jax.Array) -> Case:
+    call = functools.partial(jnp.max, logits, axis=1)
+    return Case(table, len(logits), close_to(np.asarray(logits).max(axis=1)), {"one read": call})
+
+
+def _tokens(key: jax.Array, logits: jax.Array, settings: Settings, **options: Any) -> jax.Array:
+    return ops.sample_tokens(key, logits, **settings, **options)
+
+
+def draws(table: str, logits: jax.Array, given: dict[str, Any], *, sort: bool = False) -> Case:
+    settings = columns(len(logits), NEUTRAL | given)
+
+    def with_fresh_keys(function: Callable[..., jax.Array]) -> Call:
+        keys = itertools.cycle(_keys())  # top-p's time depends on what it draws
+        return lambda: function(next(keys), logits, settings)
+
+    def is_right(tokens: Any) -> bool:
+        ids = on_host(tokens).astype(np.int32)
+        return bool(other_samplers.could_be_drawn(ids, logits, settings))
+
+    variants: dict[str, Call] = {n: with_fresh_keys(jitted(_tokens, n)) for n in IMPLEMENTATIONS}
+    variants |= other_samplers.in_flashinfer(logits, settings)
+    if sort:
+        variants["a sort in JAX"] = with_fresh_keys(other_samplers.by_sorting)
+    return Case(table, len(logits), is_right, variants)
+
+
+@functools.cache
+def _keys() -> list[jax.Array]:
+    return list(jax.random.split(jax.random.key(0), 64))
+
+
+def steps(table: str, label: str, logits: jax.Array, max_len: int = MAX_LEN) -> Case:
+    """`sample` with a donated state, so that the history grows by a token a call."""
+    batch, params = len(logits), dataclasses.replace(STEPS[label], max_tokens=None)
+    prompts = list(histories(batch))
+    state = BatchState.create(prompts, params, vocab_size=VOCAB, max_len=max_len, key=_keys()[0])
+    rows = state._rows._replace(prompt_lens=state.prompt_lens // 2)
+    state = dataclasses.replace(state, _rows=rows)
+
+    def stepping(name: Implementation) -> Call:
+        held = [jax.tree.map(jnp.copy, state)]
+
+        def call() -> Any:
+            out, held[0] = jitted(sample, name, 1)(logits, held[0])
+            return out
+
+        return call
+
+    def is_right(out: Any) -> bool:
+        return not out.finished.any() and close_to(stepping("xla")())(out)
+
+    label += f", `max_len` {max_len:,}" if max_len != MAX_LEN else ""
+    return Case(table, batch, is_right, {f"{n}, {label}": stepping(n) for n in IMPLEMENTATIONS})
+
+
+def _penalties(logits: jax.Array, history: Any, settings: Settings, **options: Any) -> jax.Array:
+    return ops.apply_penalties(logits, *history, **settings, **options)
+
+
+def penalties(logits: jax.Array) -> Case:
+    batch, ids = len(logits), histories(len(logits))
+    expected = np.array(logits)
+    for x, own in zip(expected, ids, strict=True):
+        x[own] *= np.where(x[own] > 0, 1 / PENALTIES["repetition"], PENALTIES["repetition"])
+        output, counts = np.unique(own[HISTORY // 2 :], return_counts=True)
+        x[output] -= PENALTIES["frequency"] * counts + PENALTIES["presence"]
+    padded = jnp.pad(ids, ((0, 0), (0, MAX_LEN - HISTORY)), constant_values=-1)
+    history = padded, jnp.full(batch, HISTORY // 2), jnp.full(batch, HISTORY)
+    variants: dict[str, Call] = {
+        name: donating(jitted(_penalties, name, 0), logits, history, columns(batch, PENALTIES))
+        for name in IMPLEMENTATIONS
+    }
+    return Case("penalties", batch, close_to(expected), variants)
+
+
+def cases(batch: int) -> Iterator[Case]:
+    flat = normal(0, batch, VOCAB)
+    logits = 3 * flat
+    yield read("read", logits)
+    yield draws("filters", logits, FILTERS, sort=True)
+    yield draws("top_p", logits, {"top_p": 0.9})
+    yield draws("min_p", logits, {"min_p": 0.05})
+    yield draws("temperature", logits, {"temperature": 0.8})
+    yield draws("greedy", logits, {"temperature": 0.0})
+    yield draws("mixed", logits, MIXED)
+    yield draws("worst", flat, {"top_k": 5000, "top_p": 0.99})
+    yield penalties(logits)
+    yield from (steps("step", label, logits) for label in STEPS)
+    if batch == 256:
+        usual, short = next(iter(STEPS)), logits.astype(jnp.bfloat16)
+        real = jnp.asarray(model_logits.load(), jnp.float32)
+        yield steps("step", usual, logits, LONG_MAX_LEN)
+        yield steps("bf16_step", usual, short)
+        for name, x in (("bf16", short), ("model", real)):
+            yield read(f"{name}_read", x)
+            yield draws(f"{name}_filters", x, FILTERS)
+            yield draws(f"{name}_top_p", x, {"top_p": 0.9})
+
+
+def measure() -> list[dict[str, Any]]:
+    with ThreadPoolExecutor() as pool:  # most of the time goes into compiling
+        everything = list(itertools.chain(*pool.map(lambda batch: list(cases(batch)), BATCHES)))
+        list(pool.map(Case.check, everything))
+    everything = [dataclasses.replace(c, cold=c.size <= LARGEST_IN_L2) for c in everything]
+    return [row for case in everything for row in case.time()]
+
+
+if __name__ == "__main__":
+    record.run("sampling", measure, "flashinfer-python")

@@ -1,0 +1,110 @@
+"""The tokens of a row that are still in question: whole blocks of it, or a list on the chip."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.draw import Mark
+from pallas_kernels.launch import Ref
+from pallas_kernels.summarise import Logits, Summary
+from pallas_kernels.tile import Tile
+
+Carry = TypeVar("Carry")
+
+
+@dataclasses.dataclass(frozen=True)
+class Tokens:
+    """Logits and their ids, a tile at a time and in no particular order. Padding is -inf."""
+
+    tile: Tile
+    tiles: jax.Array
+    read: Callable[[jax.Array], tuple[jax.Array, jax.Array]]
+
+    def scan(self, visit: Callable[[Carry, jax.Array, jax.Array], Carry], start: Carry) -> Carry:
+        return lax.fori_loop(
+            jnp.int32(0), self.tiles, lambda index, carry: visit(carry, *self.read(index)), start
+        )
+
+    def otherwise(self, condition: jax.Array, other: "Tokens") -> "Tokens":
+        """These tokens if `condition` holds, or else others in the same tile."""
+        return Tokens(
+            self.tile,
+            jnp.where(condition, self.tiles, other.tiles),
+            lambda index: lax.cond(condition, self.read, other.read, index),
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Blocks:
+    """The blocks of a row that reach some logit."""
+
+    logits: Logits
+    blocks_smem: Ref
+    count: jax.Array
+
+    @classmethod
+    def reaching(cls, logit: jax.Array, logits: Logits, summary: Summary, blocks_smem: Ref) -> Self:
+        tile, chosen = summary.tile, summary.peaks >= logit
+        places, count = tile.number(chosen)
+        tile.scatter(blocks_smem, places, tile.places(), where=chosen)
+        return cls(logits, blocks_smem, count)
+
+    def tokens(self, tile: Tile) -> Tokens:
+        rows = tile.shape[0]
+
+        def read(index: jax.Array) -> tuple[jax.Array, jax.Array]:
+            places = index * rows + tile.row()
+            blocks = tile.gather(self.blocks_smem, places, -1, where=places < self.count, step=0)
+            return self.logits.read(tile, blocks)
+
+        return Tokens(tile, _tiles(self.count, rows), read)
+
+
+class List(NamedTuple):
+    """Room for some tokens in shared memory."""
+
+    logits_smem: Ref
+    ids_smem: Ref
+
+    @classmethod
+    def with_room(cls, size: int) -> Self:
+        return cls(plgpu.SMEM((size,), jnp.float32), plgpu.SMEM((size,), jnp.int32))
+
+    def fill(self, tokens: Tokens, after: Mark, through: Mark) -> jax.Array:
+        """Take the tokens between two marks, as far as there is room. Gives how many there are."""
+
+        def append(size: jax.Array, x: jax.Array, ids: jax.Array) -> jax.Array:
+            chosen = after.precedes(x, ids) & through.covers(x, ids)
+            places, count = tokens.tile.number(chosen)
+            tokens.tile.scatter(self.logits_smem, size + places, x, where=chosen)
+            tokens.tile.scatter(self.ids_smem, size + places, ids, where=chosen)
+            return size + count
+
+        return tokens.scan(append, jnp.int32(0))
+
+    def at(self, tile: Tile, places: jax.Array, size: jax.Array) -> tuple[jax.Array, jax.Array]:
+        x = tile.gather(self.logits_smem, places, -jnp.inf, where=places < size)
+        return x, tile.gather(self.ids_smem, places, 0, where=places < size)
+
+    def tokens(self, tile: Tile, size: jax.Array) -> Tokens:
+        return Tokens(
+            tile,
+            _tiles(size, tile.size),
+            lambda index: self.at(tile, index * tile.size + tile.places(), size),
+        )
+
+    def in_every_column(self, tile: Tile, size: jax.Array) -> Tokens:
+        """The tokens along the rows of a tile, so that each thread sees all of them."""
+        rows = tile.shape[0]
+        return Tokens(
+            tile, _tiles(size, rows), lambda index: self.at(tile, index * rows + tile.row(), size)
+        )
+
+
+def _tiles(count: jax.Array, each: int) -> jax.Array:
+    return lax.div(count + (each - 1), jnp.int32(each))

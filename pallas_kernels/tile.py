@@ -1,0 +1,172 @@
+"""Arrays spread over a block's threads, each entry of which can address memory on its own.
+
+On a GPU these accesses are the PTX of `ptx.py`. The interpreter cannot run that, and gets the jnp
+that stands beside each call. An index outside its array is never touched.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Literal, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import ArrayLike, DTypeLike
+
+from pallas_kernels import ptx
+from pallas_kernels.launch import THREADS, Layout, Ref
+
+WORD_BITS = 32  # tokens in each int32 of a bitmask
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    """The shape `[rows, 128]` with a column for each thread, or without `rows`, one entry each.
+
+    In a `wide` tile, eight threads share each row instead, in runs of four entries. That suits
+    16-byte loads, and reductions along the rows.
+    """
+
+    interpret: bool
+    rows: int | None = None
+    wide: bool = False
+
+    def of(self, rows: int | None, *, wide: bool = False) -> Self:
+        return dataclasses.replace(self, rows=rows, wide=wide)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (THREADS,) if self.rows is None else (self.rows, THREADS)
+
+    @property
+    def size(self) -> int:
+        return (self.rows or 1) * THREADS
+
+    @property
+    def layout(self) -> Layout:
+        if self.wide:
+            return plgpu.Layout.TILED(plgpu.Tiling(((16, 32), (4, 32), (4,))), (-5,), (-3, -2), -1)
+        line = (THREADS,) if self.rows is None else (1, THREADS)
+        return plgpu.Layout.TILED(plgpu.Tiling((line, (32,), (1,))), (-3,), (-2,), -1)
+
+    def full(self, value: ArrayLike, dtype: DTypeLike | None = None) -> jax.Array:
+        return plgpu.layout_cast(jnp.full(self.shape, value, dtype), self.layout)
+
+    def row(self) -> jax.Array:
+        return self.full(0, jnp.int32) if self.rows is None else self._iota(0)
+
+    def column(self) -> jax.Array:
+        return self._iota(len(self.shape) - 1)
+
+    def places(self) -> jax.Array:
+        return self.row() * THREADS + self.column()
+
+    def fold(self, reduce: Callable[..., jax.Array], x: jax.Array) -> jax.Array:
+        """The part of a reduction that needs no barrier. It leaves one dimension."""
+        return x if self.rows is None else reduce(x, axis=int(self.wide))
+
+    def unfold(self, x: jax.Array) -> jax.Array:
+        """Repeat an array that has the shape of a `fold`'s result."""
+        spread = lax.broadcast_in_dim(x, self.shape, (int(not self.wide),))
+        return plgpu.layout_cast(spread, self.layout)
+
+    def reduce(self, reduce: Callable[..., jax.Array], x: jax.Array) -> jax.Array:
+        return reduce(self.fold(reduce, x))
+
+    def gather(
+        self,
+        ref: Ref,
+        index: jax.Array,
+        fill: ArrayLike,
+        *,
+        where: ArrayLike = True,
+        step: Literal[0, 1] | None = None,
+    ) -> jax.Array:
+        """`ref[index]`, and `fill` for what is not read.
+
+        `step` promises that in each run of four entries, `where` is the same and the indices are
+        equal (0) or count up from a multiple of four (1). The run then takes one load.
+        """
+        fill, where = self.full(fill, ref.dtype), self.full(where, bool)
+        if self.interpret:
+            return jnp.where(_touched(ref, index, where), ref[...].at[index].get(mode="clip"), fill)
+        return self._inline(lambda *x: ptx.load(*x, step), ref, index, fill, where, like=fill)
+
+    def scatter(self, ref: Ref, index: jax.Array, x: ArrayLike, *, where: ArrayLike = True) -> None:
+        """`ref[index] = x`, which every thread then sees."""
+        self._write("st.b", "set", ref, index, x, where)
+
+    def add(self, ref: Ref, index: jax.Array, x: ArrayLike, *, where: ArrayLike = True) -> None:
+        """`ref[index] += x` in float32, once for each time that an index occurs."""
+        self._write("red.add.f", "add", ref, index, x, where)
+
+    def clear(self, ref: Ref, value: ArrayLike) -> None:
+        """`ref[:] = value`, for any length."""
+
+        @pl.loop(0, ref.shape[0], step=self.size)
+        def _(start: jax.Array) -> None:
+            self.scatter(ref, start + self.places(), value)
+
+    def bits(
+        self, words_ref: Ref, ids: jax.Array, *, step: Literal[0, 1] | None = None
+    ) -> jax.Array:
+        """Whether each id's bit is set. `step=1` is as in `gather`."""
+        words = self.gather(words_ref, ids >> 5, 0, step=None if step is None else 0)
+        return words & self._bit(ids) != 0
+
+    def claim(self, words_ref: Ref, ids: jax.Array, *, where: ArrayLike = True) -> jax.Array:
+        """Set each id's bit. True where that changed it: for one entry among those with an id."""
+        bit, word, where = self._bit(ids), ids >> 5, self.full(where, bool)
+        if not self.interpret:
+            return self._inline(ptx.fetch_or, words_ref, word, bit, where, like=bit) & bit == 0
+        words, places = words_ref[...], self.places()
+        new = _touched(words_ref, word, where) & (words.at[word].get(mode="clip") & bit == 0)
+        first = jnp.full(len(words) * WORD_BITS, self.size, jnp.int32)
+        first = first.at[ids].min(jnp.where(new, places, self.size), mode="clip")
+        new &= first.at[ids].get(mode="clip") == places
+        words_ref[...] = words.at[word].add(jnp.where(new, bit, 0), mode="clip")
+        return new
+
+    def number(self, chosen: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Number the chosen entries from 0, in an order that is the same each time. And count them."""
+        ones = jnp.where(chosen, self.full(1, jnp.int32), 0)
+        if self.interpret:
+            return jnp.cumsum(ones).reshape(self.shape) - ones, ones.sum()
+        count = plgpu.ShapeDtypeStruct((), jnp.int32, layout=plgpu.Layout.WG_SPLAT(()))
+        scan = plgpu.inline_mgpu(
+            arg_types=(plgpu.RefType(), self.layout), return_type=(self._type(ones), count)
+        )(lambda _, *arguments: ptx.exclusive_sum(*arguments))
+        return pl.run_scoped(lambda scratch: scan(scratch, ones), plgpu.SMEM((4,), jnp.int32))
+
+    def _iota(self, axis: int) -> jax.Array:
+        return plgpu.broadcasted_iota(jnp.int32, self.shape, axis, layout=self.layout)
+
+    def _bit(self, ids: jax.Array) -> jax.Array:
+        return self.full(1, jnp.int32) << (ids & (WORD_BITS - 1))
+
+    def _write(
+        self, operation: str, method: str, ref: Ref, index: Any, x: ArrayLike, where: ArrayLike
+    ) -> None:
+        x, where = self.full(x, ref.dtype), self.full(where, bool)
+        if self.interpret:
+            index = jnp.where(_touched(ref, index, where), index, ref.shape[0])
+            ref[...] = getattr(ref[...].at[index], method)(x, mode="drop")
+        else:
+            self._inline(lambda *rest: ptx.write(operation, *rest), ref, index, x, where)
+
+    def _type(self, like: jax.Array) -> Any:
+        return plgpu.ShapeDtypeStruct(self.shape, like.dtype, layout=self.layout)
+
+    def _inline(
+        self, build: Callable[..., Any], ref: Ref, *arrays: jax.Array, like: jax.Array | None = None
+    ) -> jax.Array:
+        return plgpu.inline_mgpu(
+            arg_types=(plgpu.RefType(), *[self.layout] * len(arrays)),
+            return_type=None if like is None else self._type(like),
+        )(lambda _, *arguments: build(*arguments))(ref, *arrays)
+
+
+def _touched(ref: Ref, index: jax.Array, where: jax.Array) -> jax.Array:
+    return where & (index >= 0) & (index < ref.shape[0])
