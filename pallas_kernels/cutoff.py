@@ -17,10 +17,11 @@ from pallas_kernels import draw
 from pallas_kernels.candidates import Blocks, List, Tokens
 from pallas_kernels.draw import BLOCK, LOWEST, Mark, Row
 from pallas_kernels.launch import THREADS, Ref, select
-from pallas_kernels.summarise import BLOCKS, Logits, Summary
+from pallas_kernels.summarise import Logits, Summary
 
 LISTED = 8192  # tokens in the list: 64 KiB
 PIVOTS = 3  # that a pass tries
+BLOCK_ROWS = 32  # of a tile of blocks
 LIST_ROWS = 4  # of a tile of the list
 PAIR_ROWS = 16  # tokens that each thread compares its own with at a time
 FLOOR_ROUNDS = 9
@@ -96,7 +97,7 @@ class Search:
             return goal.needs_more(jnp.int32(1), mass_before)
 
         def by_a_pass() -> jax.Array:
-            tokens = self._blocks(x).tokens(summary.tile.of(BLOCKS, wide=True))
+            tokens = self._blocks(x).tokens(summary.tile.of(BLOCK_ROWS, wide=True))
             tile, before = tokens.tile, Mark(x, token - 1)
 
             def add(mass: jax.Array, x: jax.Array, ids: jax.Array) -> jax.Array:
@@ -176,7 +177,7 @@ class Search:
 
     def _list(self, blocks: Blocks, goal: _Goal, bracket: _Bracket, listing: _Listing) -> tuple[_Bracket, _Listing]:
         """Narrow the bracket until it fits in the list, and copy it there, unless the list is whole."""
-        tokens = blocks.tokens(self.summary.tile.of(BLOCKS, wide=True))
+        tokens = blocks.tokens(self.summary.tile.of(BLOCK_ROWS, wide=True))
 
         def too_wide(bracket: _Bracket) -> jax.Array:
             # It goes on somewhat further, in case the tokens before it then fit as well.

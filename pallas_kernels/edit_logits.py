@@ -29,8 +29,7 @@ class Constraints(NamedTuple):
     bias_entries: jax.Array
     min_len: jax.Array  # below this length, the stop tokens are banned
     stop_ids: jax.Array
-    bad_word_ids: jax.Array  # one word after another
-    bad_word_lens: jax.Array  # a word's length at its last token, and 0 at its others
+    bad_words: jax.Array  # one after another, each starting with `~id` in place of `id`
     bad_word_entries: jax.Array
 
 
@@ -44,20 +43,34 @@ class Edits(NamedTuple):
     values: jax.Array
 
 
-def _ends_bad_word(tile: Tile, history: History, rules: Constraints, places: jax.Array) -> jax.Array:
+def banned(x: jax.Array) -> jax.Array:
+    """-inf, except that a ban never hides a NaN."""
+    return jnp.where(x == x, -jnp.inf, x)
+
+
+def bad_word_token(entry: jax.Array) -> jax.Array:
+    return jnp.maximum(entry, -1 - entry)
+
+
+def _banned_ends(tile: Tile, history: History, words_gmem: Ref, places: jax.Array) -> jax.Array:
     """Which entries are the last token of a bad word whose other tokens end the output."""
-    lens = tile.gather(rules.bad_word_lens, places, 0)
-    lens = jnp.where(lens - 1 <= history.seq_len - history.prompt_len, lens, 0)
+    differs, matches, undecided = 0, 1, 2
+
+    def verdict(agrees: jax.Array, entry: jax.Array) -> jax.Array:
+        return jnp.where(agrees, jnp.where(entry < 0, tile.full(matches, jnp.int32), undecided), differs)
 
     def compare(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        back, lens = carry
-        wanted = tile.gather(rules.bad_word_ids, places - back, -1)
-        found = tile.gather(history.token_ids, tile.full(history.seq_len - back), -1)
-        return back + 1, jnp.where((back >= lens) | (wanted == found), lens, 0)
+        back, so_far = carry
+        entry, position = tile.gather(words_gmem, places - back, -1), history.seq_len - back
+        in_output = position >= history.prompt_len
+        found = tile.gather(history.token_ids, tile.full(position), -1, where=in_output)
+        agrees = bad_word_token(entry) == found
+        return back + 1, jnp.where(so_far == undecided, verdict(agrees, entry), so_far)
 
-    start = jnp.int32(1), lens
-    _, lens = lax.while_loop(lambda c: c[0] < tile.reduce(jnp.max, c[1]), compare, start)
-    return lens > 0
+    is_last = tile.gather(words_gmem, places + 1, -1) < 0
+    start = jnp.int32(1), verdict(is_last, tile.gather(words_gmem, places, -1))
+    _, found = lax.while_loop(lambda c: tile.reduce(jnp.max, c[1]) == undecided, compare, start)
+    return found == matches
 
 
 def _edit(
@@ -84,10 +97,11 @@ def _edit(
 
     def ban(ids: jax.Array) -> None:
         tile.claim(changed_smem, ids)
-        tile.scatter(values_gmem, ids, jnp.minimum(raw(ids), -jnp.inf))  # which keeps a NaN
+        tile.scatter(values_gmem, ids, banned(raw(ids)))
 
-    def ban_bad_words(places: jax.Array, ids: jax.Array) -> None:
-        ban(jnp.where(_ends_bad_word(tile, history, rules, places), ids, -1))
+    def ban_bad_words(places: jax.Array, entries: jax.Array) -> None:
+        ends = _banned_ends(tile, history, rules.bad_words, places)
+        ban(jnp.where(ends & (places < rules.bad_word_entries), bad_word_token(entries), -1))
 
     tile.clear(changed_smem, 0)
     for_ids(tile, rules.bias_ids, 0, rules.bias_entries, forget)
@@ -96,7 +110,7 @@ def _edit(
     penalise_seen(tile, seen, logits_gmem, values_gmem, changed_smem, values_gmem)
     stops = jnp.where(history.seq_len < rules.min_len, jnp.int32(rules.stop_ids.shape[0]), 0)
     for_ids(tile, rules.stop_ids, 0, stops, lambda _, ids: ban(ids))
-    for_ids(tile, rules.bad_word_ids, 0, rules.bad_word_entries, ban_bad_words)
+    for_ids(tile, rules.bad_words, 0, rules.bad_word_entries, ban_bad_words)
 
 
 def edit_logits(

@@ -14,22 +14,28 @@ from jaxlib.mlir.dialects import arith, llvm, memref, vector
 
 Fragments: TypeAlias = Any  # an array as one thread's registers, each a short vector
 Value: TypeAlias = Any
+Place: TypeAlias = tuple[Value, Value]  # whether to touch an entry, and its address
 
 _WARP, _WARPS = 32, 4
 _CONSTRAINTS = {1: "b", 16: "h", 32: "r", 64: "l"}
 
 
-def load(ref: Value, index: Fragments, fill: Fragments, where: Fragments, step: Any) -> Fragments:
+def load(
+    ref: Value, index: Fragments, fill: Fragments, where: Fragments | None = None, *, step: Any
+) -> Fragments:
     array, results = _Array(ref), []
-    for indices, fills, wanted in zip(*map(_entries, (index, fill, where)), strict=True):
-        width = len(indices)
+    wanted = [None] * fill.registers.size if where is None else _entries(where)
+    for indices, fills, on in zip(_entries(index), _entries(fill), wanted, strict=True):
+        width, first = len(indices), array.place(indices[0])
+        is_run = step == 1 and array.length % width == 0  # so it is aligned, and in or out whole
         if step == 0:
-            results.append(array.read("ld", indices[0], wanted[0], fills[:1]) * width)
-        elif step == 1 and width > 1 and array.length % width == 0:
-            results.append(array.read(f"ld.v{width}", indices[0], wanted[0], fills))
+            results.append(array.read(*_only(first, on and on[0]), fills[:1]) * width)
+        elif is_run and on is None:
+            results.append(array.read(*first, fills))
         else:
-            each = zip(indices, wanted, fills, strict=True)
-            results.append([array.read("ld", i, on, [old])[0] for i, on, old in each])
+            places = [array.after(first, i) if is_run else array.place(x) for i, x in enumerate(indices)]
+            each = zip(places, on or [None] * width, fills, strict=True)
+            results.append([array.read(*_only(at, x), [old])[0] for at, x, old in each])
     return _fragments(results, like=fill)
 
 
@@ -41,7 +47,7 @@ def write(operation: str, ref: Value, index: Fragments, x: Fragments, where: Fra
     mgpu.warpgroup_barrier()
     for register in zip(*map(_entries, (index, where, x)), strict=True):
         for i, on, value in zip(*register, strict=True):
-            _assembly(text, [*array.place(i, on), arith.bitcast(array.word, value)])
+            _assembly(text, [*_only(array.place(i), on), arith.bitcast(array.word, value)])
     mgpu.warpgroup_barrier()
 
 
@@ -51,8 +57,8 @@ def fetch_or(ref: Value, index: Fragments, bits: Fragments, where: Fragments) ->
     text = f"@$1 atom.{array.space}.or.b32 $0, [$2], $0;"
     mgpu.warpgroup_barrier()
     before = [
-        [_assembly(text, array.place(i, on), [x])[0] for i, on, x in zip(*register, strict=True)]
-        for register in zip(*map(_entries, (index, where, bits)), strict=True)
+        [_assembly(text, _only(array.place(i), on), [x])[0] for i, on, x in zip(*run, strict=True)]
+        for run in zip(*map(_entries, (index, where, bits)), strict=True)
     ]
     mgpu.warpgroup_barrier()
     return _fragments(before, like=bits)
@@ -76,7 +82,8 @@ def exclusive_sum(scratch: Value, x: Fragments) -> tuple[Fragments, Fragments]:
     warp = arith.divui(thread, _int(_WARP))
     is_last = arith.cmpi(arith.CmpIPredicate.eq, arith.remui(thread, _int(_WARP)), _int(_WARP - 1))
     mgpu.warpgroup_barrier()
-    _assembly("@$0 st.shared.b32 [$1], $2;", [*_Array(scratch).place(warp, is_last), in_warp])
+    place = _only(_Array(scratch).place(warp), is_last)
+    _assembly("@$0 st.shared.b32 [$1], $2;", [*place, in_warp])
     mgpu.warpgroup_barrier()
 
     start, total = arith.subi(in_warp, own), _int(0)
@@ -101,21 +108,27 @@ class _Array:
         self.word = ir.IntegerType.get_signless(self.bits)
         self.start = llvm.ptrtoint(ir.IntegerType.get_signless(64), mgpu.utils.memref_ptr(ref))
 
-    def place(self, index: Value, wanted: Value) -> list[Value]:
-        """Whether to touch an entry, which is never outside the array, and its address."""
+    def place(self, index: Value) -> Place:
         inside = arith.cmpi(arith.CmpIPredicate.ult, index, _int(self.length))
         wide = self.start.type
         offset = arith.muli(arith.extui(wide, index), mgpu.c(self.bits // 8, wide))
-        return [arith.andi(wanted, inside), arith.addi(self.start, offset)]
+        return inside, arith.addi(self.start, offset)
 
-    def read(self, opcode: str, index: Value, wanted: Value, fills: Sequence[Value]) -> list[Value]:
+    def after(self, place: Place, entries: int) -> Place:
+        return place[0], arith.addi(place[1], mgpu.c(entries * self.bits // 8, self.start.type))
+
+    def read(self, wanted: Value, address: Value, fills: Sequence[Value]) -> list[Value]:
         count = len(fills)
-        name, dot, width = opcode.partition(".")
+        kind = f"v{count}.b{self.bits}" if count > 1 else f"b{self.bits}"
         targets = "{" + ", ".join(f"${i}" for i in range(count)) + "}"
-        text = f"@${count} {name}.{self.space}{dot}{width}.b{self.bits} {targets}, [${count + 1}];"
+        text = f"@${count} ld.{self.space}.{kind} {targets}, [${count + 1}];"
         words = [arith.bitcast(self.word, fill) for fill in fills]
-        loaded = _assembly(text, self.place(index, wanted), words)
+        loaded = _assembly(text, [wanted, address], words)
         return [arith.bitcast(self.element, word) for word in loaded]
+
+
+def _only(place: Place, wanted: Value | None) -> Place:
+    return place if wanted is None else (arith.andi(place[0], wanted), place[1])
 
 
 def _assembly(text: str, inputs: Sequence[Value], updated: Sequence[Value] = ()) -> list[Value]:

@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import draw
 from pallas_kernels.draw import BLOCK
-from pallas_kernels.edit_logits import Edits
+from pallas_kernels.edit_logits import Edits, banned
 from pallas_kernels.launch import Ref, at_row, launch, store
 from pallas_kernels.tile import Tile
 
@@ -36,26 +36,35 @@ class Logits:
 
     def read(self, tile: Tile, blocks: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The logits and ids of a block for each row of the tile. Outside the row they are -inf."""
-        ids = blocks * BLOCK + tile.column()
-        x = tile.gather(self.logits_gmem, ids, -jnp.inf, step=1).astype(jnp.float32)
+        return self.edited(tile, blocks, self.raw(tile, blocks)), _ids(tile, blocks)
+
+    def raw(self, tile: Tile, blocks: jax.Array) -> jax.Array:
+        x = tile.gather(self.logits_gmem, _ids(tile, blocks), -jnp.inf, step=1)
+        return x.astype(jnp.float32)
+
+    def edited(self, tile: Tile, blocks: jax.Array, raw: jax.Array) -> jax.Array:
         if (edits := self.edits) is None:
-            return x, ids
+            return raw
 
         def edit(x: jax.Array) -> jax.Array:
-            return tile.gather(edits.values, ids, x, where=tile.bits(edits.changed, ids, step=1))
+            changed = tile.bits(edits.changed, blocks)
+            return tile.gather(edits.values, _ids(tile, blocks), x, where=changed, step=1)
 
         def mask(x: jax.Array) -> jax.Array:
-            allowed = tile.bits(edits.allowed, ids, step=1)
-            return jnp.minimum(x, jnp.where(allowed, x, -jnp.inf))  # which keeps a NaN
+            return jnp.where(tile.bits(edits.allowed, blocks), x, banned(x))
 
-        x = lax.cond(edits.edited != 0, edit, lambda x: x, x)
-        return lax.cond(edits.masked != 0, mask, lambda x: x, x), ids
+        x = lax.cond(edits.edited != 0, edit, lambda x: x, raw)
+        return lax.cond(edits.masked != 0, mask, lambda x: x, x)
 
     def unedited_unless(self, condition: jax.Array) -> Self:
         if (edits := self.edits) is None:
             return self
         edited, masked = (jnp.where(condition, flag, 0) for flag in (edits.edited, edits.masked))
         return dataclasses.replace(self, edits=edits._replace(edited=edited, masked=masked))
+
+
+def _ids(tile: Tile, blocks: jax.Array) -> jax.Array:
+    return blocks * BLOCK + tile.column()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,9 +121,9 @@ def summarise(
         row: jax.Array, index: jax.Array, inputs_gmem: Ref, peaks_gmem: Ref, masses_gmem: Ref
     ) -> None:
         logits_gmem, temperature, edits, request = at_row(inputs_gmem, row)
+        logits, blocks = Logits(logits_gmem, edits), index * BLOCKS + tile.row()
 
-        def write(kind: int, logits: Logits, temperature: jax.Array) -> None:
-            x, _ = logits.read(tile, index * BLOCKS + tile.row())
+        def write(kind: int, x: jax.Array, temperature: jax.Array) -> None:
             peaks = x.max(axis=1)
             weights = draw.weight(x, tile.unfold(peaks), temperature)
             place = row, kind, pl.ds(index * BLOCKS, BLOCKS)
@@ -122,14 +131,13 @@ def summarise(
             store(masses_gmem.at[place], weights.sum(axis=1))
 
         if request is None:
-            return write(PROCESSED, Logits(logits_gmem, edits), temperature)
+            return write(PROCESSED, logits.raw(tile, blocks), temperature)
 
         @pl.when(request.live != 0)
         def _() -> None:
-            write(PROCESSED, Logits(logits_gmem, edits), temperature)
-            pl.when(request.reported == RAW)(
-                lambda: write(RAW, Logits(logits_gmem), jnp.float32(1))
-            )
+            raw = logits.raw(tile, blocks)
+            pl.when(request.reported == RAW)(lambda: write(RAW, raw, jnp.float32(1)))
+            write(PROCESSED, logits.edited(tile, blocks, raw), temperature)
 
     summary = jax.ShapeDtypeStruct((batch, 1 + (request is not None), tiles * BLOCKS), jnp.float32)
     return launch(

@@ -5,6 +5,7 @@ that stands beside each call. An index outside its array is never touched.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, Literal, Self
 
@@ -86,13 +87,14 @@ class Tile:
     ) -> jax.Array:
         """`ref[index]`, and `fill` for what is not read.
 
-        `step` promises that in each run of four entries, `where` is the same and the indices are
-        equal (0) or count up from a multiple of four (1). The run then takes one load.
+        `step` promises that in each run of four entries, the indices count up from a multiple of
+        four (1), or that they are equal and so is `where` (0). A run can then take one load.
         """
-        fill, where = self.full(fill, ref.dtype), self.full(where, bool)
+        fill, mask = self.full(fill, ref.dtype), self.full(where, bool)
         if self.interpret:
-            return jnp.where(_touched(ref, index, where), ref[...].at[index].get(mode="clip"), fill)
-        return self._inline(lambda *x: ptx.load(*x, step), ref, index, fill, where, like=fill)
+            return jnp.where(_touched(ref, index, mask), ref[...].at[index].get(mode="clip"), fill)
+        arrays = (index, fill) if where is True else (index, fill, mask)
+        return self._inline(functools.partial(ptx.load, step=step), ref, *arrays, like=fill)
 
     def scatter(self, ref: Ref, index: jax.Array, x: ArrayLike, *, where: ArrayLike = True) -> None:
         """`ref[index] = x`, which every thread then sees."""
@@ -109,12 +111,10 @@ class Tile:
         def _(start: jax.Array) -> None:
             self.scatter(ref, start + self.places(), value)
 
-    def bits(
-        self, words_ref: Ref, ids: jax.Array, *, step: Literal[0, 1] | None = None
-    ) -> jax.Array:
-        """Whether each id's bit is set. `step=1` is as in `gather`."""
-        words = self.gather(words_ref, ids >> 5, 0, step=None if step is None else 0)
-        return words & self._bit(ids) != 0
+    def bits(self, words_ref: Ref, blocks: jax.Array) -> jax.Array:
+        """A bitmask's bits, for a block of 128 tokens in each row."""
+        index = blocks * (THREADS // WORD_BITS) + (self.column() >> 5)
+        return self.gather(words_ref, index, 0, step=0) & self._bit(self.column()) != 0
 
     def claim(self, words_ref: Ref, ids: jax.Array, *, where: ArrayLike = True) -> jax.Array:
         """Set each id's bit. True where that changed it: for one entry among those with an id."""

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.apply_penalties import History
-from pallas_kernels.edit_logits import Constraints
+from pallas_kernels.edit_logits import Constraints, bad_word_token
 from pallas_kernels.tile import WORD_BITS
 
 
@@ -22,8 +22,8 @@ def constrain(x: jax.Array, history: History, rules: Constraints) -> jax.Array:
 
 def _completing_a_bad_word(history: History, rules: Constraints) -> jax.Array:
     """The last token of each bad word whose other tokens end the output, and -1 elsewhere."""
-    ids, is_last = rules.bad_word_ids, rules.bad_word_lens > 0
-    entry = jnp.arange(len(ids), dtype=jnp.int32)
+    ids, entry = bad_word_token(rules.bad_words), jnp.arange(len(rules.bad_words), dtype=jnp.int32)
+    is_last = jnp.roll(rules.bad_words < 0, -1) & (entry < rules.bad_word_entries)
     last = lax.cummin(jnp.where(is_last, entry, len(ids)), reverse=True)
     position = history.seq_len - (last - entry)  # of each entry, if its word ended on this step
     found = jnp.take(history.token_ids, position, mode="clip") == ids

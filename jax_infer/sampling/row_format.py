@@ -59,7 +59,7 @@ class RowFormat:
             if asked:
                 raise ValueError(f"{setting} needs LLM: a row of a BatchState is one list of ids")
         stops, bias = params.stop_token_ids or (), params.logit_bias or ()
-        bad_word_ids = _bad_word_ids(params)
+        bad_word_ids: list[Any] = list(itertools.chain(*params.bad_words or ()))
         self.limits._admit("stop_token_ids", "the number of stop_token_ids", len(stops))
         self.limits._admit("logit_bias", "the number of entries in logit_bias", len(bias))
         self.limits._admit(
@@ -117,10 +117,7 @@ class RowFormat:
             [*(p.stop_token_ids or ()), *(() if p.ignore_eos else self.eos_token_ids)]
             for p in params
         ]
-        word_lens = [
-            [n for word in p.bad_words or () for n in [0] * (len(word) - 1) + [len(word)]]
-            for p in params
-        ]
+        words = [[t for first, *rest in p.bad_words or () for t in (~first, *rest)] for p in params]
         return Constraints(
             allowed=batch.table([self._bitmask(p) for p in params], self.mask_words),
             masked=batch.column([p.allowed_token_ids is not None for p in params], np.int32),
@@ -129,9 +126,8 @@ class RowFormat:
             bias_entries=batch.column([len(bias) for bias in biases], np.int32),
             min_len=prompt_lens + batch.column([p.min_tokens for p in params], np.int32),
             stop_ids=batch.table(stops, limits.stop_token_ids + len(self.eos_token_ids)),
-            bad_word_ids=batch.table([_bad_word_ids(p) for p in params], limits.bad_word_tokens),
-            bad_word_lens=batch.table(word_lens, limits.bad_word_tokens, empty=0),
-            bad_word_entries=batch.column([len(lens) for lens in word_lens], np.int32),
+            bad_words=batch.table(words, limits.bad_word_tokens),
+            bad_word_entries=batch.column([len(entries) for entries in words], np.int32),
         )
 
     def _bitmask(self, params: SamplingParams) -> Any:
@@ -159,10 +155,6 @@ class _Padded:
         for row, values in zip(table, lists, strict=False):
             row[: len(values)] = values
         return table
-
-
-def _bad_word_ids(params: SamplingParams) -> list[Any]:
-    return list(itertools.chain.from_iterable(params.bad_words or ()))
 
 
 def _reported(params: SamplingParams) -> int:
