@@ -99,11 +99,12 @@ def log_weight(x: jax.Array, peak: jax.Array, temperature: jax.Array) -> jax.Arr
 def weight(x: jax.Array, peak: jax.Array, temperature: jax.Array) -> jax.Array:
     """The exponential of `log_weight`. A mass is a sum of weights.
 
-    A NaN shows in the mass, which is where to look: XLA's maximum on a CPU can lose it.
+    A NaN shows in the mass, which is where to look: on a CPU, XLA's min and max can lose it.
     """
     # Clamping costs the hot loop less than comparing each logit with a peak that may be infinite.
     power = (x - jnp.clip(peak, LOWEST, -LOWEST)) * (_coldness(temperature) * _LOG2_E)
-    return jnp.exp2(jnp.minimum(power + jnp.where(peak > -LOWEST, -1000.0, 0.0), 0))
+    power += jnp.where(peak > -LOWEST, -1000.0, 0.0)
+    return jnp.exp2(jnp.where(power > 0, 0.0, power))
 
 
 def _coldness(temperature: jax.Array) -> jax.Array:
