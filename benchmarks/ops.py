@@ -58,7 +58,9 @@ def repetition_penalties(batch: int) -> Iterator[Case]:
 
 def both(table: str, size: int, op: Callable[..., Any], *args: Any, tolerance: float) -> Case:
     """The kernel beside XLA, whose result it has to give."""
-    variants: dict[str, Call] = {n: functools.partial(jitted(op, n), *args) for n in IMPLEMENTATIONS}
+    variants: dict[str, Call] = {
+        n: functools.partial(jitted(op, n), *args) for n in IMPLEMENTATIONS
+    }
     return Case(table, size, close_to(variants["xla"](), tolerance), variants)
 
 

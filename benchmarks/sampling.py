@@ -101,7 +101,7 @@ def steps(table: str, label: str, logits: jax.Array, max_len: int = MAX_LEN) -> 
     batch, params = len(logits), dataclasses.replace(STEPS[label], max_tokens=None)
     prompts = list(histories(batch))
     state = BatchState.create(prompts, params, vocab_size=VOCAB, max_len=max_len, key=_keys()[0])
-    rows = state._rows._replace(prompt_lens=state.prompt_lens // 2)
+    rows = state._rows.with_integers(prompt_len=state.prompt_lens // 2)
     state = dataclasses.replace(state, _rows=rows)
 
     def stepping(name: Implementation) -> Call:

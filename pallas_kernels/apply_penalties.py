@@ -1,6 +1,5 @@
 """The three penalties from token ids. A block walks one row's history, as far as it is live."""
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -8,19 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.typing import ArrayLike
 
 from pallas_kernels.apply_repetition_penalties import penalise
 from pallas_kernels.launch import Ref, at_row, launch, pad_rows
+from pallas_kernels.slots import Slots
 from pallas_kernels.tile import WORD_BITS, Tile
 
 ROWS = 4  # of a tile of ids
-MAX_VOCAB = 2**19  # a bit for each token is kept in shared memory
+PREFETCH = 1
 
-
-def limit(vocab: int) -> str | None:
-    return f"it takes up to {MAX_VOCAB} tokens a row, not {vocab}" if vocab > MAX_VOCAB else None
+Visit = Callable[[jax.Array, jax.Array], None]
 
 
 class History(NamedTuple):
@@ -33,11 +29,8 @@ class History(NamedTuple):
     frequency: jax.Array
     presence: jax.Array
 
-    def needs_counts(self) -> jax.Array:
-        return (self.frequency != 0) | (self.presence != 0)
-
     def has_penalties(self) -> jax.Array:
-        return (self.repetition != 1) | self.needs_counts()
+        return (self.repetition != 1) | (self.frequency != 0) | (self.presence != 0)
 
     def penalised(self, x: jax.Array, counts: jax.Array) -> jax.Array:
         """The logits of seen tokens, which the output holds `counts` times."""
@@ -45,65 +38,92 @@ class History(NamedTuple):
         return penalise(x, self.repetition) - (self.frequency * counts + presence)
 
 
-def for_ids(
-    tile: Tile,
-    ids_gmem: Ref,
-    start: ArrayLike,
-    stop: jax.Array,
-    visit: Callable[[jax.Array, jax.Array], None],
-) -> None:
-    """Call `visit(places, ids)` for each tile of `ids_gmem[start:stop]`, padded with -1."""
-    start, stop = (jnp.clip(end, 0, ids_gmem.shape[0]) for end in (start, stop))
+def for_tiles(tile: Tile, size: jax.Array) -> Callable[[Visit], None]:
+    """Like `pl.loop`: calls `visit(places, inside)` for the tiles that cover `size` places."""
 
-    @pl.loop(0, lax.div(stop - start + (tile.size - 1), jnp.int32(tile.size)))
-    def _(index: jax.Array) -> None:
-        places = start + index * tile.size + tile.places()
-        visit(places, tile.gather(ids_gmem, places, -1, where=places < stop))
+    def loop(visit: Visit) -> None:
+        @pl.loop(0, lax.div(size + (tile.size - 1), jnp.int32(tile.size)))
+        def _(index: jax.Array) -> None:
+            places = index * tile.size + tile.places()
+            visit(places, places < size)
+
+    return loop
 
 
-def count(tile: Tile, history: History, counts_gmem: Ref) -> None:
-    """Write how often the output holds each seen token. Other tokens' entries are left alone."""
-    walk = functools.partial(for_ids, tile, history.token_ids, stop=history.seq_len)
-    walk(0, visit=lambda _, ids: tile.scatter(counts_gmem, ids, 0))
-    walk(history.prompt_len, visit=lambda _, ids: tile.add(counts_gmem, ids, 1))
+class Tally(NamedTuple):
+    """A row's distinct tokens, each in a slot with how often the output holds it."""
 
+    slots: Slots
+    ids: Ref
+    counts: Ref
 
-def penalise_seen(
-    tile: Tile, history: History, logits_gmem: Ref, counts_gmem: Ref, done_smem: Ref, out_gmem: Ref
-) -> None:
-    """Write the logit of each seen token whose bit in `done_smem` is not set, and set that."""
+    @staticmethod
+    def types(batch: int, room: int) -> list[jax.ShapeDtypeStruct]:
+        return [jax.ShapeDtypeStruct((batch, room), dtype) for dtype in (jnp.int32, jnp.float32)]
 
-    def visit(_: jax.Array, ids: jax.Array) -> None:
-        first = tile.claim(done_smem, ids)
-        x = tile.gather(logits_gmem, ids, 0, where=first)
-        counts = tile.gather(counts_gmem, ids, 0, where=first & history.needs_counts())
-        x = history.penalised(x.astype(jnp.float32), counts)
-        tile.scatter(out_gmem, ids, x.astype(out_gmem.dtype), where=first)
+    def mark(self, tile: Tile, history: History, logits_gmem: Ref) -> None:
+        """Start with the history's tokens. Their logits set out for L2 meanwhile."""
+        self.slots.clear(tile)
 
-    for_ids(tile, history.token_ids, 0, history.seq_len, visit)
+        @for_tiles(tile, history.seq_len)
+        def _(places: jax.Array, inside: jax.Array) -> None:
+            ids = tile.gather(history.token_ids, places, -1, where=inside)
+            if PREFETCH:
+                tile.prefetch(logits_gmem, ids)
+            self.slots.mark(tile, ids)
+
+    def count(self, tile: Tile, history: History) -> None:
+        """Fill the slots of the history's tokens, once they are assigned."""
+
+        def at(places: jax.Array, wanted: jax.Array) -> tuple[jax.Array, jax.Array]:
+            ids = tile.gather(history.token_ids, places, -1, where=wanted)
+            return ids, self.slots.of(tile, ids)
+
+        @for_tiles(tile, history.seq_len)
+        def _(places: jax.Array, inside: jax.Array) -> None:
+            ids, slots = at(places, inside)
+            tile.scatter(self.ids, slots, ids)
+            tile.scatter(self.counts, slots, 0)
+
+        @for_tiles(tile, history.seq_len - history.prompt_len)
+        def _(places: jax.Array, inside: jax.Array) -> None:
+            tile.add(self.counts, at(history.prompt_len + places, inside)[1], 1)
+
+    def read(self, tile: Tile, slots: jax.Array, inside: jax.Array) -> tuple[jax.Array, jax.Array]:
+        ids = tile.gather(self.ids, slots, -1, where=inside)
+        return ids, tile.gather(self.counts, slots, 0, where=inside)
 
 
 def apply_penalties(logits: jax.Array, history: History, *, interpret: bool) -> jax.Array:
     """Writes over the logits, which XLA copies first if anything else needs them."""
-    batch, vocab = logits.shape
-    tile = Tile(interpret, ROWS)
+    history = history._replace(token_ids=pad_rows(history.token_ids, 1, -1))
+    (batch, vocab), max_len = logits.shape, history.token_ids.shape[1]
+    tile, slots = Tile(interpret, ROWS), Slots.on_chip(vocab)
 
     @pl.run_state
     def overwrite(logits_gmem: Ref) -> None:
-        def body(row: jax.Array, history_gmem: History, counts_gmem: Ref, done_smem: Ref) -> None:
-            history, x_gmem = at_row(history_gmem, row), logits_gmem.at[row]
-            tile.clear(done_smem, 0)
-            pl.when(history.needs_counts())(lambda: count(tile, history, counts_gmem.at[row]))
-            penalise_seen(tile, history, x_gmem, counts_gmem.at[row], done_smem, x_gmem)
+        def body(row: jax.Array, history_gmem: Ref, *refs: Ref) -> None:
+            x_gmem, own, tally_gmem = at_row((logits_gmem, history_gmem, refs[:-1]), row)
+            lens = (jnp.clip(length, 0, max_len) for length in (own.prompt_len, own.seq_len))
+            own, tally = History(own.token_ids, *lens, *own[3:]), Tally(refs[-1], *tally_gmem)
+            tally.mark(tile, own, x_gmem)
+            size = tally.slots.assign(tile)
+            tally.count(tile, own)
+
+            @for_tiles(tile, size)
+            def _(places: jax.Array, inside: jax.Array) -> None:
+                ids, counts = tally.read(tile, places, inside)
+                x = own.penalised(tile.gather(x_gmem, ids, 0).astype(jnp.float32), counts)
+                tile.scatter(x_gmem, ids, x.astype(x_gmem.dtype))
 
         launch(
             body,
             name="apply_penalties",
             grid=(batch,),
-            out_type=jax.ShapeDtypeStruct(logits.shape, jnp.float32),  # mostly never touched
-            scratch=[plgpu.SMEM((pl.cdiv(vocab, WORD_BITS),), jnp.int32)],
+            out_type=Tally.types(batch, min(slots.words.shape[0] * WORD_BITS, max_len)),
+            scratch=[slots],
             infer_layouts=False,
             interpret=interpret,
-        )(history._replace(token_ids=pad_rows(history.token_ids, 1, -1)))
+        )(history)
 
     return overwrite(logits)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,24 +19,34 @@ Carry = TypeVar("Carry")
 
 @dataclasses.dataclass(frozen=True)
 class Tokens:
-    """Logits and their ids, a tile at a time and in no particular order. Padding is -inf."""
+    """Logits and their ids, a tile at a time and in no particular order. Padding is -inf.
+
+    `fetch(index)` starts a tile's loads, a tile ahead, and `read(index, fetched)` waits for them.
+    """
 
     tile: Tile
     tiles: jax.Array
-    read: Callable[[jax.Array], tuple[jax.Array, jax.Array]]
+    read: Callable[[jax.Array, Any], tuple[jax.Array, jax.Array]]
+    fetch: Callable[[jax.Array], Any] = lambda _: None
 
     def scan(self, visit: Callable[[Carry, jax.Array, jax.Array], Carry], start: Carry) -> Carry:
-        return lax.fori_loop(
-            jnp.int32(0), self.tiles, lambda index, carry: visit(carry, *self.read(index)), start
-        )
+        def step(index: jax.Array, carry: tuple[Carry, Any]) -> tuple[Carry, Any]:
+            upcoming = self.fetch(index + 1)
+            return visit(carry[0], *self.read(index, carry[1])), upcoming
+
+        first = jnp.int32(0)
+        return lax.fori_loop(first, self.tiles, step, (start, self.fetch(first)))[0]
 
     def otherwise(self, condition: jax.Array, other: "Tokens") -> "Tokens":
         """These tokens if `condition` holds, or else others in the same tile."""
         return Tokens(
             self.tile,
             jnp.where(condition, self.tiles, other.tiles),
-            lambda index: lax.cond(condition, self.read, other.read, index),
+            lambda index, _: lax.cond(condition, self._at, other._at, index),
         )
+
+    def _at(self, index: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return self.read(index, self.fetch(index))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,12 +67,17 @@ class Blocks:
     def tokens(self, tile: Tile) -> Tokens:
         rows = tile.shape[0]
 
-        def read(index: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def blocks(index: jax.Array) -> jax.Array:
             places = index * rows + tile.row()
-            blocks = tile.gather(self.blocks_smem, places, -1, where=places < self.count, step=0)
-            return self.logits.read(tile, blocks)
+            listed = places < self.count
+            return tile.gather(self.blocks_smem, places, -1, where=listed, runs="rows")
 
-        return Tokens(tile, _tiles(self.count, rows), read)
+        return Tokens(
+            tile,
+            _tiles(self.count, rows),
+            lambda index, raw: self.logits.changed(tile, blocks(index), raw),
+            lambda index: self.logits.raw(tile, blocks(index)),
+        )
 
 
 class List(NamedTuple):
@@ -95,14 +110,16 @@ class List(NamedTuple):
         return Tokens(
             tile,
             _tiles(size, tile.size),
-            lambda index: self.at(tile, index * tile.size + tile.places(), size),
+            lambda index, _: self.at(tile, index * tile.size + tile.places(), size),
         )
 
     def in_every_column(self, tile: Tile, size: jax.Array) -> Tokens:
         """The tokens along the rows of a tile, so that each thread sees all of them."""
         rows = tile.shape[0]
         return Tokens(
-            tile, _tiles(size, rows), lambda index: self.at(tile, index * rows + tile.row(), size)
+            tile,
+            _tiles(size, rows),
+            lambda index, _: self.at(tile, index * rows + tile.row(), size),
         )
 
 

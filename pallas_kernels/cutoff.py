@@ -89,34 +89,11 @@ class Search:
     row: Row
     scratch: Scratch
 
-    def in_nucleus(self, x: jax.Array, token: jax.Array) -> jax.Array:
-        """Whether top-p alone keeps a token. The summary often tells, without a pass."""
-        summary, goal = self.summary, self._goal(self.row.top_p, self.summary.total)
-
-        def allows(mass_before: jax.Array) -> jax.Array:
-            return goal.needs_more(jnp.int32(1), mass_before)
-
-        def by_a_pass() -> jax.Array:
-            tokens = self._blocks(x).tokens(summary.tile.of(BLOCK_ROWS, wide=True))
-            tile, before = tokens.tile, Mark(x, token - 1)
-
-            def add(mass: jax.Array, x: jax.Array, ids: jax.Array) -> jax.Array:
-                weights = jnp.where(before.covers(x, ids), summary.weight(x), 0)
-                return mass + tile.fold(jnp.sum, weights)
-
-            mass = tokens.scan(add, tile.fold(jnp.sum, tile.full(0, jnp.float32))).sum()
-            return (mass == 0) | allows(mass)
-
-        at_most = summary.sum(summary.masses, summary.peaks >= x) - summary.weight(x)
-        at_least = summary.sum(summary.weight(summary.peaks), summary.peaks > x)
-        unsure = (allows(at_most) ^ True) & (allows(at_least) | (at_least == 0))
-        return lax.cond(unsure, by_a_pass, lambda: allows(at_most))
-
     def kept(self) -> tuple[Head, Tokens]:
         """The tokens that the filters keep, and candidates that include them."""
         summary, races = self.summary, self.row.races(self._vocab)
         floor = self._floor()
-        blocks = self._blocks(floor.logit)
+        blocks = self.blocks(floor.logit)
         # Above a floor the tokens mostly fit in the list, so that is tried first.
         guess = jnp.where(floor.logit > LOWEST, 0, blocks.count * BLOCK)
         low = summary.tile.reduce(
@@ -144,7 +121,7 @@ class Search:
     def _goal(self, top_p: jax.Array, total: jax.Array) -> _Goal:
         return _Goal(self.row.most_tokens(self._vocab), top_p, total)
 
-    def _blocks(self, logit: jax.Array) -> Blocks:
+    def blocks(self, logit: jax.Array) -> Blocks:
         return Blocks.reaching(logit, self.logits, self.summary, self.scratch.blocks_smem)
 
     def _listed(self, listing: _Listing) -> Tokens:
@@ -175,7 +152,9 @@ class Search:
         of_min_p = row.floor(summary.peak)
         return select(floor > of_min_p.logit, Mark.below(floor), of_min_p)
 
-    def _list(self, blocks: Blocks, goal: _Goal, bracket: _Bracket, listing: _Listing) -> tuple[_Bracket, _Listing]:
+    def _list(
+        self, blocks: Blocks, goal: _Goal, bracket: _Bracket, listing: _Listing
+    ) -> tuple[_Bracket, _Listing]:
         """Narrow the bracket until it fits in the list, and copy it there, unless the list is whole."""
         tokens = blocks.tokens(self.summary.tile.of(BLOCK_ROWS, wide=True))
 

@@ -9,7 +9,7 @@ runs the race. Each way gives exactly the filtered distribution.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -48,7 +48,7 @@ class Mark(NamedTuple):
 class Row(NamedTuple):
     """What a draw needs beside the logits: one row's, or with a leading batch axis."""
 
-    key: jax.Array  # two words
+    key: Any  # two words
     position: jax.Array  # which of the key's draws this is
     temperature: jax.Array
     top_k: jax.Array

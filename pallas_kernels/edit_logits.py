@@ -1,46 +1,32 @@
 """The bias, bans and penalties of each row, as edits that leave its logits as they are.
 
-The few tokens that change get a bit in a mask, and their new logit in an array whose other entries
-are never written or read. So nothing is copied, and the raw logits remain for the logprobs.
+The few tokens that change get a slot with their new logit. So nothing is copied, and the raw
+logits remain for the logprobs.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.apply_penalties import ROWS, History, count, for_ids, penalise_seen
-from pallas_kernels.launch import Ref, at_row, launch, pad_rows
-from pallas_kernels.tile import WORD_BITS, Tile
+from pallas_kernels.apply_penalties import ROWS, History, Tally, for_tiles
+from pallas_kernels.launch import Ref, at_row, launch
+from pallas_kernels.rows import Rows
+from pallas_kernels.slots import Slots
+from pallas_kernels.tile import Tile
 
 _UNSEEN = -1  # as a count
-
-
-class Constraints(NamedTuple):
-    """What comes before the penalties: one row's, or with a leading batch axis."""
-
-    allowed: jax.Array  # a bitmask
-    masked: jax.Array  # 0 if that allows every token
-    bias_ids: jax.Array
-    bias: jax.Array
-    bias_entries: jax.Array
-    min_len: jax.Array  # below this length, the stop tokens are banned
-    stop_ids: jax.Array
-    bad_words: jax.Array  # one after another, each starting with `~id` in place of `id`
-    bad_word_entries: jax.Array
+_DIFFERS, _MATCHES, _UNDECIDED = range(3)
 
 
 class Edits(NamedTuple):
-    """How a row's logits differ from the model's."""
+    """The tokens of a row whose logits differ from the model's, apart from its mask."""
 
-    allowed: jax.Array
-    masked: jax.Array
-    edited: jax.Array  # 0 if the next two hold nothing
-    changed: jax.Array  # a bitmask
-    values: jax.Array
+    size: Ref  # if this is 0, the rest holds nothing
+    slots: Slots
+    values: Ref
 
 
 def banned(x: jax.Array) -> jax.Array:
@@ -52,12 +38,12 @@ def bad_word_token(entry: jax.Array) -> jax.Array:
     return jnp.maximum(entry, -1 - entry)
 
 
-def _banned_ends(tile: Tile, history: History, words_gmem: Ref, places: jax.Array) -> jax.Array:
+def _ends_bad_word(tile: Tile, history: History, words_gmem: Ref, places: jax.Array) -> jax.Array:
     """Which entries are the last token of a bad word whose other tokens end the output."""
-    differs, matches, undecided = 0, 1, 2
 
     def verdict(agrees: jax.Array, entry: jax.Array) -> jax.Array:
-        return jnp.where(agrees, jnp.where(entry < 0, tile.full(matches, jnp.int32), undecided), differs)
+        if_so = jnp.where(entry < 0, tile.full(_MATCHES, jnp.int32), _UNDECIDED)
+        return jnp.where(agrees, if_so, _DIFFERS)
 
     def compare(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         back, so_far = carry
@@ -65,96 +51,93 @@ def _banned_ends(tile: Tile, history: History, words_gmem: Ref, places: jax.Arra
         in_output = position >= history.prompt_len
         found = tile.gather(history.token_ids, tile.full(position), -1, where=in_output)
         agrees = bad_word_token(entry) == found
-        return back + 1, jnp.where(so_far == undecided, verdict(agrees, entry), so_far)
+        return back + 1, jnp.where(so_far == _UNDECIDED, verdict(agrees, entry), so_far)
 
     is_last = tile.gather(words_gmem, places + 1, -1) < 0
     start = jnp.int32(1), verdict(is_last, tile.gather(words_gmem, places, -1))
-    _, found = lax.while_loop(lambda c: tile.reduce(jnp.max, c[1]) == undecided, compare, start)
-    return found == matches
+    _, found = lax.while_loop(lambda c: tile.reduce(jnp.max, c[1]) == _UNDECIDED, compare, start)
+    return found == _MATCHES
 
 
-def _edit(
-    tile: Tile,
-    logits_gmem: Ref,
-    history: History,
-    rules: Constraints,
-    values_gmem: Ref,
-    changed_smem: Ref,
+def _for_constraints(
+    tile: Tile, rows: Rows, history: History, visit: Callable[[jax.Array, jax.Array], None]
 ) -> None:
-    """Fill the mask and the values. Until a token's logit is written, its value is its count."""
+    """Call `visit(ids, bias)` for the biased tokens, and then with -inf for the banned ones."""
+    ban = tile.full(-jnp.inf, jnp.float32)
+
+    @for_tiles(tile, rows.bias_entries)
+    def _(places: jax.Array, inside: jax.Array) -> None:
+        visit(tile.gather(rows.bias_ids, places, -1), tile.gather(rows.bias, places, 0))
+
+    @for_tiles(tile, jnp.where(rows.seq_len < rows.min_len, jnp.int32(rows.stop_ids.shape[0]), 0))
+    def _(places: jax.Array, inside: jax.Array) -> None:
+        visit(tile.gather(rows.stop_ids, places, -1), ban)
+
+    @for_tiles(tile, rows.bad_word_entries)
+    def _(places: jax.Array, inside: jax.Array) -> None:
+        ends = inside & _ends_bad_word(tile, history, rows.bad_words, places)
+        visit(jnp.where(ends, bad_word_token(tile.gather(rows.bad_words, places, 0)), -1), ban)
+
+
+def _edit(tile: Tile, logits_gmem: Ref, rows: Rows, tally: Tally, out: Edits) -> jax.Array:
+    """Fill the slots and count them. Until a token's logit is written, its value is its bias."""
+    history, slots = rows.history(), tally.slots
     seen = history._replace(seq_len=jnp.where(history.has_penalties(), history.seq_len, 0))
 
-    def raw(ids: jax.Array) -> jax.Array:
-        return tile.gather(logits_gmem, ids, 0).astype(jnp.float32)
+    tally.mark(tile, seen, logits_gmem)
+    _for_constraints(tile, rows, history, lambda ids, _: slots.mark(tile, ids))
+    size = slots.assign(tile, copy=out.slots)
+    for_tiles(tile, size)(lambda places, inside: tile.scatter(out.values, places, 0, where=inside))
 
-    def forget(_: jax.Array, ids: jax.Array) -> None:
-        tile.scatter(values_gmem, ids, _UNSEEN)
+    def constrain(ids: jax.Array, bias: jax.Array) -> None:
+        places = slots.of(tile, ids)
+        tile.scatter(tally.ids, places, ids)
+        tile.scatter(tally.counts, places, _UNSEEN)
+        tile.scatter(out.values, places, bias)
 
-    def bias(places: jax.Array, ids: jax.Array) -> None:
-        x, counts = raw(ids) + tile.gather(rules.bias, places, 0), tile.gather(values_gmem, ids, 0)
-        tile.claim(changed_smem, ids)
-        tile.scatter(values_gmem, ids, jnp.where(counts < 0, x, seen.penalised(x, counts)))
+    _for_constraints(tile, rows, history, constrain)
+    tally.count(tile, seen)
 
-    def ban(ids: jax.Array) -> None:
-        tile.claim(changed_smem, ids)
-        tile.scatter(values_gmem, ids, banned(raw(ids)))
+    @for_tiles(tile, size)
+    def _(places: jax.Array, inside: jax.Array) -> None:
+        ids, counts = tally.read(tile, places, inside)
+        bias = tile.gather(out.values, places, 0, where=inside)
+        raw = tile.gather(logits_gmem, ids, 0).astype(jnp.float32)
+        x = jnp.where(counts < 0, raw + bias, seen.penalised(raw + bias, counts))
+        tile.scatter(out.values, places, jnp.where(bias > -jnp.inf, x, banned(raw)), where=inside)
 
-    def ban_bad_words(places: jax.Array, entries: jax.Array) -> None:
-        ends = _banned_ends(tile, history, rules.bad_words, places)
-        ban(jnp.where(ends & (places < rules.bad_word_entries), bad_word_token(entries), -1))
-
-    tile.clear(changed_smem, 0)
-    for_ids(tile, rules.bias_ids, 0, rules.bias_entries, forget)
-    pl.when(seen.needs_counts() | (rules.bias_entries > 0))(lambda: count(tile, seen, values_gmem))
-    for_ids(tile, rules.bias_ids, 0, rules.bias_entries, bias)
-    penalise_seen(tile, seen, logits_gmem, values_gmem, changed_smem, values_gmem)
-    stops = jnp.where(history.seq_len < rules.min_len, jnp.int32(rules.stop_ids.shape[0]), 0)
-    for_ids(tile, rules.stop_ids, 0, stops, lambda _, ids: ban(ids))
-    for_ids(tile, rules.bad_words, 0, rules.bad_word_entries, ban_bad_words)
+    return size
 
 
-def edit_logits(
-    logits: jax.Array, live: jax.Array, history: History, rules: Constraints, *, interpret: bool
-) -> Edits:
+def edit_logits(logits: jax.Array, rows: Rows, *, interpret: bool) -> Edits:
     batch, vocab = logits.shape
-    tile, words = Tile(interpret, ROWS), pl.cdiv(vocab, WORD_BITS)
+    tile = Tile(interpret, ROWS)
 
-    def body(
-        row: jax.Array,
-        inputs_gmem: Ref,
-        edited_gmem: Ref,
-        changed_gmem: Ref,
-        values_gmem: Ref,
-        changed_smem: Ref,
-    ) -> None:
-        logits_gmem, live, history, rules = at_row(inputs_gmem, row)
-        penalised = history.has_penalties()
-        constrained = (rules.bias_entries > 0) | (rules.bad_word_entries > 0)
-        edited = (live != 0) & (penalised | constrained | (history.seq_len < rules.min_len))
-        edited_gmem[row] = edited.astype(jnp.int32)
+    def body(row: jax.Array, inputs_gmem: Ref, out_gmem: Ref, slots_smem: Slots) -> None:
+        logits_gmem, rows = at_row(inputs_gmem, row)
+        size_gmem, *arrays_gmem = out_gmem
+        slots_gmem, values_gmem, tally_gmem = at_row(arrays_gmem, row)
+        constrained = (rows.bias_entries > 0) | (rows.bad_word_entries > 0)
+        constrained |= rows.seq_len < rows.min_len
+        tally, out = Tally(slots_smem, *tally_gmem), Edits(None, slots_gmem, values_gmem)
+        size_gmem[row] = lax.cond(
+            rows.live & (rows.history().has_penalties() | constrained),
+            lambda: _edit(tile, logits_gmem, rows, tally, out),
+            lambda: jnp.int32(0),
+        )
 
-        @pl.when(edited)
-        def _() -> None:
-            _edit(tile, logits_gmem, history, rules, values_gmem.at[row], changed_smem)
-            many = tile.of(16)
-
-            @pl.loop(0, words, step=many.size)
-            def _(start: jax.Array) -> None:
-                places = start + many.places()
-                many.scatter(changed_gmem.at[row], places, many.gather(changed_smem, places, 0))
-
-    rules = jax.tree.map(lambda x: pad_rows(x, 1, -1) if x.ndim == 2 else x, rules)
-    edits = launch(
+    sources = rows.token_ids, rows.bias_ids, rows.stop_ids, rows.bad_words
+    ids, counts = Tally.types(batch, min(vocab, sum(source.shape[1] for source in sources)))
+    slots = Slots.on_chip(vocab)
+    words = jax.ShapeDtypeStruct((batch, *slots.words.shape), jnp.int32)
+    size = jax.ShapeDtypeStruct((batch,), jnp.int32)
+    ((*edits, _),) = launch(
         body,
         name="edit_logits",
         grid=(batch,),
-        out_type=(
-            jax.ShapeDtypeStruct((batch,), jnp.int32),
-            jax.ShapeDtypeStruct((batch, words), jnp.int32),
-            jax.ShapeDtypeStruct((batch, vocab), jnp.float32),
-        ),
-        scratch=[plgpu.SMEM((words,), jnp.int32)],
+        out_type=[(size, Slots(words, words), counts, (ids, counts))],
+        scratch=[slots],
         infer_layouts=False,
         interpret=interpret,
-    )((logits, live, history, rules))
-    return Edits(rules.allowed, rules.masked, *edits)
+    )((logits, rows))
+    return Edits(*edits)

@@ -4,8 +4,9 @@ These functions build Mosaic GPU's IR, and run under `plgpu.inline_mgpu`. `tile.
 says in jnp what each one does.
 """
 
+import itertools
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
@@ -14,64 +15,66 @@ from jaxlib.mlir.dialects import arith, llvm, memref, vector
 
 Fragments: TypeAlias = Any  # an array as one thread's registers, each a short vector
 Value: TypeAlias = Any
+Runs: TypeAlias = Literal["aligned", "equal", "packed", "rows"] | None
 Place: TypeAlias = tuple[Value, Value]  # whether to touch an entry, and its address
 
 _WARP, _WARPS = 32, 4
+CS = 1
 _CONSTRAINTS = {1: "b", 16: "h", 32: "r", 64: "l"}
 
 
 def load(
-    ref: Value, index: Fragments, fill: Fragments, where: Fragments | None = None, *, step: Any
+    ref: Value, index: Fragments, fill: Fragments, where: Fragments | None = None, *, runs: Runs
 ) -> Fragments:
-    array, results = _Array(ref), []
-    wanted = [None] * fill.registers.size if where is None else _entries(where)
-    for indices, fills, on in zip(_entries(index), _entries(fill), wanted, strict=True):
-        width, first = len(indices), array.place(indices[0])
-        is_run = step == 1 and array.length % width == 0  # so it is aligned, and in or out whole
-        if step == 0:
-            results.append(array.read(*_only(first, on and on[0]), fills[:1]) * width)
-        elif is_run and on is None:
-            results.append(array.read(*first, fills))
+    array, registers = _Array(ref), np.empty_like(fill.registers)
+    for i, old in np.ndenumerate(fill.registers):
+        if runs == "rows" and any(i[1:]):
+            registers[i] = registers[i[0]].flat[0]
+            continue
+        indices = _entries(index.registers[i])
+        wanted = [None] * len(indices) if where is None else _entries(where.registers[i])
+        place, olds = array.place(indices[0]), _entries(old)
+        if runs == "aligned" and len(indices) > 1 and array.length % len(indices) == 0:
+            registers[i] = array.read_run(place, old)
+            continue
+        if runs in ("equal", "rows"):
+            new = [array.read(_only(place, wanted[0]), olds[0])] * len(indices)
+        elif runs == "packed":
+            new = []
+            for on, x in zip(wanted, olds, strict=True):
+                new.append(array.read((on, place[1]), x))
+                place = array.skip(place, on)
         else:
-            places = [array.after(first, i) if is_run else array.place(x) for i, x in enumerate(indices)]
-            each = zip(places, on or [None] * width, fills, strict=True)
-            results.append([array.read(*_only(at, x), [old])[0] for at, x, old in each])
-    return _fragments(results, like=fill)
+            each = zip(indices, wanted, olds, strict=True)
+            new = [array.read(_only(array.place(at), on), x) for at, on, x in each]
+        registers[i] = vector.from_elements(old.type, new)
+    return _like(fill, registers)
 
 
 def write(operation: str, ref: Value, index: Fragments, x: Fragments, where: Fragments) -> None:
-    """`st.b` stores `x`, and `red.add.f` adds it atomically."""
+    """`st.b` stores `x`. `red.add.f` and `red.or.b` combine it with what is there, atomically."""
     array = _Array(ref)
     name, _, kind = operation.partition(".")
     text = f"@$0 {name}.{array.space}.{kind}{array.bits} [$1], $2;"
     mgpu.warpgroup_barrier()
-    for register in zip(*map(_entries, (index, where, x)), strict=True):
-        for i, on, value in zip(*register, strict=True):
-            _assembly(text, [*_only(array.place(i), on), arith.bitcast(array.word, value)])
+    for i, on, value in zip(*map(_all_entries, (index, where, x)), strict=True):
+        _assembly(text, [*_only(array.place(i), on), arith.bitcast(array.word, value)])
     mgpu.warpgroup_barrier()
 
 
-def fetch_or(ref: Value, index: Fragments, bits: Fragments, where: Fragments) -> Fragments:
-    """Set bits atomically. Gives the words as they were, and `bits` where nothing was done."""
+def prefetch(ref: Value, index: Fragments) -> None:
     array = _Array(ref)
-    text = f"@$1 atom.{array.space}.or.b32 $0, [$2], $0;"
-    mgpu.warpgroup_barrier()
-    before = [
-        [_assembly(text, _only(array.place(i), on), [x])[0] for i, on, x in zip(*run, strict=True)]
-        for run in zip(*map(_entries, (index, where, bits)), strict=True)
-    ]
-    mgpu.warpgroup_barrier()
-    return _fragments(before, like=bits)
+    for i in _all_entries(index):
+        _assembly("@$0 prefetch.global.L2 [$1];", array.place(i))
+
+
+def count_bits(x: Fragments) -> Fragments:
+    return _like(x, np.frompyfunc(llvm.intr_ctpop, 1, 1)(x.registers))
 
 
 def exclusive_sum(scratch: Value, x: Fragments) -> tuple[Fragments, Fragments]:
     """For each int32, the sum of those before it in the threads' order. And the sum of all."""
-    own, earlier = _int(0), []
-    for register in _entries(x):
-        earlier.append([])
-        for entry in register:
-            earlier[-1].append(own)
-            own = arith.addi(own, entry)
+    *earlier, own = itertools.accumulate(_all_entries(x), arith.addi, initial=_int(0))
 
     in_warp = own
     for distance in (1, 2, 4, 8, 16):
@@ -93,8 +96,10 @@ def exclusive_sum(scratch: Value, x: Fragments) -> tuple[Fragments, Fragments]:
         start = arith.addi(start, arith.select(is_before, part, _int(0)))
         total = arith.addi(total, part)
     mgpu.warpgroup_barrier()
-    sums = [[arith.addi(start, entry) for entry in register] for register in earlier]
-    return _fragments(sums, like=x), mgpu.FragmentedArray.splat(total, (), is_signed=True)
+    sums, registers = (arith.addi(start, entry) for entry in earlier), np.empty_like(x.registers)
+    for i, old in np.ndenumerate(x.registers):
+        registers[i] = vector.from_elements(old.type, [*itertools.islice(sums, *old.type.shape)])
+    return _like(x, registers), mgpu.FragmentedArray.splat(total, (), is_signed=True)
 
 
 class _Array:
@@ -114,17 +119,25 @@ class _Array:
         offset = arith.muli(arith.extui(wide, index), mgpu.c(self.bits // 8, wide))
         return inside, arith.addi(self.start, offset)
 
-    def after(self, place: Place, entries: int) -> Place:
-        return place[0], arith.addi(place[1], mgpu.c(entries * self.bits // 8, self.start.type))
+    def skip(self, place: Place, condition: Value) -> Place:
+        """The next entry's place if `condition` holds."""
+        step = mgpu.c(self.bits // 8, self.start.type)
+        return place[0], arith.select(condition, arith.addi(place[1], step), place[1])
 
-    def read(self, wanted: Value, address: Value, fills: Sequence[Value]) -> list[Value]:
-        count = len(fills)
-        kind = f"v{count}.b{self.bits}" if count > 1 else f"b{self.bits}"
-        targets = "{" + ", ".join(f"${i}" for i in range(count)) + "}"
-        text = f"@${count} ld.{self.space}.{kind} {targets}, [${count + 1}];"
-        words = [arith.bitcast(self.word, fill) for fill in fills]
-        loaded = _assembly(text, [wanted, address], words)
-        return [arith.bitcast(self.element, word) for word in loaded]
+    def read(self, place: Place, fill: Value) -> Value:
+        text = f"@$1 ld.{self.space}.b{self.bits} $0, [$2];"
+        return arith.bitcast(
+            self.element, *_assembly(text, place, [arith.bitcast(self.word, fill)])
+        )
+
+    def read_run(self, place: Place, fill: Value) -> Value:
+        """Runs are streamed (`cs`): L2 gives them up first, and keeps the small arrays."""
+        count = fill.type.shape[0] * self.bits // 32
+        words = vector.bitcast(ir.VectorType.get([count], _int(0).type), fill)
+        targets = ", ".join(f"${i}" for i in range(count))
+        text = f"@${count} ld.{self.space}{'.cs' * CS}.v{count}.b32 {{{targets}}}, [${count + 1}];"
+        loaded = _assembly(text, place, _entries(words))
+        return vector.bitcast(fill.type, vector.from_elements(words.type, loaded))
 
 
 def _only(place: Place, wanted: Value | None) -> Place:
@@ -157,17 +170,13 @@ def _int(value: int) -> Value:
     return mgpu.c(value, ir.IntegerType.get_signless(32))
 
 
-def _entries(x: Fragments) -> list[list[Value]]:
-    return [
-        [vector.extract(register, [], [i]) for i in range(register.type.shape[0])]
-        for register in x.registers.flat
-    ]
+def _entries(register: Value) -> list[Value]:
+    return [vector.extract(register, [], [i]) for i in range(register.type.shape[0])]
 
 
-def _fragments(entries: Sequence[Sequence[Value]], like: Fragments) -> Fragments:
-    registers = np.empty_like(like.registers)
-    for place, values in zip(np.ndindex(registers.shape), entries, strict=True):
-        registers[place] = vector.from_elements(like.registers[place].type, values)
-    return mgpu.FragmentedArray(
-        _registers=registers, _layout=like.layout, _is_signed=like.is_signed
-    )
+def _all_entries(x: Fragments) -> list[Value]:
+    return [entry for register in x.registers.flat for entry in _entries(register)]
+
+
+def _like(x: Fragments, registers: np.ndarray) -> Fragments:
+    return mgpu.FragmentedArray(_registers=registers, _layout=x.layout, _is_signed=x.is_signed)

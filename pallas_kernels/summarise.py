@@ -12,55 +12,60 @@ from pallas_kernels import draw
 from pallas_kernels.draw import BLOCK
 from pallas_kernels.edit_logits import Edits, banned
 from pallas_kernels.launch import Ref, at_row, launch, store
+from pallas_kernels.rows import PROCESSED, RAW, Rows
+from pallas_kernels.slots import words_of_blocks
 from pallas_kernels.tile import Tile
 
-BLOCKS = 32  # that are read together
-PROCESSED, RAW = 0, 1  # the summaries of a row: as it is drawn from, and as the model gave it
-UNREPORTED = -1
+BLOCKS = 16  # that are read together
 
 
-class Request(NamedTuple):
-    """What `sample` adds to a draw: one row's, or with a leading batch axis."""
+class Changes(NamedTuple):
+    """How a row's logits differ from the model's."""
 
-    live: jax.Array  # 0 if the row draws nothing
-    reported: jax.Array  # whose logprobs: PROCESSED, RAW or UNREPORTED
-    alternatives: jax.Array
+    edits: Edits
+    allowed: Ref
+    masked: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
 class Logits:
-    """One row's logits in float32, with their edits."""
+    """One row's logits in float32, with their changes."""
 
     logits_gmem: Ref
-    edits: Edits | None = None
+    changes: Changes | None = None
+
+    @classmethod
+    def of(cls, logits_gmem: Ref, rows: Rows, edits: Edits) -> Self:
+        return cls(logits_gmem, Changes(edits, rows.allowed, rows.masked))
 
     def read(self, tile: Tile, blocks: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The logits and ids of a block for each row of the tile. Outside the row they are -inf."""
-        return self.edited(tile, blocks, self.raw(tile, blocks)), _ids(tile, blocks)
+        return self.changed(tile, blocks, self.raw(tile, blocks))
 
     def raw(self, tile: Tile, blocks: jax.Array) -> jax.Array:
-        x = tile.gather(self.logits_gmem, _ids(tile, blocks), -jnp.inf, step=1)
-        return x.astype(jnp.float32)
+        """The first half of `read`, which does not wait for its loads."""
+        return tile.gather(self.logits_gmem, _ids(tile, blocks), -jnp.inf, runs="aligned")
 
-    def edited(self, tile: Tile, blocks: jax.Array, raw: jax.Array) -> jax.Array:
-        if (edits := self.edits) is None:
-            return raw
-
-        def edit(x: jax.Array) -> jax.Array:
-            changed = tile.bits(edits.changed, blocks)
-            return tile.gather(edits.values, _ids(tile, blocks), x, where=changed, step=1)
+    def changed(self, tile: Tile, blocks: jax.Array, raw: jax.Array) -> tuple[jax.Array, jax.Array]:
+        x, ids = raw.astype(jnp.float32), _ids(tile, blocks)
+        if self.changes is None:
+            return x, ids
+        (size, slots, values), allowed, masked = self.changes
 
         def mask(x: jax.Array) -> jax.Array:
-            return jnp.where(tile.bits(edits.allowed, blocks), x, banned(x))
+            bits = words_of_blocks(tile, allowed, blocks) & tile.bit(tile.column())
+            return jnp.where(bits != 0, x, banned(x))
 
-        x = lax.cond(edits.edited != 0, edit, lambda x: x, raw)
-        return lax.cond(edits.masked != 0, mask, lambda x: x, x)
+        x = lax.cond(size > 0, lambda: slots.look_up(tile, values, blocks, x), lambda: x)
+        return lax.cond(masked != 0, mask, lambda x: x, x), ids
 
-    def unedited_unless(self, condition: jax.Array) -> Self:
-        if (edits := self.edits) is None:
-            return self
-        edited, masked = (jnp.where(condition, flag, 0) for flag in (edits.edited, edits.masked))
-        return dataclasses.replace(self, edits=edits._replace(edited=edited, masked=masked))
+    def unchanged_unless(self, condition: jax.Array) -> Self:
+        assert self.changes
+        edits, allowed, masked = self.changes
+        size, masked = (jnp.where(condition, flag, 0) for flag in (edits.size, masked))
+        return dataclasses.replace(
+            self, changes=Changes(edits._replace(size=size), allowed, masked)
+        )
 
 
 def _ids(tile: Tile, blocks: jax.Array) -> jax.Array:
@@ -105,12 +110,7 @@ class Summary:
 
 
 def summarise(
-    logits: jax.Array,
-    temperature: jax.Array,
-    edits: Edits | None,
-    request: Request | None,
-    *,
-    interpret: bool,
+    logits: jax.Array, settings: draw.Row | Rows, edits: Edits | None, *, interpret: bool
 ) -> tuple[jax.Array, jax.Array]:
     """Peaks, and masses relative to them: `[batch, summaries, blocks]`, where they are needed."""
     batch, vocab = logits.shape
@@ -120,8 +120,7 @@ def summarise(
     def body(
         row: jax.Array, index: jax.Array, inputs_gmem: Ref, peaks_gmem: Ref, masses_gmem: Ref
     ) -> None:
-        logits_gmem, temperature, edits, request = at_row(inputs_gmem, row)
-        logits, blocks = Logits(logits_gmem, edits), index * BLOCKS + tile.row()
+        (logits_gmem, own, edits), blocks = at_row(inputs_gmem, row), index * BLOCKS + tile.row()
 
         def write(kind: int, x: jax.Array, temperature: jax.Array) -> None:
             peaks = x.max(axis=1)
@@ -130,16 +129,19 @@ def summarise(
             store(peaks_gmem.at[place], peaks)
             store(masses_gmem.at[place], weights.sum(axis=1))
 
-        if request is None:
-            return write(PROCESSED, logits.raw(tile, blocks), temperature)
+        if edits is None:
+            return write(PROCESSED, Logits(logits_gmem).read(tile, blocks)[0], own.temperature)
+        logits, temperature = Logits.of(logits_gmem, own, edits), own.temperature
 
-        @pl.when(request.live != 0)
+        @pl.when(own.live)
         def _() -> None:
             raw = logits.raw(tile, blocks)
-            pl.when(request.reported == RAW)(lambda: write(RAW, raw, jnp.float32(1)))
-            write(PROCESSED, logits.edited(tile, blocks, raw), temperature)
+            pl.when(own.reported == RAW)(
+                lambda: write(RAW, raw.astype(jnp.float32), jnp.float32(1))
+            )
+            write(PROCESSED, logits.changed(tile, blocks, raw)[0], temperature)
 
-    summary = jax.ShapeDtypeStruct((batch, 1 + (request is not None), tiles * BLOCKS), jnp.float32)
+    summary = jax.ShapeDtypeStruct((batch, 1 + (edits is not None), tiles * BLOCKS), jnp.float32)
     return launch(
         body,
         name="summarise_logits",
@@ -148,4 +150,4 @@ def summarise(
         approx_math=True,
         infer_layouts=False,
         interpret=interpret,
-    )((logits, temperature, edits, request))
+    )((logits, settings, edits))

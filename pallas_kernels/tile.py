@@ -7,7 +7,7 @@ that stands beside each call. An index outside its array is never touched.
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -83,18 +83,20 @@ class Tile:
         fill: ArrayLike,
         *,
         where: ArrayLike = True,
-        step: Literal[0, 1] | None = None,
+        runs: ptx.Runs = None,
     ) -> jax.Array:
         """`ref[index]`, and `fill` for what is not read.
 
-        `step` promises that in each run of four entries, the indices count up from a multiple of
-        four (1), or that they are equal and so is `where` (0). A run can then take one load.
+        `runs` is a promise about each run of four entries, which saves instructions. "aligned":
+        the indices count up from a multiple of four, and there is no `where`. "equal": they are
+        equal, and so is `where`. "rows": so are whole rows. "packed": they go up by one after each
+        entry that is read, and those are inside the array.
         """
         fill, mask = self.full(fill, ref.dtype), self.full(where, bool)
         if self.interpret:
             return jnp.where(_touched(ref, index, mask), ref[...].at[index].get(mode="clip"), fill)
         arrays = (index, fill) if where is True else (index, fill, mask)
-        return self._inline(functools.partial(ptx.load, step=step), ref, *arrays, like=fill)
+        return self._inline(functools.partial(ptx.load, runs=runs), ref, *arrays, like=fill)
 
     def scatter(self, ref: Ref, index: jax.Array, x: ArrayLike, *, where: ArrayLike = True) -> None:
         """`ref[index] = x`, which every thread then sees."""
@@ -111,40 +113,44 @@ class Tile:
         def _(start: jax.Array) -> None:
             self.scatter(ref, start + self.places(), value)
 
-    def bits(self, words_ref: Ref, blocks: jax.Array) -> jax.Array:
-        """A bitmask's bits, for a block of 128 tokens in each row."""
-        index = blocks * (THREADS // WORD_BITS) + (self.column() >> 5)
-        return self.gather(words_ref, index, 0, step=0) & self._bit(self.column()) != 0
-
-    def claim(self, words_ref: Ref, ids: jax.Array, *, where: ArrayLike = True) -> jax.Array:
-        """Set each id's bit. True where that changed it: for one entry among those with an id."""
-        bit, word, where = self._bit(ids), ids >> 5, self.full(where, bool)
+    def prefetch(self, ref: Ref, index: jax.Array) -> None:
+        """Start bringing entries into L2."""
         if not self.interpret:
-            return self._inline(ptx.fetch_or, words_ref, word, bit, where, like=bit) & bit == 0
-        words, places = words_ref[...], self.places()
-        new = _touched(words_ref, word, where) & (words.at[word].get(mode="clip") & bit == 0)
-        first = jnp.full(len(words) * WORD_BITS, self.size, jnp.int32)
-        first = first.at[ids].min(jnp.where(new, places, self.size), mode="clip")
-        new &= first.at[ids].get(mode="clip") == places
-        words_ref[...] = words.at[word].add(jnp.where(new, bit, 0), mode="clip")
-        return new
+            self._inline(ptx.prefetch, ref, index)
+
+    def bit(self, ids: jax.Array) -> jax.Array:
+        """Each id's bit in its word of a bitmask."""
+        return self.full(1, jnp.int32) << (ids & (WORD_BITS - 1))
+
+    def set_bits(self, words_ref: Ref, ids: jax.Array) -> None:
+        if not self.interpret:
+            return self._write("red.or.b", "", words_ref, ids >> 5, self.bit(ids), True)
+        bits = jnp.zeros(words_ref.shape[0] * WORD_BITS, jnp.int32)
+        bits = bits.at[ids].set(self.bit(ids), mode="drop", wrap_negative_indices=False)
+        words_ref[...] |= bits.reshape(-1, WORD_BITS).sum(axis=1)
+
+    def count_bits(self, words: jax.Array) -> jax.Array:
+        if self.interpret:
+            return lax.population_count(words)
+        inline = plgpu.inline_mgpu(arg_types=(self.layout,), return_type=self._type(words))
+        return inline(lambda _, x: ptx.count_bits(x))(words)
 
     def number(self, chosen: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Number the chosen entries from 0, in an order that is the same each time. And count them."""
-        ones = jnp.where(chosen, self.full(1, jnp.int32), 0)
+        """Number the chosen entries from 0, and count them."""
+        return self.exclusive_sum(jnp.where(chosen, self.full(1, jnp.int32), 0))
+
+    def exclusive_sum(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The sum of the entries before each, in an order that is the same each time, and of all."""
         if self.interpret:
-            return jnp.cumsum(ones).reshape(self.shape) - ones, ones.sum()
+            return jnp.cumsum(x).reshape(self.shape) - x, x.sum()
         count = plgpu.ShapeDtypeStruct((), jnp.int32, layout=plgpu.Layout.WG_SPLAT(()))
         scan = plgpu.inline_mgpu(
-            arg_types=(plgpu.RefType(), self.layout), return_type=(self._type(ones), count)
+            arg_types=(plgpu.RefType(), self.layout), return_type=(self._type(x), count)
         )(lambda _, *arguments: ptx.exclusive_sum(*arguments))
-        return pl.run_scoped(lambda scratch: scan(scratch, ones), plgpu.SMEM((4,), jnp.int32))
+        return pl.run_scoped(lambda scratch: scan(scratch, x), plgpu.SMEM((4,), jnp.int32))
 
     def _iota(self, axis: int) -> jax.Array:
         return plgpu.broadcasted_iota(jnp.int32, self.shape, axis, layout=self.layout)
-
-    def _bit(self, ids: jax.Array) -> jax.Array:
-        return self.full(1, jnp.int32) << (ids & (WORD_BITS - 1))
 
     def _write(
         self, operation: str, method: str, ref: Ref, index: Any, x: ArrayLike, where: ArrayLike

@@ -26,14 +26,14 @@ class Generation:
             self._stream = TextStream(tokenizer, prompt, params.stop, params.min_tokens)
 
     def add(self, out: Any, row: int) -> None:
-        """Take a step's result from a `SampleOutput` of lists."""
+        """Take a step's result from a `SampleOutput` on the host."""
         token, self.finish_reason = out.token_ids[row], out.finish_reason[row]
         if token < 0:
             return
         self.token_ids.append(token)
         if self._logprobs is not None:
-            scores = out.logprobs[row], out.top_token_ids[row], out.top_logprobs[row]
-            self._logprobs.append(logprobs_of(token, *scores))
+            top = out.top_token_ids[row].tolist(), out.top_logprobs[row].tolist()
+            self._logprobs.append(logprobs_of(token, out.logprobs[row], *top))
         # A stop token is not part of the text, but may be one of the stop strings.
         stopped = self.finish_reason == FinishReason.STOP
         if self._stream and (not stopped or token in self._stream.stop_tokens):

@@ -32,7 +32,7 @@ from jax_infer.sampling import BatchState, Limits, SamplingParams
 from jax_infer.sampling.limits import checked_limits
 from jax_infer.sampling.params import one_each
 from jax_infer.sampling.row_format import RowFormat
-from pallas_kernels.apply_penalties import limit as sampling_limit
+from pallas_kernels.slots import limit as sampling_limit
 
 Prompt: TypeAlias = str | Sequence[int]
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import jax
+import numpy as np
 
 from jax_infer.engine.generation import Generation
 from jax_infer.engine.prompt_logprobs import PromptScores
@@ -22,7 +23,7 @@ def run_to_completion(
     def collect(step: Step, out: SampleOutput, scores: PromptScores | None) -> None:
         for index, logprobs in scores or ():
             generations[index].prompt_logprobs = logprobs
-        out = jax.tree.map(lambda column: column.tolist(), out)
+        out = jax.tree.map(lambda x: x.tolist() if x.ndim == 1 else np.asarray(x), out)
         settled = 0
         for request in step.requests:
             generation = generations[request.index]

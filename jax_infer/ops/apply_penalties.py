@@ -12,6 +12,7 @@ from jax_infer.ops.checks import FINITE, POSITIVE, Arguments
 from jax_infer.ops.implementation import Choice, Implementation, choose, run
 from pallas_kernels import apply_penalties as kernel
 from pallas_kernels.apply_penalties import History
+from pallas_kernels.slots import limit
 
 _SHORTEST_PREFIX = 2048
 
@@ -57,7 +58,7 @@ def apply_penalties(
         check.setting("frequency", frequency, FINITE),
         check.setting("presence", presence, FINITE),
     )
-    choice = choose("apply_penalties", implementation, limit=kernel.limit(logits.shape[1]))
+    choice = choose("apply_penalties", implementation, limit=limit(logits.shape[1]))
     return _apply_penalties(logits, history, choice=choice)
 
 

@@ -12,9 +12,9 @@ from jax_infer.ops import checks, filters
 from jax_infer.ops.implementation import Choice, Implementation, choose, run
 from pallas_kernels import draw
 from pallas_kernels import sample_tokens as kernel
-from pallas_kernels.apply_penalties import limit
 from pallas_kernels.draw import BLOCK, Mark, Noise, Row
 from pallas_kernels.launch import select
+from pallas_kernels.slots import limit
 
 FEW = 64  # up to this top-k, XLA does not sort the vocabulary
 _SORTED_ROWS = 256  # at a time, which bounds the sort's scratch memory
@@ -71,7 +71,8 @@ def _sample_tokens(
     if words.shape[-1] != 2:  # not a threefry key
         bits = functools.partial(jax.random.bits, shape=(2,), dtype=jnp.uint32)
         words = jax.vmap(bits)(key) if key.ndim else bits(key)
-    position = np.zeros(batch, np.int32) if key.ndim else np.arange(batch, dtype=np.int32)
+    # With one key, rows count down: XLA would spend a launch on a constant that counts up.
+    position = np.zeros(batch, np.int32) if key.ndim else -np.arange(batch, dtype=np.int32)
     rows = Row(jnp.broadcast_to(words, (batch, 2)), jnp.asarray(position), *settings)
     arrays = lax.stop_gradient((logits, rows))
     return run(choice, lambda *arrays: draw_tokens(*arrays)[0], kernel.sample_tokens, arrays)

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from jax_infer.ops.checks import Arguments, integer, length, on_host
+from jax_infer.sampling.finish_reason import FinishReason
 from jax_infer.sampling.limits import Limits
 from jax_infer.sampling.params import SamplingParams
-from jax_infer.sampling.rows import FinishReason, Rows
-from pallas_kernels.edit_logits import Constraints
-from pallas_kernels.summarise import PROCESSED, RAW, UNREPORTED
+from pallas_kernels.rows import PROCESSED, RAW, UNREPORTED, Rows
 from pallas_kernels.tile import WORD_BITS
 
 
@@ -85,49 +84,43 @@ class RowFormat:
 
         lengths = batch.column([len(prompt) for prompt in prompts], np.int32)
         room = [min(p.max_tokens or self.max_len, self.max_len) for p in params]
-        end_lens = np.minimum(lengths + batch.column(room, np.int64), self.max_len).astype(np.int32)
+        end_lens = np.minimum(lengths + batch.column(room, np.int64), self.max_len)
         seeds = batch.column([p.seed or 0 for p in params], np.uint64)
         seeded = [p.seed is not None or p.temperature == 0 for p in params]
         finish_reason = np.where(lengths < end_lens, FinishReason.RUNNING, FinishReason.LENGTH)
-        return Rows(
-            token_ids=batch.table(prompts, self.max_len),
-            prompt_lens=lengths,
-            seq_lens=lengths.copy(),
-            end_lens=end_lens,
-            finish_reason=finish_reason.astype(np.int32),
-            temperature=setting("temperature"),
-            top_k=batch.column([min(p.top_k, self.vocab_size) for p in params], np.int32),
-            top_p=setting("top_p", empty=1),
-            min_p=setting("min_p"),
-            repetition_penalty=setting("repetition_penalty", empty=1),
-            frequency_penalty=setting("frequency_penalty"),
-            presence_penalty=setting("presence_penalty"),
-            constraints=self._constraints(params, lengths, batch),
-            reported=batch.column([_reported(p) for p in params], np.int32, UNREPORTED),
-            alternatives=batch.column([p.logprobs or 0 for p in params], np.int32),
-            seeded=batch.column(seeded, bool, True),
-            stream=np.stack([seeds >> 32, seeds], axis=1).astype(np.uint32),
-        )
-
-    def _constraints(
-        self, params: Sequence[SamplingParams], prompt_lens: np.ndarray, batch: "_Padded"
-    ) -> Constraints:
         limits, biases = self.limits, [p.logit_bias or {} for p in params]
         stops = [
             [*(p.stop_token_ids or ()), *(() if p.ignore_eos else self.eos_token_ids)]
             for p in params
         ]
         words = [[t for first, *rest in p.bad_words or () for t in (~first, *rest)] for p in params]
-        return Constraints(
+        return Rows.pack(
+            token_ids=batch.table(prompts, self.max_len),
             allowed=batch.table([self._bitmask(p) for p in params], self.mask_words),
-            masked=batch.column([p.allowed_token_ids is not None for p in params], np.int32),
             bias_ids=batch.table([list(bias) for bias in biases], limits.logit_bias),
             bias=batch.table([list(b.values()) for b in biases], limits.logit_bias, np.float32, 0),
-            bias_entries=batch.column([len(bias) for bias in biases], np.int32),
-            min_len=prompt_lens + batch.column([p.min_tokens for p in params], np.int32),
             stop_ids=batch.table(stops, limits.stop_token_ids + len(self.eos_token_ids)),
             bad_words=batch.table(words, limits.bad_word_tokens),
+            prompt_len=lengths,
+            seq_len=lengths,
+            min_len=lengths + setting("min_tokens", np.int32),
+            end_len=end_lens,
+            finish_reason=finish_reason,
+            top_k=batch.column([min(p.top_k, self.vocab_size) for p in params], np.int32),
+            masked=batch.column([p.allowed_token_ids is not None for p in params], bool),
+            bias_entries=batch.column([len(bias) for bias in biases], np.int32),
             bad_word_entries=batch.column([len(entries) for entries in words], np.int32),
+            reported=batch.column([_reported(p) for p in params], np.int32, UNREPORTED),
+            alternatives=batch.column([p.logprobs or 0 for p in params], np.int32),
+            seeded=batch.column(seeded, bool, True),
+            key_a=seeds >> 32,
+            key_b=seeds,
+            temperature=setting("temperature"),
+            top_p=setting("top_p", empty=1),
+            min_p=setting("min_p"),
+            repetition=setting("repetition_penalty", empty=1),
+            frequency=setting("frequency_penalty"),
+            presence=setting("presence_penalty"),
         )
 
     def _bitmask(self, params: SamplingParams) -> Any:
@@ -151,7 +144,7 @@ class _Padded:
     def table(
         self, lists: Sequence[Any], width: int, dtype: type = np.int32, empty: float = -1
     ) -> np.ndarray:
-        table: np.ndarray = np.full((self.size, width), empty, dtype)
+        table: np.ndarray = np.full((self.size, max(width, 1)), empty, dtype)
         for row, values in zip(table, lists, strict=False):
             row[: len(values)] = values
         return table

@@ -13,7 +13,7 @@ from jax_infer.ops.checks import INT32_MAX, integer, length, random_keys, refuse
 from jax_infer.sampling.limits import Limits, checked_limits
 from jax_infer.sampling.params import SamplingParams, one_each
 from jax_infer.sampling.row_format import RowFormat
-from jax_infer.sampling.rows import Rows
+from pallas_kernels.rows import Rows
 
 
 @jax.tree_util.register_dataclass
@@ -86,12 +86,12 @@ class BatchState:
 
     @property
     def prompt_lens(self) -> Int32[Array, "batch"]:
-        return self._rows.prompt_lens
+        return self._rows.prompt_len
 
     @property
     def seq_lens(self) -> Int32[Array, "batch"]:
         """The length of each row's prompt and output together."""
-        return self._rows.seq_lens
+        return self._rows.seq_len
 
     def insert(self, row: int, prompt: Sequence[int], params: SamplingParams) -> Self:
         """Put a request in `row`. Nothing remains of the one that was there."""
@@ -107,7 +107,7 @@ class BatchState:
     def resize(self, batch_size: int) -> Self:
         """Add empty rows at the end, or drop the rows past `batch_size` with what they hold."""
         batch_size = integer("batch_size", batch_size, low=1)
-        empty = self._format.build([], [], max(batch_size - len(self.seq_lens), 0))
+        empty = self._format.build([], [], max(batch_size - len(self.token_ids), 0))
         rows = jax.tree.map(lambda x, y: jnp.concatenate([x[:batch_size], y]), self._rows, empty)
         key = jax.tree.map(jnp.copy, self._key)  # or donating one state would invalidate the other
         return dataclasses.replace(self, _rows=rows, _key=key)
@@ -120,7 +120,7 @@ class BatchState:
         )
 
     def _index(self, row: int) -> int:
-        return integer("row", row, low=0, high=len(self.seq_lens) - 1)
+        return integer("row", row, low=0, high=len(self.token_ids) - 1)
 
     def _overwrite(
         self,
@@ -131,7 +131,7 @@ class BatchState:
         size: int,
     ) -> Self:
         """Write checked requests to `rows`, in a program compiled for `size` of them."""
-        index = np.full(size, len(self.seq_lens), np.int32)
+        index = np.full(size, len(self.token_ids), np.int32)
         index[: len(rows)] = rows
         new = _keyed(self._format.build(prompts, params, size), self._key)
         written, key = _write_rows(self._rows, self._key, index, new)
@@ -152,8 +152,10 @@ def _with_streams(rows: Rows, key: jax.Array | None) -> tuple[Rows, jax.Array | 
     if key is None:
         return rows, None
     key, fresh = jax.random.split(key)
-    streams = jax.random.bits(fresh, rows.stream.shape, jnp.uint32)
-    return rows._replace(stream=jnp.where(rows.seeded[:, None], rows.stream, streams)), key
+    streams = jax.random.bits(fresh, (len(rows.token_ids), 2), jnp.uint32).astype(jnp.int32)
+    key_a = jnp.where(rows.seeded != 0, rows.key_a, streams[:, 0])
+    key_b = jnp.where(rows.seeded != 0, rows.key_b, streams[:, 1])
+    return rows.with_integers(key_a=key_a, key_b=key_b), key
 
 
 @jax.jit

@@ -5,7 +5,6 @@ import functools
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Int, Int32
 
@@ -14,15 +13,13 @@ from jax_infer.ops.checks import Arguments, refuse
 from jax_infer.ops.implementation import Choice, Implementation, choose, run
 from jax_infer.ops.sample_tokens import draw_tokens
 from jax_infer.sampling.constraints import constrain
+from jax_infer.sampling.finish_reason import FinishReason
 from jax_infer.sampling.logprobs import as_drawn, no_scores, score
-from jax_infer.sampling.rows import FinishReason, Rows
 from jax_infer.sampling.state import BatchState
-from pallas_kernels import draw
 from pallas_kernels import sample_tokens as kernel
-from pallas_kernels.apply_penalties import History, limit
-from pallas_kernels.edit_logits import Constraints
 from pallas_kernels.logprobs import Scores
-from pallas_kernels.summarise import PROCESSED, UNREPORTED, Request
+from pallas_kernels.rows import PROCESSED, RUNNING, UNREPORTED, Rows
+from pallas_kernels.slots import limit
 
 
 @jax.tree_util.register_dataclass
@@ -74,13 +71,13 @@ def sample(
     """
     if not isinstance(state, BatchState):
         raise refuse("state", "a BatchState", state)
-    batch, row_format = len(state.seq_lens), state._format
+    batch, row_format = len(state.token_ids), state._format
     check = Arguments(batch=batch, vocab=row_format.vocab_size, words=row_format.mask_words)
     logits = check.array("logits", logits, "batch vocab")
     if bitmask is not None:
         bitmask = check.bits("bitmask", bitmask, "batch words")
-    active = np.ones(batch, bool) if active is None else active
-    active = check.array("active", active, "batch", [jnp.bool_])
+    if active is not None:
+        active = check.array("active", active, "batch", [jnp.bool_])
     choice = choose("sample", implementation, limit=limit(row_format.vocab_size))
     return _sample(logits, state, bitmask, active, choice=choice)
 
@@ -90,61 +87,48 @@ def _sample(
     logits: jax.Array,
     state: BatchState,
     bitmask: jax.Array | None,
-    active: jax.Array,
+    active: jax.Array | None,
     *,
     choice: Choice,
 ) -> tuple[SampleOutput, BatchState]:
-    rows, rules = state._rows, state._rows.constraints
-    live = active & (rows.finish_reason == FinishReason.RUNNING.value)
+    rows = state._rows  # as this step sees them
+    if active is not None:
+        paused = jnp.where(active, rows.finish_reason, FinishReason.LENGTH.value)
+        rows = rows.with_integers(finish_reason=paused)
     if bitmask is not None:
-        rules = rules._replace(allowed=rules.allowed & bitmask, masked=jnp.ones_like(rules.masked))
-    filters = rows.temperature, rows.top_k, rows.top_p, rows.min_p
-    penalties = rows.repetition_penalty, rows.frequency_penalty, rows.presence_penalty
-    arrays = (
-        logits,
-        draw.Row(rows.stream, rows.seq_lens - rows.prompt_lens, *filters),
-        History(rows.token_ids, rows.prompt_lens, rows.seq_lens, *penalties),
-        rules,
-        Request(live.astype(jnp.int32), rows.reported, rows.alternatives),
-    )
+        rows = dataclasses.replace(rows, allowed=rows.allowed & bitmask)
+        rows = rows.with_integers(masked=jnp.ones_like(rows.masked))
     width = state._format.limits.logprobs
     xla, pallas = (functools.partial(version, width=width) for version in (_xla, kernel.sample))
-    tokens, scores = run(choice, xla, pallas, arrays)
-    rows = _record(rows, tokens, live)
+    tokens, scores = run(choice, xla, pallas, (logits, rows))
+    rows = _record(state._rows, tokens, rows.live)
     out = SampleOutput(
         token_ids=tokens,
         **scores._asdict(),
-        finished=rows.finish_reason != FinishReason.RUNNING.value,
+        finished=rows.finish_reason != RUNNING,
         finish_reason=rows.finish_reason,
     )
     return out, dataclasses.replace(state, _rows=rows)
 
 
-def _xla(
-    logits: jax.Array,
-    rows: draw.Row,
-    history: History,
-    rules: Constraints,
-    request: Request,
-    *,
-    width: int,
-) -> tuple[jax.Array, Scores]:
-    raw, live = logits.astype(jnp.float32), request.live != 0
+def _xla(logits: jax.Array, rows: Rows, *, width: int) -> tuple[jax.Array, Scores]:
+    raw, live, history = logits.astype(jnp.float32), rows.live, rows.history()
     with jax.named_scope("constraints"):
-        logits = constrain(raw, history, rules)
+        logits = constrain(raw, rows)
     with jax.named_scope("penalties"):
         seq_len = jnp.where(live & history.has_penalties(), history.seq_len, 0)
         logits = penalise_history(logits, history._replace(seq_len=seq_len))
     with jax.named_scope("draw"):
         temperature = jnp.where(live, rows.temperature, 0)  # a greedy row starts no sort
-        tokens, cutoff = draw_tokens(*lax.stop_gradient((logits, rows._replace(temperature=temperature))))
+        settings = rows.draw()._replace(temperature=temperature)
+        tokens, cutoff = draw_tokens(*lax.stop_gradient((logits, settings)))
         tokens = jnp.where(live, tokens, -1)
-    drawn, wanted = tokens >= 0, request.reported != UNREPORTED
+    drawn, wanted = tokens >= 0, rows.reported != UNREPORTED
 
     def report() -> Scores:
         processed = as_drawn(logits, tokens, temperature, cutoff)
-        reported = jnp.where(request.reported[:, None] == PROCESSED, processed, raw)
-        return score(reported, tokens, jnp.where(drawn, request.alternatives, 0), width)
+        reported = jnp.where(rows.reported[:, None] == PROCESSED, processed, raw)
+        return score(reported, tokens, jnp.where(drawn, rows.alternatives, 0), width)
 
     with jax.named_scope("logprobs"):
         scores = lax.cond((wanted & drawn).any(), report, lambda: no_scores(len(tokens), width))
@@ -156,16 +140,17 @@ def _record(rows: Rows, tokens: jax.Array, live: jax.Array) -> Rows:
     """The rows with their new tokens, and finished where those end them."""
     batch, max_len = rows.token_ids.shape
     drawn = tokens >= 0
-    place = jnp.arange(batch), jnp.where(drawn, rows.seq_lens, max_len)
-    seq_lens = jnp.where(drawn, rows.seq_lens + 1, rows.seq_lens)
+    place = jnp.arange(batch), jnp.where(drawn, rows.seq_len, max_len)
+    seq_lens = jnp.where(drawn, rows.seq_len + 1, rows.seq_len)
 
-    is_stop = (tokens[:, None] == rows.constraints.stop_ids).any(axis=1)
+    is_stop = (tokens[:, None] == rows.stop_ids).any(axis=1)
     reason = rows.finish_reason
     for ends, why in (  # a later reason overrides an earlier one
-        (seq_lens >= rows.end_lens, FinishReason.LENGTH),
+        (seq_lens >= rows.end_len, FinishReason.LENGTH),
         (is_stop, FinishReason.STOP),
         (~drawn, FinishReason.ERROR),
     ):
         reason = jnp.where(live & ends, why.value, reason)
     token_ids = rows.token_ids.at[place].set(tokens, mode="drop")
-    return rows._replace(token_ids=token_ids, seq_lens=seq_lens, finish_reason=reason)
+    rows = dataclasses.replace(rows, token_ids=token_ids)
+    return rows.with_integers(seq_len=seq_lens, finish_reason=reason)

@@ -10,7 +10,15 @@ from hypothesis import strategies as st
 
 from jax_infer.ops import apply_penalties
 from tests import oracle
-from tests.support import DTYPES, LOGITS_SHAPES, ON_HOPPER, assert_rounded, lowered_kernels, normal, shaped
+from tests.support import (
+    DTYPES,
+    LOGITS_SHAPES,
+    ON_HOPPER,
+    assert_rounded,
+    lowered_kernels,
+    normal,
+    shaped,
+)
 
 VOCAB, MAX_LEN = 17, 24
 history = st.lists(st.integers(0, VOCAB - 1), max_size=MAX_LEN // 2)
