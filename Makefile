@@ -26,9 +26,11 @@ lint: $(VENV)/.installed-lint
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks.agreement
+	$(BIN)/python -m benchmarks.sampling
 	$(BIN)/python -m benchmarks.ops
 	$(BIN)/python -m benchmarks.generate
 	$(BIN)/python -m benchmarks.report
+	$(BIN)/python -m benchmarks.plot
 
 $(VENV)/.installed: pyproject.toml
 	@test -n "$(PYTHON)" || { echo "jax_infer needs Python 3.11 or newer, with venv" >&2; exit 1; }

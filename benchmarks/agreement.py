@@ -20,7 +20,7 @@ PROMPT_LENGTHS = (1, 63, 64, 200, 256, 379, 700, 1500)
 NEW_TOKENS = 96
 FLOAT32_TOLERANCE = 1e-3
 WRONG_BASE = 10_000.0
-KERNELS = ("apply_rope", "paged_attention", "summarise_logits", "sample_tokens")
+KERNELS = ("apply_rope", "paged_attention", "edit_logits", "summarise_logits", "sample_tokens")
 
 
 def with_wrong_base(folder: Path) -> Path:

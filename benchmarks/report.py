@@ -1,5 +1,6 @@
 """Make docs/performance.md from the JSON in benchmarks/results."""
 
+import collections
 import json
 import statistics
 from collections.abc import Iterable, Sequence
@@ -72,34 +73,36 @@ def agreement(rows: list[dict[str, Any]]) -> str:
     )
 
 
-def op_table(rows: list[dict[str, Any]]) -> str:
-    sizes = list(dict.fromkeys(row["size"] for row in rows))
-    lines = []
+def op_table(rows: list[dict[str, Any]], figure: str = "warm_us") -> str:
+    def cell(row: dict[str, Any]) -> str:
+        cold = f" ({row['cold_us']:,.1f})" if figure == "warm_us" and "cold_us" in row else ""
+        return f"{row[figure]:,.1f}{cold}"
+
+    sizes, lines = list(dict.fromkeys(row["size"] for row in rows)), []
     for variant in dict.fromkeys(row["variant"] for row in rows):
         own = [row for row in rows if row["variant"] == variant]
+        cells = {row["size"]: cell(row) for row in own}
         launches = " to ".join(
             dict.fromkeys(str(f(r["launches"] for r in own)) for f in (min, max))
         )
-        lines.append(
-            [variant, *(f"{r['warm_us']:,.1f} ({r['cold_us']:,.1f})" for r in own), launches]
-        )
+        lines.append([variant, *(cells.get(size, "") for size in sizes), launches])
     return table(["", *(f"{size:,}" for size in sizes), "launches"], lines)
 
 
 def page() -> str:
     records = {
         name: json.loads((RESULTS / f"{name}.json").read_text())
-        for name in ("generate", "agreement", "ops")
+        for name in ("sampling", "generate", "agreement", "ops")
     }
-    ops = records["ops"]["results"]
+    tables = collections.defaultdict(list)
+    for row in records["sampling"]["results"] + records["ops"]["results"]:
+        tables[row["table"]].append(row)
     return TEMPLATE.read_text("utf-8").format(
         provenance=provenance(records),
         generation=generation(records["generate"]["results"]),
         agreement=agreement(records["agreement"]["results"]),
-        **{
-            name: op_table([row for row in ops if row["table"] == name])
-            for name in {row["table"] for row in ops}
-        },
+        top_p_mean=op_table(tables["top_p"], "warm_mean_us"),
+        **{name: op_table(rows) for name, rows in tables.items()},
     )
 
 

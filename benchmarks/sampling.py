@@ -44,10 +44,10 @@ USUAL = SamplingParams(
     **FILTERS,
 )
 STEPS = {
-    "penalties and filters": USUAL,
-    "with the raw logprob": dataclasses.replace(USUAL, logprobs=0),
-    "with 20 alternatives": dataclasses.replace(USUAL, logprobs=20),
-    "with every constraint": dataclasses.replace(
+    "Penalties and filters": USUAL,
+    "With the raw logprob": dataclasses.replace(USUAL, logprobs=0),
+    "With 20 alternatives": dataclasses.replace(USUAL, logprobs=20),
+    "With every constraint": dataclasses.replace(
         USUAL,
         allowed_token_ids=range(0, VOCAB, 2),
         logit_bias=dict.fromkeys(range(0, 600, 2), 1.0),
@@ -56,7 +56,7 @@ STEPS = {
         min_tokens=HISTORY,
         max_tokens=None,
     ),
-    "temperature alone": SamplingParams(temperature=0.8),
+    "Temperature alone": SamplingParams(temperature=0.8),
 }
 
 
@@ -117,7 +117,7 @@ def steps(table: str, label: str, logits: jax.Array, max_len: int = MAX_LEN) -> 
         return not out.finished.any() and close_to(stepping("xla")())(out)
 
     label += f", `max_len` {max_len:,}" if max_len != MAX_LEN else ""
-    return Case(table, batch, is_right, {f"{n}, {label}": stepping(n) for n in IMPLEMENTATIONS})
+    return labelled(Case(table, batch, is_right, {n: stepping(n) for n in IMPLEMENTATIONS}), label)
 
 
 def _penalties(logits: jax.Array, history: Any, settings: Settings, **options: Any) -> jax.Array:
@@ -157,11 +157,16 @@ def cases(batch: int) -> Iterator[Case]:
         usual, short = next(iter(STEPS)), logits.astype(jnp.bfloat16)
         real = jnp.asarray(model_logits.load(), jnp.float32)
         yield steps("step", usual, logits, LONG_MAX_LEN)
-        yield steps("bf16_step", usual, short)
-        for name, x in (("bf16", short), ("model", real)):
-            yield read(f"{name}_read", x)
-            yield draws(f"{name}_filters", x, FILTERS)
-            yield draws(f"{name}_top_p", x, {"top_p": 0.9})
+        yield steps("bf16", usual, short)
+        for table, x in (("bf16", short), ("model", real)):
+            yield read(table, x)
+            yield labelled(draws(table, x, FILTERS), "Top-k and top-p")
+            yield labelled(draws(table, x, {"top_p": 0.9}), "Top-p")
+
+
+def labelled(case: Case, label: str) -> Case:
+    variants = {f"{label}: {name}": call for name, call in case.variants.items()}
+    return dataclasses.replace(case, variants=variants)
 
 
 def measure() -> list[dict[str, Any]]:

@@ -51,6 +51,6 @@ def test_the_performance_page_is_made_from_the_results():
 def test_the_timer_takes_the_median_call_without_the_flush():
     durations = [(90, 1, 2), (90, 50, 50), (90, 2, 2)]
     launches = [Launch("kernel", duration) for call in durations for duration in call]
-    assert per_call(launches, 3, skip=1) == Timing(microseconds=4, launches=2)
+    assert per_call(launches, 3, skip=1) == Timing(4, mean_microseconds=107 / 3, launches=2)
     assert per_call(launches[1:], 3, skip=1) is None
     assert per_call([], 3, skip=0) is None

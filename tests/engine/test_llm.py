@@ -57,6 +57,7 @@ def test_each_kernel_runs_and_agrees_with_xla(kernels_run, dtype, tolerance):
     assert kernels_run() == {
         "apply_rope",
         "paged_attention",
+        "edit_logits",
         "summarise_logits",
         "sample_tokens",
     }

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_infer import ops
+from jax_infer import BatchState, SamplingParams, ops, sample
 from jax_infer.ops import implementation as dispatch
 from tests.support import KERNEL, ON_HOPPER, lowered_kernels, normal, shaped
 
@@ -24,6 +24,7 @@ def call_every_op(implementation):
     )
     return (
         ops.apply_repetition_penalties(LOGITS, mask, mask, 2, implementation=implementation),
+        ops.apply_penalties(LOGITS, [[1], [2]], [0, 0], [1, 1], implementation=implementation),
         ops.sample_tokens(KEY, LOGITS, implementation=implementation),
         ops.apply_rope(heads, heads, [0, 1], table, implementation=implementation),
         ops.paged_attention(heads, cache, [[0], [0]], [1, 1], implementation=implementation),
@@ -36,6 +37,7 @@ def test_the_path_that_was_asked_for_runs(kernels_run, requested):
     jax.block_until_ready(call_every_op(requested))
     every_kernel = {
         "apply_repetition_penalties",
+        "apply_penalties",
         "apply_rope",
         "paged_attention",
         "summarise_logits",
@@ -47,7 +49,7 @@ def test_the_path_that_was_asked_for_runs(kernels_run, requested):
 
 @pytest.mark.kernel
 def test_on_hopper_the_default_is_the_kernel_for_cuda_and_xla_for_the_cpu(as_if_on_hopper):
-    assert lowered_kernels(lambda: call_every_op(None)) == 5
+    assert lowered_kernels(lambda: call_every_op(None)) == 6
     on_cpu = jax.device_put((KEY, LOGITS), jax.devices("cpu")[0])
     expected = ops.sample_tokens(*on_cpu, implementation="xla")
     chex.assert_trees_all_equal(ops.sample_tokens(*on_cpu), expected)
@@ -83,6 +85,18 @@ def test_a_limit_stops_a_kernel_that_was_asked_for(as_if_on_hopper):
     with pytest.raises(ValueError, match=r"cannot run apply_rope: .*\(64, 128\), not 80"):
         rope(implementation="pallas")
     assert lowered_kernels(rope) == 0
+
+
+@pytest.mark.kernel
+def test_past_the_kernels_largest_vocabulary_the_default_is_xla(as_if_on_hopper):
+    def both(logits, **options):
+        penalised = ops.apply_penalties(logits, [[1]], [0], [1], **options)
+        return ops.sample_tokens(KEY, penalised, **options)
+
+    assert lowered_kernels(both, shaped((1, 2**19), "float32")) == 3
+    assert lowered_kernels(both, shaped((1, 2**19 + 1), "float32")) == 0
+    with pytest.raises(ValueError, match="up to 524288 tokens a row, not 524289"):
+        both(np.zeros((1, 2**19 + 1), np.float32), implementation="pallas")
 
 
 @pytest.mark.kernel
@@ -122,3 +136,8 @@ def test_offsets_past_int32():
     ones = np.ones(rows, np.int32)
     halved = ops.apply_penalties(logits, winners[:, None], ones, ones, repetition=2)
     assert (halved.sum(axis=1) == 32).all()
+    del halved
+    params = SamplingParams(top_k=2, repetition_penalty=2, logprobs=0)
+    prompts = np.asarray(winners)[:, None]
+    state = BatchState.create(prompts, params, vocab_size=vocab, max_len=2, key=KEY)
+    chex.assert_trees_all_equal(sample(logits, state)[0].token_ids, winners)

@@ -194,9 +194,25 @@ def test_in_a_donated_scan_and_under_vmap(implementation):
     assert jax.vmap(loop)(stacked)[1].mT.tolist() == [expected] * 2
 
 
+def test_a_donated_state_is_updated_where_it_is():
+    def places(state):
+        return [leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(state)]
+
+    state = create([[1]], greedy())
+    before = places(state)
+    assert places(jax.jit(sample, donate_argnums=1)(favouring(3), state)[1]) == before
+
+
+def test_logprobs_have_gradients(implementation):
+    state, logits = create([[1]], greedy(logprobs=0, repetition_penalty=2)), favouring(3)
+    gradient = jax.grad(lambda x: sample(x, state, implementation=implementation)[0].logprobs[0])
+    expected = logits[0] - oracle.softmax(oracle.wide(logits[0]))
+    chex.assert_trees_all_close(gradient(logits)[0], expected, atol=1e-6)
+
+
 @pytest.mark.kernel
 def test_lowers_for_cuda_with_the_kernels(as_if_on_hopper):
-    assert lowered_kernels(sample, normal(0, (1, VOCAB)), create([[1]], greedy())) == 2
+    assert lowered_kernels(sample, normal(0, (1, VOCAB)), create([[1]], greedy())) == 3
 
 
 def test_settings_and_occupancy_compile_nothing(compilations):
