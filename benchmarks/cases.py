@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,6 +18,8 @@ Call = Callable[[], Any]
 
 VOCAB, HISTORY = 151_936, 512
 IMPLEMENTATIONS: tuple[Implementation, ...] = ("pallas", "xla")
+
+_ONE_AT_A_TIME = threading.Lock()  # FlashInfer's workspaces are shared
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,8 +92,9 @@ def donating(step: Callable[..., jax.Array], first: jax.Array, *rest: Any) -> Ca
 
 def in_torch(function: Callable[..., Any], *tensors: Any) -> Call:
     def call() -> Any:
-        result = function(*tensors)
-        torch.cuda.synchronize()
+        with _ONE_AT_A_TIME:
+            result = function(*tensors)
+            torch.cuda.synchronize()
         return result
 
     return call

@@ -16,7 +16,10 @@ WORKLOADS = {
     "temperature": "temperature",
 }
 # Each with how its variants' names start, its colour, and its bars' offset.
-SAMPLERS = {"jax_infer": ("pallas", "#1a66cc", -0.19), "FlashInfer": ("FlashInfer", "#9aa3ad", 0.19)}
+SAMPLERS = {
+    "jax_infer": ("pallas", "#1a66cc", -0.19),
+    "FlashInfer": ("FlashInfer", "#9aa3ad", 0.19),
+}
 
 
 def fastest(rows: list[dict[str, Any]], table: str, batch: int, variant: str) -> float:
@@ -28,7 +31,9 @@ def main() -> None:
     record = json.loads((RESULTS / "sampling.json").read_text())
     rows = record["results"]
     plt.rcParams |= {"svg.hashsalt": "", "svg.fonttype": "none", "font.size": 10}
-    figure, panels = plt.subplots(1, len(BATCHES), figsize=(9, 3), sharey=True, layout="constrained")
+    figure, panels = plt.subplots(
+        1, len(BATCHES), figsize=(9, 3), sharey=True, layout="constrained"
+    )
     for panel, batch in zip(panels, BATCHES, strict=True):
         for name, (variant, colour, offset) in SAMPLERS.items():
             times = [fastest(rows, table, batch, variant) for table in WORKLOADS]

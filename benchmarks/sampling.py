@@ -30,7 +30,7 @@ from jax_infer import BatchState, SamplingParams, ops, sample
 from jax_infer.ops.implementation import Implementation
 
 BATCHES = (1, 32, 256, 1024)
-LARGEST_IN_L2 = 32
+LARGEST_COLD = 256
 MAX_LEN, LONG_MAX_LEN = 1024, 131_072
 
 NEUTRAL: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
@@ -173,7 +173,7 @@ def measure() -> list[dict[str, Any]]:
     with ThreadPoolExecutor() as pool:  # most of the time goes into compiling
         everything = list(itertools.chain(*pool.map(lambda batch: list(cases(batch)), BATCHES)))
         list(pool.map(Case.check, everything))
-    everything = [dataclasses.replace(c, cold=c.size <= LARGEST_IN_L2) for c in everything]
+    everything = [dataclasses.replace(c, cold=c.size <= LARGEST_COLD) for c in everything]
     return [row for case in everything for row in case.time()]
 
 

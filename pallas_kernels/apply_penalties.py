@@ -14,7 +14,6 @@ from pallas_kernels.slots import Slots
 from pallas_kernels.tile import WORD_BITS, Tile
 
 ROWS = 4  # of a tile of ids
-PREFETCH = 1
 
 Visit = Callable[[jax.Array, jax.Array], None]
 
@@ -68,8 +67,7 @@ class Tally(NamedTuple):
         @for_tiles(tile, history.seq_len)
         def _(places: jax.Array, inside: jax.Array) -> None:
             ids = tile.gather(history.token_ids, places, -1, where=inside)
-            if PREFETCH:
-                tile.prefetch(logits_gmem, ids)
+            tile.prefetch(logits_gmem, ids)
             self.slots.mark(tile, ids)
 
     def count(self, tile: Tile, history: History) -> None:

@@ -99,6 +99,7 @@ class Search:
         low = summary.tile.reduce(
             jnp.min, jnp.where(summary.peaks >= floor.logit, summary.peaks, summary.peak)
         )
+        low -= (summary.peak - low) / PIVOTS  # so that the last pivot is the lowest of those peaks
 
         def cut(stage: jax.Array, carry: tuple[Head, _Listing]) -> tuple[Head, _Listing]:
             end, listing = carry
@@ -155,7 +156,7 @@ class Search:
     def _list(
         self, blocks: Blocks, goal: _Goal, bracket: _Bracket, listing: _Listing
     ) -> tuple[_Bracket, _Listing]:
-        """Narrow the bracket until it fits in the list, and copy it there, unless the list is whole."""
+        """Unless the list is whole, narrow the bracket until it fits, and copy it there."""
         tokens = blocks.tokens(self.summary.tile.of(BLOCK_ROWS, wide=True))
 
         def too_wide(bracket: _Bracket) -> jax.Array:

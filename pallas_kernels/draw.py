@@ -49,7 +49,7 @@ class Row(NamedTuple):
     """What a draw needs beside the logits: one row's, or with a leading batch axis."""
 
     key: Any  # two words
-    position: jax.Array  # which of the key's draws this is
+    position: jax.Array | None  # which of the key's draws this is, if it has several
     temperature: jax.Array
     top_k: jax.Array
     top_p: jax.Array
@@ -80,7 +80,7 @@ class Noise(NamedTuple):
 
     @classmethod
     def of(cls, row: Row) -> Self:
-        position = row.position.astype(jnp.uint32)
+        position = jnp.uint32(0) if row.position is None else row.position.astype(jnp.uint32)
         return cls(*threefry(row.key[0], row.key[1], position, jnp.uint32(0)))
 
     def __call__(self, ids: jax.Array, race: ArrayLike = 0) -> jax.Array:

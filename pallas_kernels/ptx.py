@@ -19,7 +19,6 @@ Runs: TypeAlias = Literal["aligned", "equal", "packed", "rows"] | None
 Place: TypeAlias = tuple[Value, Value]  # whether to touch an entry, and its address
 
 _WARP, _WARPS = 32, 4
-CS = 1
 _CONSTRAINTS = {1: "b", 16: "h", 32: "r", 64: "l"}
 
 
@@ -135,7 +134,7 @@ class _Array:
         count = fill.type.shape[0] * self.bits // 32
         words = vector.bitcast(ir.VectorType.get([count], _int(0).type), fill)
         targets = ", ".join(f"${i}" for i in range(count))
-        text = f"@${count} ld.{self.space}{'.cs' * CS}.v{count}.b32 {{{targets}}}, [${count + 1}];"
+        text = f"@${count} ld.{self.space}.cs.v{count}.b32 {{{targets}}}, [${count + 1}];"
         loaded = _assembly(text, place, _entries(words))
         return vector.bitcast(fill.type, vector.from_elements(words.type, loaded))
 

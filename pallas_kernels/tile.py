@@ -140,7 +140,7 @@ class Tile:
         return self.exclusive_sum(jnp.where(chosen, self.full(1, jnp.int32), 0))
 
     def exclusive_sum(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The sum of the entries before each, in an order that is the same each time, and of all."""
+        """The sum of the entries before each, in some fixed order, and the sum of all."""
         if self.interpret:
             return jnp.cumsum(x).reshape(self.shape) - x, x.sum()
         count = plgpu.ShapeDtypeStruct((), jnp.int32, layout=plgpu.Layout.WG_SPLAT(()))
@@ -160,16 +160,24 @@ class Tile:
             index = jnp.where(_touched(ref, index, where), index, ref.shape[0])
             ref[...] = getattr(ref[...].at[index], method)(x, mode="drop")
         else:
-            self._inline(lambda *rest: ptx.write(operation, *rest), ref, index, x, where)
+            write = functools.partial(ptx.write, operation)
+            self._inline(write, ref, index, x, where, writes=True)
 
     def _type(self, like: jax.Array) -> Any:
         return plgpu.ShapeDtypeStruct(self.shape, like.dtype, layout=self.layout)
 
     def _inline(
-        self, build: Callable[..., Any], ref: Ref, *arrays: jax.Array, like: jax.Array | None = None
+        self,
+        build: Callable[..., Any],
+        ref: Ref,
+        *arrays: jax.Array,
+        like: jax.Array | None = None,
+        writes: bool = False,
     ) -> jax.Array:
+        # From JAX 0.12, a kernel's inputs have to be marked as not written.
+        access: dict[str, Any] = {"write": writes} if hasattr(plgpu.RefType, "write") else {}
         return plgpu.inline_mgpu(
-            arg_types=(plgpu.RefType(), *[self.layout] * len(arrays)),
+            arg_types=(plgpu.RefType(**access), *[self.layout] * len(arrays)),
             return_type=None if like is None else self._type(like),
         )(lambda _, *arguments: build(*arguments))(ref, *arrays)
 

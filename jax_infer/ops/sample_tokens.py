@@ -17,6 +17,7 @@ from pallas_kernels.launch import select
 from pallas_kernels.slots import limit
 
 FEW = 64  # up to this top-k, XLA does not sort the vocabulary
+_GOLDEN = np.uint32(0x9E3779B9)
 _SORTED_ROWS = 256  # at a time, which bounds the sort's scratch memory
 
 
@@ -71,9 +72,9 @@ def _sample_tokens(
     if words.shape[-1] != 2:  # not a threefry key
         bits = functools.partial(jax.random.bits, shape=(2,), dtype=jnp.uint32)
         words = jax.vmap(bits)(key) if key.ndim else bits(key)
-    # With one key, rows count down: XLA would spend a launch on a constant that counts up.
-    position = np.zeros(batch, np.int32) if key.ndim else -np.arange(batch, dtype=np.int32)
-    rows = Row(jnp.broadcast_to(words, (batch, 2)), jnp.asarray(position), *settings)
+    if not key.ndim:  # the multiplier keeps these apart from the keys of nearby seeds
+        words = words[None, :] ^ (jnp.arange(batch, dtype=jnp.uint32) * _GOLDEN)[:, None]
+    rows = Row(words, None, *settings)
     arrays = lax.stop_gradient((logits, rows))
     return run(choice, lambda *arrays: draw_tokens(*arrays)[0], kernel.sample_tokens, arrays)
 

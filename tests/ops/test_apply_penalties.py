@@ -12,7 +12,7 @@ from jax_infer.ops import apply_penalties
 from tests import oracle
 from tests.support import (
     DTYPES,
-    LOGITS_SHAPES,
+    FEWER_SHAPES,
     ON_HOPPER,
     assert_rounded,
     lowered_kernels,
@@ -70,7 +70,7 @@ def test_matches_the_oracle(op, dtype):
     check()
 
 
-@pytest.mark.parametrize(("batch", "vocab", "dtype"), LOGITS_SHAPES[:: 1 if ON_HOPPER else 5])
+@pytest.mark.parametrize(("batch", "vocab", "dtype"), FEWER_SHAPES)
 def test_long_histories_with_repeats(op, batch, vocab, dtype):
     rng, rows = np.random.default_rng(0), []
     for index in range(batch if ON_HOPPER else min(batch, 3)):

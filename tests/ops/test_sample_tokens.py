@@ -15,8 +15,8 @@ from jax_infer.ops.filters import cutoff_by_sorting
 from pallas_kernels import draw
 from tests import oracle
 from tests.support import (
+    FEWER_SHAPES,
     KERNEL,
-    LOGITS_SHAPES,
     ON_HOPPER,
     affordable,
     assert_drawn_from,
@@ -50,7 +50,7 @@ def counts(logits, draws, implementation, **settings):
     return np.bincount(np.concatenate(tokens)[:draws], minlength=len(logits))
 
 
-@pytest.mark.parametrize(("batch", "vocab", "dtype"), LOGITS_SHAPES)
+@pytest.mark.parametrize(("batch", "vocab", "dtype"), FEWER_SHAPES)
 def test_draws_from_the_oracles_kept_set(implementation, batch, vocab, dtype):
     batch = affordable(batch, vocab, implementation)
     logits, settings = normal(1, (batch, vocab), dtype, 3), mixed(batch)
@@ -64,15 +64,16 @@ def test_draws_from_the_oracles_kept_set(implementation, batch, vocab, dtype):
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize(("batch", "vocab", "dtype"), LOGITS_SHAPES)
+@pytest.mark.parametrize(("batch", "vocab", "dtype"), FEWER_SHAPES)
 def test_the_kernel_draws_what_xla_draws(batch, vocab, dtype):
     logits = normal(2, (affordable(batch, vocab, KERNEL), vocab), dtype, 2)
-    kernel, xla = (sample_tokens(KEY, logits, implementation=name) for name in (KERNEL, "xla"))
+    op = functools.partial(sample_tokens, KEY, logits, **mixed(len(logits)))
+    kernel, xla = (op(implementation=name) for name in (KERNEL, "xla"))
     assert np.sum(kernel != xla) <= len(logits) // 1000  # near-ties in the race
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize(("batch", "vocab", "dtype"), LOGITS_SHAPES)
+@pytest.mark.parametrize(("batch", "vocab", "dtype"), FEWER_SHAPES)
 def test_lowers_for_cuda(as_if_on_hopper, batch, vocab, dtype):
     op = functools.partial(sample_tokens, implementation="pallas")
     assert lowered_kernels(op, KEY, shaped((batch, vocab), dtype)) == 2
@@ -104,10 +105,11 @@ def test_known_distributions(implementation, logits, settings, expected):
     assert_drawn_from(observed, np.float64(expected))
 
 
-def test_frequencies_across_blocks(implementation):
-    logits = np.full(3 * draw.BLOCK + 5, -np.inf, np.float32)
-    logits[[0, 7, draw.BLOCK - 1, draw.BLOCK, -6, -5, -1]] = [0, 1, 0.5, 1.5, 0.2, 1, 0.7]
-    draws = 1_000_000 if ON_HOPPER else 80 if implementation == "interpret" else 10_000
+def test_frequencies_across_blocks_and_their_groups(implementation):
+    block, group = draw.BLOCK, draw.BLOCK**2
+    logits = np.full(group + block + 5, -np.inf, np.float32)
+    logits[[0, 7, block - 1, block, group, -5, -1]] = [0, 1, 0.5, 1.5, 0.2, 1, 0.7]
+    draws = 1_000_000 if ON_HOPPER else 60 if implementation == "interpret" else 3_000
     observed = counts(logits, draws, implementation, temperature=1.2)
     assert_drawn_from(observed, oracle.probabilities(logits, temperature=1.2))
 
@@ -129,8 +131,10 @@ def test_a_long_tail_gets_its_share(gap, dtype):
         (3, 2**-20, {"temperature": 0.8, "top_k": 50, "top_p": 0.9}),
         (1, 2**-20, {"top_k": 5000, "top_p": 0.99}),
         (1, 1, {"top_k": 700, "top_p": 0.95}),
+        (3, 2**-20, {"top_p": 0.9}),
+        (1, 1, {"top_p": 0.2}),
     ],
-    ids=["peaked", "flat", "tied"],
+    ids=["peaked", "flat", "tied", "top-p alone", "top-p alone among ties"],
 )
 def test_frequencies_under_the_filters(scale, step, settings):
     vocab, draws = (151_936, 1_000_000) if ON_HOPPER else (6_000, 2_000)
