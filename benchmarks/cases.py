@@ -57,7 +57,7 @@ class Case:
 def close_to(expected: Any, tolerance: float = 1e-5) -> Callable[[Any], bool]:
     def is_right(actual: Any) -> bool:
         pairs = zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True)
-        return all(np.allclose(*map(on_host, pair), tolerance, tolerance) for pair in pairs)
+        return all(np.allclose(on_host(x), on_host(y), tolerance, tolerance) for x, y in pairs)
 
     return is_right
 

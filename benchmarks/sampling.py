@@ -69,7 +69,7 @@ def read(table: str, logits: jax.Array) -> Case:
     return Case(table, len(logits), close_to(np.asarray(logits).max(axis=1)), {"one read": call})
 
 
-def _tokens(key: jax.Array, logits: jax.Array, settings: Settings, **options: Any) -> jax.Array:
+def _tokens(key: jax.Array, logits: jax.Array, settings: Any, **options: Any) -> jax.Array:
     return ops.sample_tokens(key, logits, **settings, **options)
 
 
@@ -120,8 +120,9 @@ def steps(table: str, label: str, logits: jax.Array, max_len: int = MAX_LEN) -> 
     return labelled(Case(table, batch, is_right, {n: stepping(n) for n in IMPLEMENTATIONS}), label)
 
 
-def _penalties(logits: jax.Array, history: Any, settings: Settings, **options: Any) -> jax.Array:
-    return ops.apply_penalties(logits, *history, **settings, **options)
+def _penalties(logits: jax.Array, history: Any, settings: Any, **options: Any) -> jax.Array:
+    ids, prompt_lens, seq_lens = history
+    return ops.apply_penalties(logits, ids, prompt_lens, seq_lens, **settings, **options)
 
 
 def penalties(logits: jax.Array) -> Case:

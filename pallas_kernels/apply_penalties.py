@@ -70,7 +70,7 @@ class Tally(NamedTuple):
             tile.prefetch(logits_gmem, ids)
             self.slots.mark(tile, ids)
 
-    def count(self, tile: Tile, history: History) -> None:
+    def fill(self, tile: Tile, history: History) -> None:
         """Fill the slots of the history's tokens, once they are assigned."""
 
         def at(places: jax.Array, wanted: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -106,7 +106,7 @@ def apply_penalties(logits: jax.Array, history: History, *, interpret: bool) -> 
             own, tally = History(own.token_ids, *lens, *own[3:]), Tally(refs[-1], *tally_gmem)
             tally.mark(tile, own, x_gmem)
             size = tally.slots.assign(tile)
-            tally.count(tile, own)
+            tally.fill(tile, own)
 
             @for_tiles(tile, size)
             def _(places: jax.Array, inside: jax.Array) -> None:

@@ -46,8 +46,8 @@ def first_kept_attempt(search: Search, noise: Noise, attempts: jax.Array) -> jax
             lambda: (jnp.int32(_KEPT), none),
         )
         unsure = select(verdict == _UNSURE, mark, none)
-        waiting = select(first.id < 0, (unsure, none), (first, unsure))
-        return _Draws(made + 1, *waiting, jnp.where(verdict == _KEPT, token, -1))
+        first, second = select(first.id < 0, (unsure, none), (first, unsure))
+        return _Draws(made + 1, first, second, jnp.where(verdict == _KEPT, token, -1))
 
     def settle(draws: _Draws) -> _Draws:
         made, first, second, kept = lax.while_loop(goes_on, attempt, draws)

@@ -80,6 +80,26 @@ class _Listing(NamedTuple):
     whole: jax.Array  # whether the list starts from the first rank
 
 
+class _Ranked(NamedTuple):
+    """The tokens that follow a kept head, one for each thread, in no particular order."""
+
+    before: Head
+    places: jax.Array
+    present: jax.Array
+    weights: jax.Array
+    ranks: jax.Array
+    masses_before: jax.Array
+
+    def cut(self, goal: _Goal, few: List) -> Head:
+        needed = self.present & goal.needs_more(self.ranks, self.masses_before)
+        # One maximum gives both the last needed token's rank and where it stands.
+        last = jnp.where(needed, self.ranks * THREADS + self.places, -1).max()
+        place, size = last & (THREADS - 1), lax.div(last, jnp.int32(THREADS)) + 1
+        mass = self.before.mass + jnp.where(needed, self.weights, 0).sum()
+        mark = Mark(few.logits_smem[place], few.ids_smem[place])
+        return select(last < 0, self.before, Head(mark, size, mass))
+
+
 @dataclasses.dataclass(frozen=True)
 class Search:
     """One row, which has no NaN and some logit above -inf."""
@@ -101,17 +121,24 @@ class Search:
         )
         low -= (summary.peak - low) / PIVOTS  # so that the last pivot is the lowest of those peaks
 
-        def cut(stage: jax.Array, carry: tuple[Head, _Listing]) -> tuple[Head, _Listing]:
-            end, listing = carry
-            goal = self._goal(jnp.where(stage == 0, 1.0, self.row.top_p), end.mass)
+        def cut(carry: tuple[jax.Array, Head, _Listing]) -> tuple[jax.Array, Head, _Listing]:
+            stage, end, listing = carry
+            top_p = self.row.top_p
+            goal = self._goal(jnp.where(stage == 0, 1.0, top_p), end.mass)
             bracket = _Bracket(Head.empty(), end, jnp.maximum(low, end.mark.logit), summary.peak)
             bracket, listing = self._list(blocks, goal, bracket, listing)
-            return self._cut_list(listing, goal, bracket), listing
+            few = self._rank(listing, goal, bracket)
+            kept = few.cut(goal, self.scratch.few)
+            # If the ranked tokens start from the first, they serve for both stages.
+            both = (stage == 0) & (few.before.size == 0)
+            nucleus = goal._replace(top_p=top_p, total=kept.mass)
+            kept = lax.cond(both, lambda: few.cut(nucleus, self.scratch.few), lambda: kept)
+            return jnp.where(both | (top_p >= 1), 2, stage + 1), kept, listing
 
         # Stage 0 is min-p and top-k, which leave the mass that stage 1 takes top-p of.
-        stages = jnp.where(races, jnp.int32(0), 1), jnp.where(self.row.top_p < 1, jnp.int32(2), 1)
-        start = Head(floor, guess, summary.total), _Listing(jnp.int32(0), jnp.bool_(False))
-        kept, listing = lax.fori_loop(*stages, cut, start)
+        stage, nothing = jnp.where(races, jnp.int32(0), 1), _Listing(jnp.int32(0), jnp.bool_(False))
+        start = stage, Head(floor, guess, summary.total), nothing
+        _, kept, listing = lax.while_loop(lambda carry: carry[0] < 2, cut, start)
         listed = self._listed(listing)
         return kept, listed.otherwise(listing.whole, blocks.tokens(listed.tile))
 
@@ -149,7 +176,9 @@ class Search:
             return jnp.where(holds, logit, floor), log_depth, step / 2
 
         start = jnp.float32(LOWEST), jnp.float32(0), jnp.float32(4)
-        floor, _, _ = lax.fori_loop(0, FLOOR_ROUNDS, halve, start)
+        hopeless = races & (row.most_tokens(self._vocab) > summary.tile.size)
+        rounds = jnp.where(hopeless, 0, jnp.int32(FLOOR_ROUNDS))
+        floor, _, _ = lax.fori_loop(jnp.int32(0), rounds, halve, start)
         of_min_p = row.floor(summary.peak)
         return select(floor > of_min_p.logit, Mark.below(floor), of_min_p)
 
@@ -174,8 +203,8 @@ class Search:
         start = bracket, listing._replace(size=jnp.where(listing.whole, listing.size, LISTED + 1))
         return lax.while_loop(lambda carry: carry[1].size > LISTED, attempt, start)
 
-    def _cut_list(self, listing: _Listing, goal: _Goal, bracket: _Bracket) -> Head:
-        """The kept tokens, from a list that holds the bracket."""
+    def _rank(self, listing: _Listing, goal: _Goal, bracket: _Bracket) -> _Ranked:
+        """Narrow a bracket that the list holds to a token for each thread, and rank those."""
         tokens, few, weight = self._listed(listing), self.scratch.few, self.summary.weight
         lanes, pairs = tokens.tile.of(None), tokens.tile.of(PAIR_ROWS)
         kept, end, _, _ = lax.while_loop(
@@ -195,13 +224,7 @@ class Search:
 
         start = lanes.full(kept.size), lanes.full(0, jnp.float32)
         rank, mass = few.in_every_column(pairs, size).scan(compare, start)
-        needed = (x > -jnp.inf) & goal.needs_more(rank, kept.mass + mass)
-        # One maximum gives both the last needed token's rank and where it stands.
-        last = jnp.where(needed, rank * THREADS + lanes.places(), -1).max()
-        place = last & (THREADS - 1)
-        mass = kept.mass + jnp.where(needed, weight(x), 0).sum()
-        mark = Mark(few.logits_smem[place], few.ids_smem[place])
-        return select(last < 0, kept, Head(mark, lax.div(last, jnp.int32(THREADS)) + 1, mass))
+        return _Ranked(kept, lanes.places(), x > -jnp.inf, weight(x), rank, kept.mass + mass)
 
     def _narrow(self, tokens: Tokens, goal: _Goal, bracket: _Bracket) -> _Bracket:
         """One pass, which leaves the part of the bracket between two pivots."""

@@ -96,7 +96,7 @@ def _edit(tile: Tile, logits_gmem: Ref, rows: Rows, tally: Tally, out: Edits) ->
         tile.scatter(out.values, places, bias)
 
     _for_constraints(tile, rows, history, constrain)
-    tally.count(tile, seen)
+    tally.fill(tile, seen)
 
     @for_tiles(tile, size)
     def _(places: jax.Array, inside: jax.Array) -> None:

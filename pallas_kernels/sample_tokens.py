@@ -22,12 +22,13 @@ from pallas_kernels.tile import Tile
 
 def _race(tokens: Tokens, kept: Mark, summary: Summary, noise: Noise) -> jax.Array:
     tile = tokens.tile
+    nobody = Mark(tile.full(-jnp.inf, jnp.float32), tile.full(NONE, jnp.int32))
 
-    def run(best: tuple[jax.Array, ...], x: jax.Array, ids: jax.Array) -> tuple[jax.Array, ...]:
+    def run(best: Mark, x: jax.Array, ids: jax.Array) -> Mark:
         scores = jnp.where(kept.covers(x, ids), summary.log_weight(x) + noise(ids), -jnp.inf)
-        return select(Mark(*best).covers(scores, ids), (scores, ids), best)
+        return select(best.covers(scores, ids), Mark(scores, ids), best)
 
-    scores, ids = tokens.scan(run, (tile.full(-jnp.inf, jnp.float32), tile.full(NONE, jnp.int32)))
+    scores, ids = tokens.scan(run, nobody)
     return tile.reduce(jnp.min, jnp.where(scores == tile.reduce(jnp.max, scores), ids, NONE))
 
 

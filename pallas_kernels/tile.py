@@ -143,7 +143,7 @@ class Tile:
         """The sum of the entries before each, in some fixed order, and the sum of all."""
         if self.interpret:
             return jnp.cumsum(x).reshape(self.shape) - x, x.sum()
-        count = plgpu.ShapeDtypeStruct((), jnp.int32, layout=plgpu.Layout.WG_SPLAT(()))
+        count = plgpu.ShapeDtypeStruct((), x.dtype, layout=plgpu.Layout.WG_SPLAT(()))
         scan = plgpu.inline_mgpu(
             arg_types=(plgpu.RefType(), self.layout), return_type=(self._type(x), count)
         )(lambda _, *arguments: ptx.exclusive_sum(*arguments))

@@ -1,6 +1,7 @@
 """The repetition, frequency and presence penalties, from each row's token ids."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -50,7 +51,7 @@ def apply_penalties(
             f"prompt_lens must be at most seq_lens, got {prompt_lens[longer][0]} "
             f"and {seq_lens[longer][0]}"
         )
-    history = History(
+    arrays: tuple[Any, ...] = (
         ids,
         prompt_lens,
         seq_lens,
@@ -59,7 +60,7 @@ def apply_penalties(
         check.setting("presence", presence, FINITE),
     )
     choice = choose("apply_penalties", implementation, limit=limit(logits.shape[1]))
-    return _apply_penalties(logits, history, choice=choice)
+    return _apply_penalties(logits, History(*arrays), choice=choice)
 
 
 @functools.partial(jax.jit, static_argnames="choice")

@@ -93,7 +93,7 @@ class RowFormat:
             [*(p.stop_token_ids or ()), *(() if p.ignore_eos else self.eos_token_ids)]
             for p in params
         ]
-        words = [[t for first, *rest in p.bad_words or () for t in (~first, *rest)] for p in params]
+        words = [_bad_word_entries(p.bad_words or ()) for p in params]
         return Rows.pack(
             token_ids=batch.table(prompts, self.max_len),
             allowed=batch.table([self._bitmask(p) for p in params], self.mask_words),
@@ -148,6 +148,10 @@ class _Padded:
         for row, values in zip(table, lists, strict=False):
             row[: len(values)] = values
         return table
+
+
+def _bad_word_entries(words: Sequence[Any]) -> list[int]:
+    return [entry for first, *rest in words for entry in (~first, *rest)]
 
 
 def _reported(params: SamplingParams) -> int:

@@ -101,14 +101,17 @@ def _sample(
     width = state._format.limits.logprobs
     xla, pallas = (functools.partial(version, width=width) for version in (_xla, kernel.sample))
     tokens, scores = run(choice, xla, pallas, (logits, rows))
-    rows = _record(state._rows, tokens, rows.live)
+    seq_len, reason = _after(state._rows, tokens, rows.live)
+    # Without the barrier, XLA spends three more launches on reading and writing the table.
+    seq_len, reason, finished = lax.optimization_barrier((seq_len, reason, reason != RUNNING))
     out = SampleOutput(
-        token_ids=tokens,
-        **scores._asdict(),
-        finished=rows.finish_reason != RUNNING,
-        finish_reason=rows.finish_reason,
+        token_ids=tokens, **scores._asdict(), finished=finished, finish_reason=reason
     )
-    return out, dataclasses.replace(state, _rows=rows)
+    # A row without a token has its last one there already, which -1 does not exceed.
+    last = jnp.arange(len(tokens)), jnp.maximum(seq_len - 1, 0)
+    token_ids = rows.token_ids.at[last].max(tokens, mode="promise_in_bounds", unique_indices=True)
+    rows = state._rows.with_integers(seq_len=seq_len, finish_reason=reason)
+    return out, dataclasses.replace(state, _rows=dataclasses.replace(rows, token_ids=token_ids))
 
 
 def _xla(logits: jax.Array, rows: Rows, *, width: int) -> tuple[jax.Array, Scores]:
@@ -136,21 +139,13 @@ def _xla(logits: jax.Array, rows: Rows, *, width: int) -> tuple[jax.Array, Score
     return tokens, scores._replace(logprobs=chosen)
 
 
-def _record(rows: Rows, tokens: jax.Array, live: jax.Array) -> Rows:
-    """The rows with their new tokens, and finished where those end them."""
-    batch, max_len = rows.token_ids.shape
-    drawn = tokens >= 0
-    place = jnp.arange(batch), jnp.where(drawn, rows.seq_len, max_len)
-    seq_lens = jnp.where(drawn, rows.seq_len + 1, rows.seq_len)
-
-    is_stop = (tokens[:, None] == rows.stop_ids).any(axis=1)
-    reason = rows.finish_reason
+def _after(rows: Rows, tokens: jax.Array, live: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The rows' lengths and finish reasons, once they have their tokens."""
+    seq_len, reason = jnp.where(tokens >= 0, rows.seq_len + 1, rows.seq_len), rows.finish_reason
     for ends, why in (  # a later reason overrides an earlier one
-        (seq_lens >= rows.end_len, FinishReason.LENGTH),
-        (is_stop, FinishReason.STOP),
-        (~drawn, FinishReason.ERROR),
+        (seq_len >= rows.end_len, FinishReason.LENGTH),
+        ((tokens[:, None] == rows.stop_ids).any(axis=1), FinishReason.STOP),
+        (tokens < 0, FinishReason.ERROR),
     ):
         reason = jnp.where(live & ends, why.value, reason)
-    token_ids = rows.token_ids.at[place].set(tokens, mode="drop")
-    rows = dataclasses.replace(rows, token_ids=token_ids)
-    return rows.with_integers(seq_len=seq_lens, finish_reason=reason)
+    return seq_len, reason

@@ -41,7 +41,7 @@ def mixed(batch):
 
 def counts(logits, draws, implementation, **settings):
     """How often each token is drawn from one row of logits."""
-    rows = min(draws, 2**24 // len(logits))
+    rows = min(draws, 2 ** (28 if ON_HOPPER else 24) // len(logits))
     batch = jnp.broadcast_to(jnp.asarray(logits), (rows, len(logits)))
     tokens = [
         sample_tokens(key, batch, implementation=implementation, **settings)
