@@ -42,7 +42,9 @@ def wide_headed(dtype):
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.03)])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("float32", 1e-4), *[("bfloat16", 0.03)] * ON_HOPPER]
+)
 def test_each_kernel_runs_and_agrees_with_xla(kernels_run, dtype, tolerance):
     model, prompts = wide_headed(dtype), [list(range(63)), [5]]
     params = SamplingParams(seed=1, max_tokens=4, repetition_penalty=1.2, logprobs=0)

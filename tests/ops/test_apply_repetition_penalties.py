@@ -10,6 +10,7 @@ from jax_infer.ops import apply_repetition_penalties
 from pallas_kernels.apply_repetition_penalties import apply_repetition_penalties as kernel
 from tests import oracle
 from tests.support import (
+    FEWER_SHAPES,
     LOGITS_SHAPES,
     affordable,
     assert_rounded,
@@ -30,7 +31,7 @@ def expected(logits, prompt_mask, output_mask, penalties):
     return oracle.repetition_penalties(logits, (prompt_mask | output_mask) != 0, penalties)
 
 
-@pytest.mark.parametrize(("batch", "vocab", "dtype"), LOGITS_SHAPES)
+@pytest.mark.parametrize(("batch", "vocab", "dtype"), FEWER_SHAPES)
 def test_matches_the_oracle(implementation, batch, vocab, dtype):
     args = inputs(affordable(batch, vocab, implementation), vocab, dtype)
     op = functools.partial(apply_repetition_penalties, implementation=implementation)

@@ -100,7 +100,10 @@ def test_lowers_for_cuda(as_if_on_hopper, batch, vocab, dtype):
     ],
 )
 def test_known_distributions(implementation, logits, settings, expected):
-    draws = 40 if implementation == "interpret" else 20_000
+    draws = 20_000
+    if implementation == "interpret":  # in one shape, which compiles once
+        draws, padding = 16, 4 - len(logits)
+        logits, expected = [*logits, *[-np.inf] * padding], [*expected, *[0] * padding]
     observed = counts(np.float32(logits), draws, implementation, **settings)
     assert_drawn_from(observed, np.float64(expected))
 
@@ -183,7 +186,7 @@ def test_a_row_without_a_distribution_harms_no_other(implementation, settings):
 def test_with_a_key_a_row_the_slot_does_not_matter(implementation):
     logits, keys, settings = normal(3, (6, 300)), jax.random.split(KEY, 6), mixed(6)
     together = sample_tokens(keys, logits, implementation=implementation, **settings)
-    for rows in (np.array([1]), np.array([5, 3])):
+    for rows in (np.array([1, 2]), np.array([5, 3])):
         own = {name: values[rows] for name, values in settings.items()}
         apart = sample_tokens(keys[rows], logits[rows], implementation=implementation, **own)
         chex.assert_trees_all_equal(apart, together[rows])

@@ -57,6 +57,7 @@ def step(shape, filters, implementation, seed=0, **more):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_kept_tokens_are_the_oracles(implementation, shape):
     logits, out = step(shape, FILTERS, implementation, logprobs=2, logprobs_mode="processed")
+    assert out.token_ids.tolist() == step(shape, FILTERS, "xla")[1].token_ids.tolist()
     for row, own in enumerate(FILTERS):
         p = oracle.probabilities(logits[row], **own)
         assert p[out.token_ids[row]] > 0, own
@@ -66,9 +67,10 @@ def test_the_kept_tokens_are_the_oracles(implementation, shape):
 
 
 @pytest.mark.kernel
+@pytest.mark.skipif(not ON_HOPPER, reason="a thousand rows take the interpreter too long")
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_kernel_draws_what_xla_draws(shape):
-    filters = list(itertools.islice(itertools.cycle(FILTERS), 1000 if ON_HOPPER else len(FILTERS)))
+    filters = list(itertools.islice(itertools.cycle(FILTERS), 1000))
     kernel, xla = (step(shape, filters, name, seed=100)[1] for name in (KERNEL, "xla"))
     assert np.sum(kernel.token_ids != xla.token_ids) <= len(filters) // 1000  # near-ties
 

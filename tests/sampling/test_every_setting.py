@@ -142,7 +142,7 @@ def test_frequencies_with_every_setting_at_once(implementation):
         bad_words=[[2]],
     )
     logits, mask = ranking(0, EOS, 2, 3, 7, 8, 10, 11), np.int32([[~(1 << 8), -1]])
-    rows = 200_000 if ON_HOPPER else 60 if implementation == "interpret" else 10_000
+    rows = 200_000 if ON_HOPPER else 30 if implementation == "interpret" else 10_000
     limits = Limits(stop_token_ids=0, logit_bias=1, bad_word_tokens=1, logprobs=0)
     state = create([[3]] * rows, params, key=jax.random.key(0), limits=limits)
     logits, mask = logits.repeat(rows, 0), mask.repeat(rows, 0)

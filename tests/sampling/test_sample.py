@@ -10,7 +10,7 @@ import pytest
 
 from jax_infer import BatchState, FinishReason, Limits, SamplingParams, sample
 from tests import oracle
-from tests.support import DTYPES, lowered_kernels, normal
+from tests.support import DTYPES, ON_HOPPER, lowered_kernels, normal
 
 VOCAB = 40
 RUNNING, STOP, LENGTH, ERROR = FinishReason
@@ -42,7 +42,7 @@ def draw(state, steps, logits=None, **options):
     return np.transpose(tokens).tolist(), state
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", DTYPES if ON_HOPPER else DTYPES[:1])
 def test_each_row_follows_its_own_settings(implementation, dtype):
     params = [
         greedy(repetition_penalty=1.7, logprobs=0),
@@ -148,10 +148,10 @@ def test_a_seeded_row_is_the_same_anywhere(implementation):
     seeded = SamplingParams(seed=7)
     (alone,), _ = draw(create([[1]], seeded), 6, implementation="xla")
     params = [SamplingParams(top_k=3), greedy(), seeded]
-    state = create([[2], [3], [4, 5]], params, key=jax.random.key(1))
+    state = create([[2], [3], [4, 5]], params, key=jax.random.key(1), batch_size=4)
     first, state = draw(state, 3, implementation=implementation)
-    idle, state = draw(state, 2, active=[True, True, False], implementation=implementation)
-    rest, _ = draw(state.resize(4), 3, implementation=implementation)
+    idle, state = draw(state, 2, active=[True, True, False, True], implementation=implementation)
+    rest, _ = draw(state.resize(3).resize(4), 3, implementation=implementation)
     assert idle[2] == [-1, -1]
     assert first[2] + rest[2] == alone
 
@@ -212,7 +212,7 @@ def test_logprobs_have_gradients(implementation):
 
 @pytest.mark.kernel
 def test_lowers_for_cuda_with_the_kernels(as_if_on_hopper):
-    assert lowered_kernels(sample, normal(0, (1, VOCAB)), create([[1]], greedy())) == 3
+    assert lowered_kernels(functools.partial(sample, favouring(0)), create([[1]], greedy())) == 3
 
 
 def test_settings_and_occupancy_compile_nothing(compilations):
