@@ -125,9 +125,8 @@ class _Array:
 
     def read(self, place: Place, fill: Value) -> Value:
         text = f"@$1 ld.{self.space}.b{self.bits} $0, [$2];"
-        return arith.bitcast(
-            self.element, *_assembly(text, place, [arith.bitcast(self.word, fill)])
-        )
+        (loaded,) = _assembly(text, place, [arith.bitcast(self.word, fill)])
+        return arith.bitcast(self.element, loaded)
 
     def read_run(self, place: Place, fill: Value) -> Value:
         """Runs are streamed (`cs`): L2 gives them up first, and keeps the small arrays."""

@@ -107,9 +107,7 @@ def _sample(
     out = SampleOutput(
         token_ids=tokens, **scores._asdict(), finished=finished, finish_reason=reason
     )
-    # A row without a token has its last one there already, which -1 does not exceed.
-    last = jnp.arange(len(tokens)), jnp.maximum(seq_len - 1, 0)
-    token_ids = rows.token_ids.at[last].max(tokens, mode="promise_in_bounds", unique_indices=True)
+    token_ids = _append(rows.token_ids, tokens, seq_len)
     rows = state._rows.with_integers(seq_len=seq_len, finish_reason=reason)
     return out, dataclasses.replace(state, _rows=dataclasses.replace(rows, token_ids=token_ids))
 
@@ -137,6 +135,15 @@ def _xla(logits: jax.Array, rows: Rows, *, width: int) -> tuple[jax.Array, Score
         scores = lax.cond((wanted & drawn).any(), report, lambda: no_scores(len(tokens), width))
     chosen = jnp.where(drawn, jnp.where(wanted, scores.logprobs, -jnp.inf), 0)
     return tokens, scores._replace(logprobs=chosen)
+
+
+def _append(token_ids: jax.Array, tokens: jax.Array, seq_len: jax.Array) -> jax.Array:
+    """Make each token its row's last. A token of -1 loses to what is there."""
+    if len(tokens) == 1:  # XLA turns a scatter of one entry into three launches
+        places = jnp.arange(token_ids.shape[1], dtype=jnp.int32)[None, :]
+        return jnp.maximum(token_ids, jnp.where(places == seq_len[0] - 1, tokens[0], -1))
+    last = jnp.arange(len(tokens)), jnp.maximum(seq_len - 1, 0)
+    return token_ids.at[last].max(tokens, mode="promise_in_bounds", unique_indices=True)
 
 
 def _after(rows: Rows, tokens: jax.Array, live: jax.Array) -> tuple[jax.Array, jax.Array]:

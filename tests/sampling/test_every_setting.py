@@ -111,7 +111,8 @@ def test_any_mix_of_settings_follows_the_oracle(implementation):
 
 
 @pytest.mark.parametrize(
-    ("vocab", "dtype"), list(zip([4099, 151_936, 50_257], DTYPES, strict=True))
+    ("vocab", "dtype"),
+    [*zip([4099, 151_936, 50_257], DTYPES, strict=True), *[(2**19, "float32")] * ON_HOPPER],
 )
 def test_at_real_sizes(implementation, vocab, dtype):
     rng = np.random.default_rng(0)
