@@ -63,6 +63,7 @@ def _attempt(search: Search, noise: Noise, number: jax.Array) -> jax.Array:
         number,
         noise,
         lanes.places(),
+        lanes.places(),
         summary.masses.sum(axis=0),
         lambda blocks: summary.masses_of(lanes, blocks),
         lambda block: summary.log_weight(logits.read(lanes, block)[0]),

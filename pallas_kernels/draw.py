@@ -125,16 +125,18 @@ def attempt(
     number: jax.Array,
     noise: Noise,
     lanes: jax.Array,
+    members: jax.Array,
     group_masses: jax.Array,
     block_masses: Callable[[jax.Array], jax.Array],
     token_log_weights: Callable[[jax.Array], jax.Array],
 ) -> jax.Array:
-    """Draw a token by three races of `BLOCK` lanes: for a group, a block in it, and a token.
+    """Draw a token by three races: for a group, a block in it, and a token.
 
-    Group `g` is the blocks `g`, `g + BLOCK`, and so on. The functions take blocks, and one block.
+    `lanes` counts to `BLOCK`, and `members` at least to the size of a group. Group `g` is the
+    blocks `g`, `g + BLOCK`, and so on. The functions take blocks, and one block.
     """
-    noises = [noise(lanes, 3 * number + race) for race in (1, 2, 3)]
-    blocks = winner(jnp.log(group_masses) + noises[0], lanes) + BLOCK * lanes
+    noises = [noise(x, 3 * number + race) for race, x in enumerate((lanes, members, lanes), 1)]
+    blocks = winner(jnp.log(group_masses) + noises[0], lanes) + BLOCK * members
     block = winner(jnp.log(block_masses(blocks)) + noises[1], blocks)
     return block * BLOCK + winner(token_log_weights(block) + noises[2], lanes)
 

@@ -39,7 +39,8 @@ def launch(
         for size in reversed(grid[1:]):
             index.append(lax.rem(rest, jnp.int32(size)))
             rest = lax.div(rest, jnp.int32(size))
-        body(rest, *reversed(index), *refs)
+        with jax.enable_x64(False):  # or sums of int32 would widen
+            body(rest, *reversed(index), *refs)
 
     return plgpu.kernel(
         block,

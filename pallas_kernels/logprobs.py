@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.cutoff import Head
-from pallas_kernels.draw import BLOCK, NONE, Mark
+from pallas_kernels.draw import BLOCK, LOWEST, NONE, Mark
 from pallas_kernels.summarise import Logits, Summary
 
 
@@ -46,7 +46,7 @@ def write_likeliest(
     def write(place: jax.Array, carry: tuple[Mark, jax.Array]) -> tuple[Mark, jax.Array]:
         token, peaks = next_token(*carry, logits, summary)
         logprob = summary.log_weight(token.logit) - jnp.log(kept.mass)
-        shown = kept.mark.covers(*token) & (logprob > -jnp.inf)
+        shown = kept.mark.covers(*token) & (logprob > LOWEST)
         out.top_token_ids[place] = jnp.where(shown, token.id, -1)
         out.top_logprobs[place] = jnp.where(shown, logprob, -jnp.inf)
         return token, peaks

@@ -69,9 +69,11 @@ def _sample_tokens(
     key: jax.Array, logits: jax.Array, *settings: jax.Array, choice: Choice
 ) -> jax.Array:
     batch, words = len(logits), jax.random.key_data(key)
-    if words.shape[-1] != 2:  # not a threefry key
-        bits = functools.partial(jax.random.bits, shape=(2,), dtype=jnp.uint32)
-        words = jax.vmap(bits)(key) if key.ndim else bits(key)
+    if words.shape[-1] != 2:  # not a threefry key: hash it into one
+        a = b = jnp.zeros(key.shape, jnp.uint32)
+        for word in jnp.unstack(words, axis=-1):
+            a, b = draw.threefry(a, b, word, word)
+        words = jnp.stack([a, b], axis=-1)
     if not key.ndim:  # the multiplier keeps these apart from the keys of nearby seeds
         words = words[None, :] ^ (jnp.arange(batch, dtype=jnp.uint32) * _GOLDEN)[:, None]
     rows = Row(words, None, *settings)
@@ -133,6 +135,7 @@ def _token(logits: jax.Array, row: Row, raced: jax.Array, cutoff: Mark) -> jax.A
         draw.attempt,
         noise=Noise.of(row),
         lanes=lanes,
+        members=jnp.arange(-(-len(masses) // BLOCK), dtype=jnp.int32),
         group_masses=jnp.pad(masses, (0, -len(masses) % BLOCK)).reshape(-1, BLOCK).sum(axis=0),
         block_masses=lambda blocks: masses.at[blocks].get(mode="fill", fill_value=0),
         token_log_weights=lambda block: draw.log_weight(read(block), peak, row.temperature),

@@ -17,8 +17,17 @@ def no_scores(batch: int, width: int) -> Scores:
     )
 
 
-def score(logits: jax.Array, tokens: jax.Array, alternatives: jax.Array, width: int) -> Scores:
-    """Each row's logprob of its token, and its `alternatives` likeliest tokens that can occur."""
+def score(
+    logits: jax.Array,
+    tokens: jax.Array,
+    alternatives: jax.Array,
+    width: int,
+    order: jax.Array | None = None,
+) -> Scores:
+    """Each row's logprob of its token, and its `alternatives` likeliest tokens that can occur.
+
+    Rounding can make unequal logits equal. If these have been scaled, `order` has the originals.
+    """
     chosen = jnp.maximum(tokens, 0)[:, None]
     logprobs = jax.nn.log_softmax(jnp.minimum(logits, jnp.finfo(jnp.float32).max))
     alone = no_scores(len(tokens), width)._replace(
@@ -26,11 +35,10 @@ def score(logits: jax.Array, tokens: jax.Array, alternatives: jax.Array, width: 
     )
 
     def with_alternatives() -> Scores:
-        # Rounding can make the logprobs of unequal logits equal, so the logits give the order.
-        ids = jax.vmap(likeliest, (0, None))(logits, width)
+        ids = jax.vmap(likeliest, (0, None))(logits if order is None else order, width)
         values = jnp.take_along_axis(logprobs, ids, axis=1, mode="fill", fill_value=-jnp.inf)
         shown = jnp.arange(width, dtype=jnp.int32)[None, :] < alternatives[:, None]
-        shown &= values > jnp.finfo(jnp.float32).min  # which is what a logit of +inf leaves others
+        shown &= values > jnp.finfo(jnp.float32).min  # as under a mask, or beside a logit of +inf
         return Scores(alone.logprobs, jnp.where(shown, ids, -1), jnp.where(shown, values, -jnp.inf))
 
     if not width:

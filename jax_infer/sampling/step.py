@@ -127,9 +127,10 @@ def _xla(logits: jax.Array, rows: Rows, *, width: int) -> tuple[jax.Array, Score
     drawn, wanted = tokens >= 0, rows.reported != UNREPORTED
 
     def report() -> Scores:
-        processed = as_drawn(logits, tokens, temperature, cutoff)
-        reported = jnp.where(rows.reported[:, None] == PROCESSED, processed, raw)
-        return score(reported, tokens, jnp.where(drawn, rows.alternatives, 0), width)
+        processed = rows.reported[:, None] == PROCESSED
+        reported = jnp.where(processed, as_drawn(logits, tokens, temperature, cutoff), raw)
+        alternatives = jnp.where(drawn, rows.alternatives, 0)
+        return score(reported, tokens, alternatives, width, jnp.where(processed, logits, raw))
 
     with jax.named_scope("logprobs"):
         scores = lax.cond((wanted & drawn).any(), report, lambda: no_scores(len(tokens), width))

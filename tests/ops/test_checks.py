@@ -64,8 +64,8 @@ BAD_CALLS = {
     "prompt_mask must have dtype bool or int8, got float32": lambda: ops.apply_repetition_penalties(
         LOGITS, LOGITS, MASK, 1
     ),
-    "penalties must be a finite number above 0, got 1e-60": lambda: ops.apply_repetition_penalties(
-        LOGITS, MASK, MASK, 1e-60
+    "penalties must be a finite number above 0, got 1e-40": lambda: ops.apply_repetition_penalties(
+        LOGITS, MASK, MASK, 1e-40
     ),
     "each of token_ids must be from -1 to 4, got 5": lambda: ops.apply_penalties(
         LOGITS, [[0], [5]], [0, 0], [1, 1]

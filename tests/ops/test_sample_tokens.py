@@ -208,6 +208,19 @@ def test_legacy_keys():
     chex.assert_trees_all_equal(actual, sample_tokens(KEY, logits))
 
 
+def test_with_an_rbg_key_a_row_the_slot_does_not_matter():
+    keys, logits = jax.random.split(jax.random.key(0, impl="rbg"), 4), np.zeros((4, 300), "f")
+    tokens = sample_tokens(keys, logits).tolist()
+    assert len(set(tokens)) > 1
+    assert sample_tokens(keys[::-1], logits).tolist() == tokens[::-1]
+
+
+def test_a_vocabulary_whose_groups_have_more_blocks_than_a_block_has_tokens():
+    logits = np.zeros((1, draw.BLOCK**3 + 256), np.float32)
+    logits[0, -5] = 100
+    assert sample_tokens(KEY, logits).tolist() == [logits.size - 5]
+
+
 def test_new_settings_compile_nothing(compilations):
     logits = normal(6, (3, 41))
     sample_tokens(KEY, logits)

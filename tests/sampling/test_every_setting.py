@@ -191,6 +191,15 @@ def test_bits_past_the_vocabulary_allow_nothing(implementation):
     assert out.logprobs.tolist() == [0, 0]
 
 
+def test_alternatives_rank_by_logit_and_leave_out_the_lowest_float(implementation):
+    logits = np.full((2, VOCAB), np.finfo(np.float32).min)
+    logits[:, :3] = 20, 1, np.nextafter(np.float32(1), 2)
+    params = [SamplingParams(seed=0, logprobs=4, logprobs_mode=m) for m in ("raw", "processed")]
+    mask = np.full((2, 2), -1, np.int32)
+    out, _ = sample(logits, create([[0]] * 2, params), bitmask=mask, implementation=implementation)
+    assert out.top_token_ids[:, :4].tolist() == [[0, 2, 1, -1]] * 2
+
+
 def test_more_alternatives_than_tokens():
     state = create([[0]], greedy(logprobs=200), vocab_size=6, limits=Limits(logprobs=200))
     out, _ = sample([[-0.0, 0, -np.inf, 2, 1e-20, -1]], state)
@@ -217,8 +226,10 @@ def test_beside_its_history_a_row_takes_two_bits_a_token():
 
 
 @pytest.mark.kernel
-def test_a_bitmask_lowers_for_cuda_with_the_kernels(as_if_on_hopper):
+@pytest.mark.parametrize("x64", [False, True])
+def test_a_bitmask_lowers_for_cuda_with_the_kernels(as_if_on_hopper, x64):
     def step(logits, state, bitmask):
         return sample(logits, state, bitmask=bitmask)
 
-    assert lowered_kernels(step, ranking(1), create([[1]], greedy()), np.int32([[1, 1]])) == 3
+    with jax.enable_x64(x64):
+        assert lowered_kernels(step, ranking(1), create([[1]], greedy()), np.int32([[1, 1]])) == 3
