@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -141,7 +141,7 @@ def penalties(logits: jax.Array) -> Case:
     return Case("penalties", batch, close_to(expected), variants)
 
 
-def cases(batch: int) -> Iterator[Case]:
+def of_draws(batch: int) -> Iterator[Case]:
     flat = normal(0, batch, VOCAB)
     logits = 3 * flat
     yield read("read", logits)
@@ -152,17 +152,18 @@ def cases(batch: int) -> Iterator[Case]:
     yield draws("greedy", logits, {"temperature": 0.0})
     yield draws("mixed", logits, MIXED)
     yield draws("worst", flat, {"top_k": 5000, "top_p": 0.99})
+
+
+def of_steps(batch: int) -> Iterator[Case]:
+    logits = 3 * normal(0, batch, VOCAB)
     yield penalties(logits)
     yield from (steps("step", label, logits) for label in STEPS)
-    if batch == 256:
-        usual, short = next(iter(STEPS)), logits.astype(jnp.bfloat16)
-        real = jnp.asarray(model_logits.load(), jnp.float32)
-        yield steps("step", usual, logits, LONG_MAX_LEN)
-        yield steps("bf16", usual, short)
-        for table, x in (("bf16", short), ("model", real)):
-            yield read(table, x)
-            yield labelled(draws(table, x, FILTERS), "Top-k and top-p")
-            yield labelled(draws(table, x, {"top_p": 0.9}), "Top-p")
+
+
+def of_other_logits(table: str, logits: jax.Array) -> Iterator[Case]:
+    yield read(table, logits)
+    yield labelled(draws(table, logits, FILTERS), "Top-k and top-p")
+    yield labelled(draws(table, logits, {"top_p": 0.9}), "Top-p")
 
 
 def labelled(case: Case, label: str) -> Case:
@@ -170,12 +171,28 @@ def labelled(case: Case, label: str) -> Case:
     return dataclasses.replace(case, variants=variants)
 
 
+def checked(cases: Iterable[Case]) -> list[Case]:
+    ready = [dataclasses.replace(case, cold=case.size <= LARGEST_COLD) for case in cases]
+    for case in ready:
+        case.check()
+    return ready
+
+
 def measure() -> list[dict[str, Any]]:
+    real, usual = jnp.asarray(model_logits.load(), jnp.float32), next(iter(STEPS))
+    logits = 3 * normal(0, len(real), VOCAB)
+    short = logits.astype(jnp.bfloat16)
+    groups: list[Iterable[Case]] = [
+        *map(of_draws, BATCHES),
+        *map(of_steps, BATCHES),
+        [steps("step", usual, logits, LONG_MAX_LEN)],
+        of_other_logits("bf16", short),
+        [steps("bf16", usual, short)],
+        of_other_logits("model", real),
+    ]
     with ThreadPoolExecutor() as pool:  # most of the time goes into compiling
-        everything = list(itertools.chain(*pool.map(lambda batch: list(cases(batch)), BATCHES)))
-        list(pool.map(Case.check, everything))
-    everything = [dataclasses.replace(c, cold=c.size <= LARGEST_COLD) for c in everything]
-    return [row for case in everything for row in case.time()]
+        cases = list(itertools.chain(*pool.map(checked, groups)))
+    return [row for case in cases for row in case.time()]
 
 
 if __name__ == "__main__":

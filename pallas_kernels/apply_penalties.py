@@ -124,4 +124,4 @@ def apply_penalties(logits: jax.Array, history: History, *, interpret: bool) -> 
             interpret=interpret,
         )(history)
 
-    return overwrite(logits)
+    return overwrite(logits.astype(logits.dtype))  # which drops a weak type, as XLA does

@@ -78,6 +78,6 @@ def apply_repetition_penalties(
         kernel(block)(*masks, penalties)
 
     if in_place:
-        return overwrite(logits)[:, :vocab]
+        return overwrite(logits.astype(logits.dtype))[:, :vocab]  # without a weak type
     out_type = jax.ShapeDtypeStruct(logits.shape, logits.dtype)
     return kernel(body, out_type=out_type)(logits, *masks, penalties)[:, :vocab]

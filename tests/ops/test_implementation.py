@@ -47,6 +47,15 @@ def test_the_path_that_was_asked_for_runs(kernels_run, requested):
     assert kernels_run() == (every_kernel if expect_kernels else set())
 
 
+def test_penalised_logits_have_no_weak_type(implementation):
+    weak, mask = jnp.full((2, 300), 2.0), np.ones((2, 300), np.int8)
+    for result in (
+        ops.apply_repetition_penalties(weak, mask, mask, 2, implementation=implementation),
+        ops.apply_penalties(weak, [[1], [2]], [0, 0], [1, 1], implementation=implementation),
+    ):
+        assert not result.weak_type
+
+
 @pytest.mark.kernel
 def test_on_hopper_the_default_is_the_kernel_for_cuda_and_xla_for_the_cpu(as_if_on_hopper):
     assert lowered_kernels(lambda: call_every_op(None)) == 6
