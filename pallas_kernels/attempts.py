@@ -94,7 +94,7 @@ def _by_a_pass(search: Search, first: Mark, second: Mark) -> jax.Array:
         return jnp.where((x == mark.logit) & (ids < mark.id), summary.weight(x), 0).sum()
 
     def other_mass(mark: Mark, x: jax.Array, ids: jax.Array) -> jax.Array:
-        # `covers` is a chain of three comparisons, which takes this loop three times as long.
+        # `covers` is a chain of three comparisons, which stalls this loop three times as much.
         in_earlier_block = ids - tile.column() < (mark.id & -BLOCK)
         least = jnp.where(in_earlier_block, mark.logit, _just_above(mark.logit))
         return tile.fold(jnp.sum, (x >= least).astype(jnp.float32) * summary.weight(x))
