@@ -21,8 +21,13 @@ def pytest_report_header():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("kernel") and (obstacle := dispatch.version_obstacle()):
+    if not item.get_closest_marker("kernel"):
+        return
+    if obstacle := dispatch.version_obstacle():
         pytest.skip(obstacle)
+    slow = KERNEL == "interpret" and item.get_closest_marker("slow_to_interpret")
+    if slow and not os.environ.get("JAX_INFER_INTERPRET_ALL"):
+        pytest.skip("slow to interpret: set JAX_INFER_INTERPRET_ALL to run it")
 
 
 @pytest.fixture(params=["xla", pytest.param(KERNEL, marks=pytest.mark.kernel)])

@@ -94,6 +94,7 @@ def test_a_row_that_a_string_stopped_is_clean_for_the_next(llm):
 
 
 @pytest.mark.parametrize("using", ["xla", pytest.param(KERNEL, marks=pytest.mark.kernel)])
+@pytest.mark.slow_to_interpret
 def test_settings_differ_by_request(using):
     params = [
         greedy(max_tokens=3, logprobs=3),

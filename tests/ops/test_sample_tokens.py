@@ -65,6 +65,7 @@ def test_draws_from_the_oracles_kept_set(implementation, batch, vocab, dtype):
 
 @pytest.mark.kernel
 @pytest.mark.parametrize(("batch", "vocab", "dtype"), FEWER_SHAPES)
+@pytest.mark.slow_to_interpret
 def test_the_kernel_draws_what_xla_draws(batch, vocab, dtype):
     logits = normal(2, (affordable(batch, vocab, KERNEL), vocab), dtype, 2)
     op = functools.partial(sample_tokens, KEY, logits, **mixed(len(logits)))
@@ -108,6 +109,7 @@ def test_known_distributions(implementation, logits, settings, expected):
     assert_drawn_from(observed, np.float64(expected))
 
 
+@pytest.mark.slow_to_interpret
 def test_frequencies_across_blocks_and_their_groups(implementation):
     block, group = draw.BLOCK, draw.BLOCK**2
     logits = np.full(group + block + 5, -np.inf, np.float32)
@@ -167,6 +169,7 @@ def test_filters_keep_exactly_the_oracles_set(logits, temperature, top_k, top_p,
 jitted_cutoffs = jax.jit(cutoff_by_sorting)
 
 
+@pytest.mark.slow_to_interpret
 def test_greedy_takes_the_lowest_id_among_ties(implementation):
     logits = np.zeros((4, 5000), np.float32)
     logits[0, [4999, 2048, 2047]] = logits[1, [4999, 4096]] = logits[2, 4999] = 1
@@ -183,6 +186,7 @@ def test_a_row_without_a_distribution_harms_no_other(implementation, settings):
     assert tokens.tolist() == [-1, -1, -1, 9]
 
 
+@pytest.mark.slow_to_interpret
 def test_with_a_key_a_row_the_slot_does_not_matter(implementation):
     logits, keys, settings = normal(3, (6, 300)), jax.random.split(KEY, 6), mixed(6)
     together = sample_tokens(keys, logits, implementation=implementation, **settings)
@@ -192,6 +196,7 @@ def test_with_a_key_a_row_the_slot_does_not_matter(implementation):
         chex.assert_trees_all_equal(apart, together[rows])
 
 
+@pytest.mark.slow_to_interpret
 def test_under_vmap_scan_and_grad(implementation):
     logits, keys = normal(4, (3, 2, 300)), jax.random.split(KEY, 3)
     op = functools.partial(sample_tokens, top_k=100, implementation=implementation)

@@ -114,6 +114,7 @@ def test_any_mix_of_settings_follows_the_oracle(implementation):
     ("vocab", "dtype"),
     [*zip([4099, 151_936, 50_257], DTYPES, strict=True), *[(2**19, "float32")] * ON_HOPPER],
 )
+@pytest.mark.slow_to_interpret
 def test_at_real_sizes(implementation, vocab, dtype):
     rng = np.random.default_rng(0)
     logits = normal(0, (2, vocab), dtype, 3)
@@ -130,6 +131,7 @@ def test_at_real_sizes(implementation, vocab, dtype):
     assert_as_the_oracle([[1], [2]], params, [(logits, mask)], implementation)
 
 
+@pytest.mark.slow_to_interpret
 def test_frequencies_with_every_setting_at_once(implementation):
     params = SamplingParams(
         temperature=1.5,
@@ -182,6 +184,7 @@ def test_a_ban_takes_infinity_but_hides_no_nan(implementation):
         assert out.token_ids.tolist() == [expected] * 4
 
 
+@pytest.mark.slow_to_interpret
 def test_bits_past_the_vocabulary_allow_nothing(implementation):
     state = create([[0]] * 2, greedy(logprobs=2, logprobs_mode="processed"))
     mask = jnp.array([[0, 2**32 - 32], [2**31, 0]], jnp.uint32)
@@ -191,6 +194,7 @@ def test_bits_past_the_vocabulary_allow_nothing(implementation):
     assert out.logprobs.tolist() == [0, 0]
 
 
+@pytest.mark.slow_to_interpret
 def test_alternatives_rank_by_logit_and_leave_out_the_lowest_float(implementation):
     logits = np.full((2, VOCAB), np.finfo(np.float32).min)
     logits[:, :3] = 20, 1, np.nextafter(np.float32(1), 2)

@@ -43,6 +43,7 @@ def draw(state, steps, logits=None, **options):
 
 
 @pytest.mark.parametrize("dtype", DTYPES if ON_HOPPER else DTYPES[:1])
+@pytest.mark.slow_to_interpret
 def test_each_row_follows_its_own_settings(implementation, dtype):
     params = [
         greedy(repetition_penalty=1.7, logprobs=0),
@@ -176,6 +177,7 @@ def test_nothing_remains_of_a_rows_last_request():
     chex.assert_trees_all_equal(used.resize(3).resize(1), used)
 
 
+@pytest.mark.slow_to_interpret
 def test_in_a_donated_scan_and_under_vmap(implementation):
     key, logits = jax.random.key(0), normal(0, (2, VOCAB))
     fresh = functools.partial(create, [[1], [2, 3]], SamplingParams(presence_penalty=1), key=key)
