@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks import random_llama, record
+from benchmarks import llama_1b, random_llama, record
 from benchmarks.timer import trace
 from jax_infer import LLM, SamplingParams
 from jax_infer.ops.implementation import Implementation
@@ -86,7 +86,7 @@ def time_transformers(model: Any, prompts: list[list[int]]) -> dict[str, Any]:
 
 
 def measure() -> list[dict[str, Any]]:
-    prompts, rows = random_llama.prompts([PROMPT_TOKENS] * PROMPTS), []
+    prompts, rows = llama_1b.prompts([PROMPT_TOKENS] * PROMPTS), []
     with random_llama.checkpoint() as folder:
         model = random_llama.in_transformers(folder, "bfloat16")
         for implementation in (None, "xla"):

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_infer import LLM, SamplingParams
+from jax_infer.engine.capacity import pages_for
 from jax_infer.engine.loading import load as load_model
-from jax_infer.models.batch import Batch, Prefill
+from jax_infer.models.batch import Batch
 
 FILE = Path(__file__).parent.parent / "build" / "smollm2_logits.npz"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -38,14 +39,17 @@ def _compute() -> np.ndarray:
     logits = []
     for result in llm.chat([[{"role": "user", "content": text}] for text in QUESTIONS], params):
         ids = jnp.array(result.prompt_token_ids + result.outputs[0].token_ids[:-1])
+        positions, pages, lengths = jnp.arange(len(ids)), pages_for(len(ids)), jnp.array([len(ids)])
         batch = Batch(
             token_ids=ids,
-            positions=jnp.arange(len(ids)),
-            slots=jnp.full_like(ids, -1),
-            phase=Prefill(jnp.zeros_like(ids)),
+            positions=positions,
+            slots=positions,
+            page_table=jnp.arange(pages)[None],
+            seq_lens=lengths,
+            query_lens=lengths,
             implementations=dict.fromkeys(llm.implementations, "xla"),
         )
-        hidden, _ = model(batch, model.create_caches(1))
+        hidden, _ = model(batch, model.create_caches(pages))
         logits.append(jax.device_get(model.logits(hidden[-TOKENS:])))
     return np.concatenate(logits)
 

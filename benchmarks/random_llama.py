@@ -10,31 +10,10 @@ import numpy as np
 import torch
 import transformers
 
+from benchmarks.llama_1b import CONFIG
 from jax_infer.engine import RequestOutput
 
 DEVICE = "cuda"
-CONFIG: dict[str, Any] = {
-    "vocab_size": 128_256,
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 64,
-    "max_position_embeddings": 131_072,
-    "rms_norm_eps": 1e-5,
-    "tie_word_embeddings": True,
-    "bos_token_id": 128_000,
-    "eos_token_id": 128_001,
-    "rope_parameters": {
-        "rope_type": "llama3",
-        "rope_theta": 500_000.0,
-        "factor": 32.0,
-        "low_freq_factor": 1.0,
-        "high_freq_factor": 4.0,
-        "original_max_position_embeddings": 8192,
-    },
-}
 
 
 @contextlib.contextmanager
@@ -51,11 +30,6 @@ def checkpoint() -> Iterator[Path]:
 
 def in_transformers(folder: Path, dtype: str) -> Any:
     return transformers.LlamaForCausalLM.from_pretrained(folder, dtype=dtype).to(DEVICE).eval()
-
-
-def prompts(lengths: Sequence[int]) -> list[list[int]]:
-    rng = np.random.default_rng(0)
-    return [rng.integers(0, CONFIG["vocab_size"], length).tolist() for length in lengths]
 
 
 def reported_logprobs(results: Sequence[RequestOutput]) -> np.ndarray:

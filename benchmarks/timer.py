@@ -18,6 +18,8 @@ _ATTEMPTS = 3
 class Launch:
     name: str
     microseconds: float
+    start: float = 0  # in µs
+    program: str = ""  # the jitted function that it belongs to, if any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,14 +40,19 @@ def trace(work: Callable[[], object]) -> list[Launch]:
             jax.block_until_ready(work())
         profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
     events = [
-        (event.start_ns, event.name, event.duration_ns)
+        Launch(
+            event.name,
+            event.duration_ns / 1e3,
+            event.start_ns / 1e3,
+            dict(event.stats).get("hlo_module", ""),
+        )
         for plane in profile.planes
         if plane.name.startswith("/device:GPU")
         for line in plane.lines
         if line.name.startswith("Stream")
         for event in line.events
     ]
-    return [Launch(name, duration / 1e3) for _, name, duration in sorted(events)]
+    return sorted(events, key=lambda launch: launch.start)
 
 
 def device_time(call: Callable[[], object], *, cold: bool = False, calls: int = 20) -> Timing:

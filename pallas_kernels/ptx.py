@@ -57,7 +57,7 @@ def write(operation: str, ref: Value, index: Fragments, x: Fragments, where: Fra
     text = f"@$0 {name}.{array.space}.{kind}{array.bits} [$1], $2;"
     mgpu.warpgroup_barrier()
     for i, on, value in zip(*map(_all_entries, (index, where, x)), strict=True):
-        _assembly(text, [*_only(array.place(i), on), arith.bitcast(array.word, value)])
+        _assembly(text, [*_only(array.place(i), on), array.in_register(value)])
     mgpu.warpgroup_barrier()
 
 
@@ -110,6 +110,7 @@ class _Array:
         self.element = ref.type.element_type
         self.bits = mgpu.bitwidth(self.element)
         self.word = ir.IntegerType.get_signless(self.bits)
+        self.tiny = self.bits < 16  # smaller than any register
         self.start = llvm.ptrtoint(ir.IntegerType.get_signless(64), mgpu.utils.memref_ptr(ref))
 
     def place(self, index: Value) -> Place:
@@ -125,8 +126,12 @@ class _Array:
 
     def read(self, place: Place, fill: Value) -> Value:
         text = f"@$1 ld.{self.space}.b{self.bits} $0, [$2];"
-        (loaded,) = _assembly(text, place, [arith.bitcast(self.word, fill)])
-        return arith.bitcast(self.element, loaded)
+        (loaded,) = _assembly(text, place, [self.in_register(fill)])
+        return arith.bitcast(self.element, arith.trunci(self.word, loaded) if self.tiny else loaded)
+
+    def in_register(self, x: Value) -> Value:
+        word = arith.bitcast(self.word, x)
+        return arith.extui(ir.IntegerType.get_signless(16), word) if self.tiny else word
 
     def read_run(self, place: Place, fill: Value) -> Value:
         """Runs are streamed (`cs`): L2 gives them up first, and keeps the small arrays."""

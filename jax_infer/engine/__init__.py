@@ -2,5 +2,6 @@
 
 from jax_infer.engine.llm import LLM
 from jax_infer.engine.results import CompletionOutput, Logprob, RequestOutput, Stats
+from jax_infer.engine.stream import Stream
 
-__all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "Stats"]
+__all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "Stats", "Stream"]

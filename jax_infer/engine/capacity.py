@@ -6,14 +6,13 @@ from typing import Self
 import jax
 
 from jax_infer.buckets import Buckets
-from jax_infer.engine.scheduler import Request
 from jax_infer.models import Llama
 from jax_infer.ops.checks import integer
 from jax_infer.ops.implementation import default_device
 from jax_infer.ops.kv_cache import PAGE_SIZE
 
 _MODEL_LEN = 8192
-_BATCHED_TOKENS = 8192
+_CPU_TOKENS, _ACCELERATOR_TOKENS = 2048, 8192
 _CPU_SEQS, _ACCELERATOR_SEQS = 16, 256
 _CPU_CACHE_BYTES = 2**30
 
@@ -45,8 +44,11 @@ class Capacity:
         if max_num_seqs is None:
             max_num_seqs = _CPU_SEQS if device.platform == "cpu" else _ACCELERATOR_SEQS
         if max_num_batched_tokens is None:
-            max_num_batched_tokens = max(_BATCHED_TOKENS, max_model_len)
-        max_num_seqs = integer("max_num_seqs", max_num_seqs, low=1)
+            max_num_batched_tokens = (
+                _CPU_TOKENS if device.platform == "cpu" else _ACCELERATOR_TOKENS
+            )
+        step_tokens = integer("max_num_batched_tokens", max_num_batched_tokens, low=1)
+        rows = min(integer("max_num_seqs", max_num_seqs, low=1), step_tokens)
 
         page = jax.tree.leaves(jax.eval_shape(lambda: model.create_caches(1)))
         page_bytes = sum(layer.size * layer.dtype.itemsize for layer in page)
@@ -56,15 +58,16 @@ class Capacity:
             free = memory.get("bytes_limit", 2 * _CPU_CACHE_BYTES) - memory.get("bytes_in_use", 0)
             kv_cache_bytes = max(free // 2, page_bytes)
         affordable = integer("kv_cache_bytes", kv_cache_bytes, low=page_bytes) // page_bytes
+        pages = min(affordable, rows * pages_for(max_model_len))
         return cls(
             max_model_len=max_model_len,
-            max_num_seqs=max_num_seqs,
-            max_num_batched_tokens=integer("max_num_batched_tokens", max_num_batched_tokens, low=1),
-            num_pages=min(affordable, max_num_seqs * pages_for(max_model_len)),
+            max_num_seqs=rows,
+            max_num_batched_tokens=min(step_tokens, pages * PAGE_SIZE),
+            num_pages=pages,
         )
 
-    def request(self, index: int, prompt_len: int, max_tokens: int | None) -> Request:
-        """A request for the scheduler, or an error if it could never run."""
+    def max_tokens(self, index: int, prompt_len: int, max_tokens: int | None) -> int:
+        """How many tokens a request may generate, or an error if it could never run."""
         name, room = f"prompt {index}", self.max_model_len - prompt_len
         if not prompt_len:
             raise ValueError(f"{name} is empty: it needs at least one token")
@@ -73,25 +76,28 @@ class Capacity:
                 f"{name} is too long: its {prompt_len} tokens leave no room for output within "
                 f"max_model_len={self.max_model_len}"
             )
-        if prompt_len > self.max_num_batched_tokens:
-            raise ValueError(
-                f"{name} is too long: its {prompt_len} tokens do not fit in one step of "
-                f"max_num_batched_tokens={self.max_num_batched_tokens}"
-            )
         max_tokens = min(max_tokens or room, room)
         # The last token is never fed back, so it needs no slot.
-        pages = pages_for(prompt_len + max_tokens - 1)
-        if pages > self.num_pages:
+        if pages_for(prompt_len + max_tokens - 1) > self.num_pages:
             raise ValueError(
                 f"{name} and its output need {prompt_len + max_tokens - 1} tokens of KV cache, "
                 f"which holds {self.num_pages * PAGE_SIZE}: lower max_tokens or raise "
                 "kv_cache_bytes"
             )
-        return Request(index, prompt_len, max_tokens, pages)
+        return max_tokens
 
-    def rows(self, requests: int) -> int:
-        """The size of the batch that a call with this many requests runs in."""
-        return Buckets.powers_of_two(1, self.max_num_seqs).fit(min(requests, self.max_num_seqs))
+    # Every size is a program to compile. Up to about 64 rows or 256 tokens, a step's time goes
+    # into reading the weights, so small sizes can lie further apart.
+    def row_buckets(self) -> Buckets:
+        return _sizes((1, 4, 16), 64, self.max_num_seqs)
+
+    def token_buckets(self) -> Buckets:
+        return _sizes((64,), 256, self.max_num_batched_tokens)
+
+
+def _sizes(small: tuple[int, ...], doubling_from: int, most: int) -> Buckets:
+    doubling = Buckets.powers_of_two(min(doubling_from, most), most).sizes
+    return Buckets(min(size, most) for size in (*small, *doubling))
 
 
 def pages_for(tokens: int) -> int:

@@ -1,37 +1,82 @@
-"""Counting what JAX compiles for the engine."""
+"""Compiling for the engine: counting it, doing it ahead of time, and keeping it on disk."""
 
+import concurrent.futures
 import contextlib
+import os
+import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import jax
+from jax.experimental.compilation_cache import compilation_cache
+from tqdm.auto import tqdm
 
-from jax_infer.engine.results import Stats
+from jax_infer.engine.runner import Rehearsal
+from jax_infer.ops.checks import refuse
+
+_MOST_THREADS = 8
 
 
 class CompilationMeter:
     def __init__(self) -> None:
-        self.stats = Stats()
+        self.compilations, self.seconds = 0, 0.0
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        """If the block makes this thread compile, all of its time counts as compilation."""
-        thread, start, compiled = threading.get_ident(), time.perf_counter(), 0
+    def watching(self) -> Iterator[set[int]]:
+        """If the block compiles, all of its time counts. Add other threads to the set it gets."""
+        threads, start, compiled = {threading.get_ident()}, time.perf_counter(), []
 
         def listen(event: str, duration_secs: float, **_: str | int) -> None:
-            nonlocal compiled
-            compiled += (
-                event.endswith("/backend_compile_duration") and threading.get_ident() == thread
-            )
+            if event.endswith("/backend_compile_duration") and threading.get_ident() in threads:
+                compiled.append(event)
 
         jax.monitoring.register_event_duration_secs_listener(listen)
         try:
-            yield
+            yield threads
         finally:
             jax.monitoring.unregister_event_duration_listener(listen)
         if compiled:
-            self.stats = Stats(
-                compilations=self.stats.compilations + compiled,
-                compile_seconds=self.stats.compile_seconds + time.perf_counter() - start,
-            )
+            self.compilations += len(compiled)
+            self.seconds += time.perf_counter() - start
+
+
+def rehearse(rehearsals: Sequence[Rehearsal], meter: CompilationMeter, *, progress: bool) -> None:
+    """Lower the programs here, under the caller's JAX settings, while other threads compile."""
+    hidden = None if progress else True
+    bar = tqdm(
+        desc="Warming up", total=len(rehearsals), unit="program", disable=hidden, leave=False
+    )
+    with bar, meter.watching() as threads:
+        pool = concurrent.futures.ThreadPoolExecutor(
+            min(_MOST_THREADS, os.cpu_count() or 1),
+            initializer=lambda: threads.add(threading.get_ident()),
+        )
+        try:
+            jobs = []
+            for rehearsal in rehearsals:
+                jobs.append(pool.submit(rehearsal.lower().compile))
+                jobs[-1].add_done_callback(lambda _: bar.update())
+            for job in jobs:
+                job.result()
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+        for rehearsal in rehearsals:  # a program's first run loads its kernels
+            jax.block_until_ready(rehearsal.run())
+
+
+def use_cache(folder: str | os.PathLike[str]) -> None:
+    """Turn on JAX's persistent compilation cache, for this whole process and for every program."""
+    if not isinstance(folder, str | os.PathLike) or folder == "":
+        raise refuse("compilation_cache", "a folder", folder)
+    path = Path(os.path.expanduser(folder)).absolute()  # noqa: PTH111 (Path's raises on "~nobody")
+    try:
+        path.mkdir(parents=True, exist_ok=True, mode=0o700)  # what lies there is run as code
+        tempfile.TemporaryFile(dir=path).close()
+    except OSError as error:
+        raise OSError(f"compilation_cache cannot be written at {path}: {error.strerror}") from None
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    if jax.config.jax_compilation_cache_dir != str(path):
+        compilation_cache.set_cache_dir(str(path))
+        compilation_cache.reset_cache()  # JAX settles on a folder, or on none, at first use

@@ -1,8 +1,13 @@
 """One output, as the host hears of its tokens."""
 
+import queue
+import time
 from typing import Any
 
+import numpy as np
+
 from jax_infer.engine.results import CompletionOutput, Logprobs, logprobs_of
+from jax_infer.engine.scheduler import Request
 from jax_infer.engine.text_stream import TextStream, whole_text
 from jax_infer.engine.tokenizer import Tokenizer
 from jax_infer.sampling import FinishReason, SamplingParams
@@ -10,49 +15,98 @@ from jax_infer.sampling import FinishReason, SamplingParams
 _REASONS: dict[int, Any] = {reason: reason.name.lower() for reason in FinishReason}
 
 
-class Generation:
-    def __init__(
-        self, prompt: list[int], params: SamplingParams, tokenizer: Tokenizer | None
-    ) -> None:
-        self.prompt = prompt
-        self.token_ids: list[int] = []
-        self.finish_reason: int = FinishReason.RUNNING
-        self.prompt_logprobs: list[Logprobs | None] | None = None
-        self._params, self._tokenizer = params, tokenizer
-        self._logprobs: list[Logprobs] | None = None if params.logprobs is None else []
-        # Only stop strings need the text before the end.
-        self._stream, self._text = None, ""
-        if tokenizer and params.stop:
-            self._stream = TextStream(tokenizer, prompt, params.stop, params.min_tokens)
+class Caller:
+    """What the outputs of one call tell the thread that waits for them."""
 
-    def add(self, out: Any, row: int) -> None:
+    def __init__(self, *, streaming: bool = False) -> None:
+        self.streaming = streaming
+        self.start = time.perf_counter()
+        self.settled = 0  # how much of their `max_tokens` they have used or given up
+        self.news: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+
+class Generation(Request):
+    """A request with its tokens. `row_params` has its seed, and nothing that the host does."""
+
+    def __init__(
+        self,
+        prompt: np.ndarray,
+        params: SamplingParams,
+        row_params: SamplingParams,
+        *,
+        max_tokens: int,
+        caller: Caller,
+        tokenizer: Tokenizer | None,
+        scores_prompt: bool,
+    ) -> None:
+        super().__init__(len(prompt), len(prompt) + max_tokens)
+        self.prompt, self.params, self.row_params, self.caller = prompt, params, row_params, caller
+        self.token_ids: list[int] = []
+        self.logprobs: list[Logprobs] | None = None if params.logprobs is None else []
+        self.prompt_logprobs: list[Logprobs | None] | None = [None] if scores_prompt else None
+        self.pieces: list[str] = []  # of text, one for each token, if it is needed before the end
+        self.seconds: list[float] = []  # an entry here is what makes a token count as heard
+        self.finish_reason: int = FinishReason.RUNNING
+        self.started = False
+        self.over = False  # finished or cancelled
+        self._tokenizer = tokenizer
+        self._text: TextStream | None = None
+
+    def tokens(self, start: int, stop: int) -> np.ndarray:
+        """Part of the prompt and output together."""
+        before, after = (max(i - len(self.prompt), 0) for i in (start, stop))
+        output = np.array(self.token_ids[before:after], np.int32)
+        return np.concatenate([self.prompt[start:stop], output])
+
+    def add(self, out: Any, row: int, now: float) -> None:
         """Take a step's result from a `SampleOutput` on the host."""
-        token, self.finish_reason = out.token_ids[row], out.finish_reason[row]
+        token, reason = out.token_ids[row], out.finish_reason[row]
         if token < 0:
+            self.finish_reason = reason
             return
         self.token_ids.append(token)
-        if self._logprobs is not None:
+        if self.logprobs is not None:
             top = out.top_token_ids[row].tolist(), out.top_logprobs[row].tolist()
-            self._logprobs.append(logprobs_of(token, out.logprobs[row], *top))
-        # A stop token is not part of the text, but may be one of the stop strings.
-        stopped = self.finish_reason == FinishReason.STOP
-        if self._stream and (not stopped or token in self._stream.stop_tokens):
-            self._text += self._stream.add(token)
-            if self._stream.stopped_by:
-                self.finish_reason = FinishReason.STOP
+            self.logprobs.append(logprobs_of(token, out.logprobs[row], *top))
+        if self._tokenizer and (self.params.stop or self.caller.streaming):
+            text = self._text = self._text or self._text_stream(self._tokenizer)
+            # A stop token is not part of the text, but may be one of the stop strings.
+            shown = reason != FinishReason.STOP or token in text.stop_tokens
+            self.pieces.append(text.add(token) if shown else "")
+            reason = FinishReason.STOP if text.stopped_by else reason
+        self.finish_reason = reason
+        self.seconds.append(now - self.caller.start)
+
+    def restart(self) -> None:
+        """Forget a token that an exception left half added, and all that the scheduler gave."""
+        if len(self.token_ids) > (heard := len(self.seconds)):
+            self.finish_reason, self._text = FinishReason.RUNNING, None
+            for entries in (self.pieces, self.logprobs or [], self.token_ids):
+                del entries[heard:]
+        super().__init__(len(self.prompt) + len(self.token_ids), self.end)
+
+    def _text_stream(self, tokenizer: Tokenizer) -> TextStream:
+        """One that has seen all tokens but the latest."""
+        stop = self.params.stop or ()
+        text = TextStream(tokenizer, self.prompt.tolist(), stop, self.params.min_tokens)
+        for token in self.token_ids[:-1]:
+            text.add(token)
+        return text
 
     def output(self) -> CompletionOutput:
         tokens, stopped = self.token_ids, self.finish_reason == FinishReason.STOP
         text, stop_reason = "", None
-        if self._stream:
-            text, stop_reason = self._text + self._stream.finish(), self._stream.stopped_by
+        if self._text:
+            text, stop_reason = "".join(self.pieces) + self._text.finish(), self._text.stopped_by
         elif self._tokenizer:
-            text = whole_text(self._tokenizer, self.prompt, tokens[:-1] if stopped else tokens)
-        by_token = stopped and tokens[-1] in (self._params.stop_token_ids or ())
+            shown = tokens[:-1] if stopped else tokens
+            text = whole_text(self._tokenizer, self.prompt.tolist(), shown)
+        by_token = stopped and tokens[-1] in (self.params.stop_token_ids or ())
         return CompletionOutput(
             text=text,
             token_ids=tokens,
             finish_reason=_REASONS[self.finish_reason],
-            logprobs=self._logprobs,
+            logprobs=self.logprobs,
             stop_reason=tokens[-1] if by_token else stop_reason,
+            token_seconds=self.seconds,
         )

@@ -1,37 +1,36 @@
 """Prompts in, text out."""
 
-import dataclasses
 import functools
 import os
-import secrets
+import random
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 from tqdm.auto import tqdm
 
 from jax_infer.engine.capacity import Capacity
 from jax_infer.engine.chat import ChatTemplate, Conversation
-from jax_infer.engine.generation import Generation
+from jax_infer.engine.compilations import use_cache
+from jax_infer.engine.generation import Caller
 from jax_infer.engine.loading import load
-from jax_infer.engine.loop import run_to_completion
+from jax_infer.engine.loop import Loop
+from jax_infer.engine.requests import Encoded, Intake
 from jax_infer.engine.results import RequestOutput, Stats
 from jax_infer.engine.runner import Runner
-from jax_infer.engine.samples import row_settings
-from jax_infer.engine.scheduler import Request, Scheduler
+from jax_infer.engine.stream import Stream
 from jax_infer.engine.tokenizer import Tokenizer
 from jax_infer.models import Llama
 from jax_infer.models.checkpoint import Checkpoint
 from jax_infer.ops.checks import integer, length, refuse, token_id_set
 from jax_infer.ops.implementation import Implementation, choose, choose_where_possible
-from jax_infer.sampling import BatchState, Limits, SamplingParams
+from jax_infer.sampling import Limits, SamplingParams
 from jax_infer.sampling.limits import checked_limits
 from jax_infer.sampling.params import one_each
 from jax_infer.sampling.row_format import RowFormat
+from pallas_kernels.move_rows import limit as moving_limit
 from pallas_kernels.slots import limit as sampling_limit
 
 Prompt: TypeAlias = str | Sequence[int]
@@ -40,18 +39,10 @@ Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
 _PROGRESS_AFTER_SECONDS = 2
 
 
-@dataclasses.dataclass(frozen=True)
-class _Work:
-    """One call's outputs, each as the scheduler, the runner and the loop see it."""
-
-    requests: list[Request] = dataclasses.field(default_factory=list)
-    prompts: list[np.ndarray] = dataclasses.field(default_factory=list)
-    params: list[SamplingParams] = dataclasses.field(default_factory=list)
-    generations: list[Generation] = dataclasses.field(default_factory=list)
-
-
 class LLM:
     """A model, its tokenizer, and an engine that generates for many prompts at once.
+
+    Calls from several threads are safe, and their requests share the batch.
 
     Args:
         model: A Hugging Face name, a folder with safetensors, or a `jax_infer.models.Llama`.
@@ -59,14 +50,16 @@ class LLM:
         max_model_len: The most tokens of a prompt and its output together. By default, the
             model's own limit or 8,192, whichever is less.
         max_num_seqs: The most requests that run at once: 256 on a GPU, 16 on a CPU.
-        max_num_batched_tokens: The most prompt tokens in a step, and so in a prompt. By default,
-            8,192 or `max_model_len`, whichever is more.
+        max_num_batched_tokens: The most tokens in a step: 8,192 on a GPU, 2,048 on a CPU. A longer
+            prompt is read in chunks.
         kv_cache_bytes: The most memory for the KV cache: half of what is free on a GPU, 1 GiB on
             a CPU.
         tokenizer: A name or folder to take the tokenizer from, in place of the model's.
         seed: Makes requests without a seed of their own repeat from run to run.
         limits: How much one request's settings may hold.
         implementation: "pallas" and "interpret" use each kernel that admits the model's shapes.
+        compilation_cache: A folder for JAX's persistent compilation cache, so that later processes
+            start sooner. JAX has one for the whole process, and this sets it.
     """
 
     def __init__(
@@ -82,14 +75,15 @@ class LLM:
         seed: int | None = None,
         limits: Limits = Limits(),  # noqa: B008 (it is frozen)
         implementation: Implementation | None = None,
+        compilation_cache: str | os.PathLike[str] | None = None,
     ) -> None:
         choose("LLM", implementation)  # fail before the download, not after it
-        seed = (
-            secrets.randbits(64) if seed is None else integer("seed", seed, low=0, high=2**64 - 1)
-        )
+        seed = None if seed is None else integer("seed", seed, low=0, high=2**64 - 1)
         if not isinstance(tokenizer, str | os.PathLike | None):
             raise refuse("tokenizer", "a hub name or a folder", tokenizer)
         checked_limits(limits)
+        if compilation_cache is not None:
+            use_cache(compilation_cache)
         loaded = load(model, dtype, max_model_len)
 
         self._tokenizer = None
@@ -101,24 +95,23 @@ class LLM:
         vocab_size = loaded.model.config.vocab_size
         eos = loaded.eos_token_ids or (self._tokenizer.eos_token_ids() if self._tokenizer else ())
         eos = token_id_set("eos_token_ids", eos, vocab_size)
-        self._format = RowFormat(vocab_size, loaded.max_model_len, limits, eos)
-        words = jnp.array(divmod(seed, 2**32), jnp.uint32)
-        self._key = jax.random.wrap_key_data(words, impl="threefry2x32")
-        self._capacity = Capacity.plan(
+        row_format = RowFormat(vocab_size, loaded.max_model_len, limits, eos)
+        capacity = Capacity.plan(
             loaded.model, loaded.max_model_len, max_num_seqs, max_num_batched_tokens, kv_cache_bytes
         )
-        obstacles = loaded.model.kernel_limits() | {"sample_tokens": sampling_limit(vocab_size)}
+        history = capacity.max_num_seqs, capacity.max_model_len
+        obstacles = loaded.model.kernel_limits() | {
+            "sample_tokens": sampling_limit(vocab_size),
+            "permute_rows": moving_limit(history, np.dtype(np.int32), capacity.max_num_seqs),
+        }
         self._implementations = {
             op: choose_where_possible(op, implementation, limit) for op, limit in obstacles.items()
         }
-        self._runner = Runner(
-            loaded.model,
-            self._implementations,
-            num_pages=self._capacity.num_pages,
-            max_batched_tokens=self._capacity.max_num_batched_tokens,
-            max_alternatives=limits.logprobs,
+        self._intake = Intake(capacity, row_format, self._tokenizer, random.Random(seed))
+        self._loop = Loop(
+            Runner(loaded.model, self._implementations, capacity, row_format), capacity
         )
-        self._lock = threading.Lock()
+        self._chat_lock = threading.Lock()  # encoding a chat changes its tokenizer's settings
 
     @functools.cached_property
     def default_params(self) -> SamplingParams:
@@ -132,7 +125,7 @@ class LLM:
 
     @property
     def stats(self) -> Stats:
-        return self._runner.meter.stats
+        return self._loop.stats()
 
     def generate(
         self, prompts: Prompt | Sequence[Prompt], params: Params = None, *, progress: bool = True
@@ -146,12 +139,7 @@ class LLM:
         listed: list[Any] = [prompts] if isinstance(prompts, str) else list(_as_list(prompts))
         if listed and (isinstance(listed[0], int) or getattr(listed[0], "ndim", None) == 0):
             listed = [listed]
-        with self._lock:
-            encoded = [
-                (p, self._needs_tokenizer().encode(p)) if isinstance(p, str) else (None, p)
-                for p in listed
-            ]
-            return self._generate(encoded, params, progress)
+        return self._generate([self._encode(prompt) for prompt in listed], params, progress)
 
     def chat(
         self,
@@ -167,9 +155,42 @@ class LLM:
         several = isinstance(messages, Sequence) and not isinstance(messages, str)
         several = several and all(isinstance(m, list | tuple) for m in messages)
         conversations: Sequence[Any] = messages if several else [messages]
-        with self._lock:
-            encoded = [self._chat_template.encode(conversation) for conversation in conversations]
-            return self._generate(encoded, params, progress)
+        return self._generate([self._encode_chat(c) for c in conversations], params, progress)
+
+    def stream(self, prompt: Prompt | Conversation, params: SamplingParams | None = None) -> Stream:
+        """Continue one prompt, or answer one conversation, a piece of text at a time.
+
+        The pieces add up to the text that `generate` or `chat` would give. The request is checked
+        now, and leaving the loop over the stream frees it.
+        """
+        if self._tokenizer is None:
+            raise ValueError("stream gives text, and this model has no tokenizer.json: give one")
+        params = self.default_params if params is None else params
+        if not isinstance(params, SamplingParams):
+            raise refuse("params", "a SamplingParams", params)
+        if params.n > 1:
+            raise refuse("n", "1 for a stream, which is one text", params.n)
+        first = prompt[0] if isinstance(prompt, list | tuple) and prompt else None
+        encode = self._encode_chat if isinstance(first, Mapping) else self._encode
+        (group,) = self._intake.groups([encode(prompt)], [params], Caller(streaming=True))
+        return Stream(self._loop, group.generations[0], group.result)
+
+    def warmup(self, *, progress: bool = True) -> None:
+        """Compile every program now, so that no later call compiles any.
+
+        Without it, each is compiled when it is first needed. With `progress`, a bar shows if
+        standard error is a terminal.
+        """
+        self._loop.warm_up(progress=progress)
+
+    def _encode(self, prompt: Any) -> Encoded:
+        if isinstance(prompt, str):
+            return prompt, self._needs_tokenizer().encode(prompt)
+        return None, prompt
+
+    def _encode_chat(self, conversation: Any) -> Encoded:
+        with self._chat_lock:
+            return self._chat_template.encode(conversation)
 
     @functools.cached_property
     def _chat_template(self) -> ChatTemplate:
@@ -181,72 +202,25 @@ class LLM:
         return self._tokenizer
 
     def _generate(
-        self, prompts: Sequence[tuple[str | None, Any]], params: Params, progress: bool
+        self, prompts: Sequence[Encoded], params: Params, progress: bool
     ) -> list[RequestOutput]:
         each = one_each(self.default_params if params is None else params, len(prompts))
-        samples: dict[int, list[SamplingParams]] = {}  # by identity, as one often serves them all
-        work, groups = _Work(), []
-        for index, ((_, prompt), settings) in enumerate(zip(prompts, each, strict=True)):
-            if id(settings) not in samples:
-                samples[id(settings)] = row_settings(settings, self._tokenizer, self._format.limits)
-            groups.append(self._add(work, index, prompt, settings, samples[id(settings)]))
-        if groups:
-            self._run(work, progress)
-        return [
-            RequestOutput(
-                prompt=text,
-                prompt_token_ids=group[0].prompt,
-                outputs=[generation.output() for generation in group],
-                prompt_logprobs=group[0].prompt_logprobs,
-            )
-            for (text, _), group in zip(prompts, groups, strict=True)
-        ]
-
-    def _add(
-        self,
-        work: _Work,
-        index: int,
-        prompt: Any,
-        params: SamplingParams,
-        rows: Sequence[SamplingParams],
-    ) -> list[Generation]:
-        """Check a prompt, and add a request for each of its outputs."""
-        tokens = length(f"prompt {index}", prompt, "a text or a list of token ids")
-        request = self._capacity.request(index, tokens, params.max_tokens)
-        ids = self._format.check(f"prompt {index}", prompt, rows[0])
-        listed = ids.tolist()
-        for sample, row in enumerate(rows):
-            scored = None if sample else params.prompt_logprobs
-            work.requests.append(
-                dataclasses.replace(request, index=len(work.requests), prompt_logprobs=scored)
-            )
-            work.prompts.append(ids)
-            work.params.append(row)
-            work.generations.append(Generation(listed, params, self._tokenizer))
-        return work.generations[-len(rows) :]
-
-    def _run(self, work: _Work, progress: bool) -> None:
-        capacity = self._capacity
-        rows = capacity.rows(len(work.requests))
-        with self._runner.meter.watching():
-            self._key, key = jax.random.split(self._key)
-            state = BatchState._of(self._format, [], [], size=rows, key=key)
-        self._runner.begin(state, work.prompts, work.params)
-        scheduler = Scheduler(
-            work.requests,
-            rows=rows,
-            pages=capacity.num_pages,
-            step_tokens=capacity.max_num_batched_tokens,
-        )
-        with tqdm(
+        groups = self._intake.groups(prompts, each, caller := Caller())
+        generations = [generation for group in groups for generation in group.generations]
+        bar = tqdm(
             desc="Generating",
-            total=sum(request.max_tokens for request in work.requests),
+            total=sum(generation.end - generation.length for generation in generations),
             unit="token",
             delay=_PROGRESS_AFTER_SECONDS,
             disable=None if progress else True,
             leave=False,
-        ) as bar:
-            run_to_completion(work.generations, scheduler, self._runner, bar.update)
+        )
+        with bar, self._loop.serving(generations):
+            for generation in generations:
+                while not generation.over:
+                    self._loop.advance(caller)
+                    bar.update(caller.settled - bar.n)
+        return [group.result() for group in groups]
 
 
 def _as_list(prompts: Any) -> Any:

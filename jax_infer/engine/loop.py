@@ -1,47 +1,163 @@
-"""The engine's loop: schedule a step, start it, then read the one before."""
+"""The engine's loop: schedule a step, launch it, then read the one before.
 
-from collections.abc import Callable, Sequence
+There is no background thread. Whichever caller is waiting takes the next turn, for all requests.
+"""
+
+import collections
+import contextlib
+import queue
+import threading
+import time
+from collections.abc import Iterator, Sequence
 
 import jax
-import numpy as np
 
-from jax_infer.engine.generation import Generation
-from jax_infer.engine.prompt_logprobs import PromptScores
-from jax_infer.engine.runner import Runner
-from jax_infer.engine.scheduler import Scheduler, Step
-from jax_infer.sampling import SampleOutput
+from jax_infer.engine.capacity import Capacity
+from jax_infer.engine.compilations import CompilationMeter, rehearse
+from jax_infer.engine.generation import Caller, Generation
+from jax_infer.engine.results import Stats
+from jax_infer.engine.runner import Launched, Runner
+from jax_infer.engine.scheduler import Scheduler
+from jax_infer.ops.kv_cache import PAGE_SIZE
+
+_PATIENCE_SECONDS = 0.005  # until a waiting thread looks whether it has to take the turns
 
 
-def run_to_completion(
-    generations: Sequence[Generation],
-    scheduler: Scheduler,
-    runner: Runner,
-    advance: Callable[[int], object],
-) -> None:
-    """Fill in each request's output. `advance` hears how much of `max_tokens` a step settles."""
+class Loop:
+    def __init__(self, runner: Runner, capacity: Capacity) -> None:
+        self._runner, self._capacity = runner, capacity
+        self._meter, self._counts = CompilationMeter(), collections.Counter[str]()
+        # Arrivals and cancellations. These need no lock, as the garbage collector may cancel.
+        self._inbox = collections.deque[Sequence[Generation]]()
+        self._turn = threading.Lock()
+        self._unfinished: dict[Generation, None] = {}
+        self._scheduler = self._new_scheduler()
+        self._in_flight: Launched | None = None
+        self._scheduler_is_sound = self._runner_is_sound = True
 
-    def collect(step: Step, out: SampleOutput, scores: PromptScores | None) -> None:
-        for index, logprobs in scores or ():
-            generations[index].prompt_logprobs = logprobs
-        out = jax.tree.map(lambda x: x.tolist() if x.ndim == 1 else np.asarray(x), out)
-        settled = 0
-        for request in step.requests:
-            generation = generations[request.index]
-            if generation.finish_reason:  # it ended while this step was in flight
+    @contextlib.contextmanager
+    def serving(self, generations: Sequence[Generation]) -> Iterator[None]:
+        """Queue the generations for `advance`, and cancel what is left of them at the end."""
+        try:
+            self._inbox.append(generations)
+            yield
+        finally:
+            for generation in generations:
+                generation.over = True
+            self._inbox.append(generations)
+            self._tidy()
+
+    def advance(self, caller: Caller) -> None:
+        """Take a turn, or if another thread is taking one, wait a little for news."""
+        if self._turn.locked():
+            with contextlib.suppress(queue.Empty):
+                caller.news.get(timeout=_PATIENCE_SECONDS)
+            return
+        with self._turn:
+            self._begin()
+            with jax.profiler.TraceAnnotation("schedule"):
+                step = self._scheduler.schedule()
+            with jax.profiler.TraceAnnotation("launch"), self._meter.watching():
+                launched = self._runner.launch(step) if step else None
+            earlier, self._in_flight = self._in_flight, launched
+            if earlier:
+                with jax.profiler.TraceAnnotation("collect"):
+                    self._collect(earlier)
+            if launched:
+                self._count(launched)
+            self._scheduler_is_sound = self._runner_is_sound = True
+
+    def warm_up(self, *, progress: bool) -> None:
+        with self._turn:
+            self._begin()
+            rehearse(list(self._runner.rehearsals()), self._meter, progress=progress)
+            self._scheduler_is_sound = self._runner_is_sound = True
+
+    def stats(self) -> Stats:
+        self._tidy()
+        return Stats(
+            compilations=self._meter.compilations,
+            compile_seconds=self._meter.seconds,
+            running=len(self._scheduler.running),
+            waiting=len(self._scheduler.waiting),
+            used_pages=self._capacity.num_pages - len(self._scheduler.free_pages),
+            total_pages=self._capacity.num_pages,
+            **self._counts,
+        )
+
+    def _begin(self) -> None:
+        """An exception can come at any line, so nothing counts as sound until the turn ends."""
+        self._read_inbox()
+        if not self._runner_is_sound:
+            self._runner.reset()
+        self._scheduler_is_sound = self._runner_is_sound = False
+
+    def _tidy(self) -> None:
+        if not self._turn.locked():
+            with self._turn:
+                self._read_inbox()
+
+    def _read_inbox(self) -> None:
+        sound, self._scheduler_is_sound = self._scheduler_is_sound, False
+        if not sound:
+            self._start_over()
+        while self._inbox:
+            for generation in self._inbox[0]:
+                if generation.over:
+                    self._retire(generation)
+                else:
+                    self._unfinished[generation] = None
+                    self._scheduler.add(generation)
+            self._inbox.popleft()
+        if not self._unfinished:
+            self._in_flight = None
+        self._scheduler_is_sound = True
+
+    def _start_over(self) -> None:
+        """Treat every request as preempted. A lost token is drawn again, from the same seed."""
+        self._scheduler, self._in_flight = self._new_scheduler(), None
+        for generation in list(self._unfinished):
+            generation.restart()
+            if generation.over or generation.finish_reason:
+                self._retire(generation)
+            else:
+                self._scheduler.add(generation)
+
+    def _collect(self, launched: Launched) -> None:
+        if launched.scores:
+            launched.scores.deliver()
+        out, now, tokens = launched.read(), time.perf_counter(), 0
+        for generation, row, _, stop, _, draws in launched.step.chunks:
+            if not draws or generation.over:  # it may have ended while this step was in flight
                 continue
-            before = len(generation.token_ids)
-            generation.add(out, request.row)
+            generation.add(out, row, now)
+            tokens += out.token_ids[row] >= 0
+            caller = generation.caller
+            caller.settled += generation.end - stop if generation.finish_reason else 1
             if generation.finish_reason:
-                scheduler.finish(request)
-            settled += request.max_tokens - before if generation.finish_reason else 1
-        advance(settled)
+                self._retire(generation)
+            if caller.news.empty():
+                caller.news.put(None)
+        self._counts["generated_tokens"] += tokens
 
-    in_flight = None
-    while not scheduler.done:
-        with jax.profiler.TraceAnnotation("schedule and launch"):
-            step = scheduler.schedule()
-            launched = (step, *runner.run(step)) if step else None
-        if in_flight:
-            with jax.profiler.TraceAnnotation("collect"):
-                collect(*in_flight)
-        in_flight = launched
+    def _count(self, launched: Launched) -> None:
+        step = launched.step
+        self._counts["steps"] += 1
+        self._counts["preemptions"] += step.preempted
+        self._counts["batch_size"] = step.size
+        for generation in step.started:
+            self._counts["prompt_tokens"] += 0 if generation.started else len(generation.prompt)
+            generation.started = True
+
+    def _retire(self, generation: Generation) -> None:
+        generation.over = True
+        self._scheduler.remove(generation)
+        self._unfinished.pop(generation, None)
+
+    def _new_scheduler(self) -> Scheduler[Generation]:
+        return Scheduler(
+            sizes=self._capacity.row_buckets().sizes,
+            step_tokens=self._capacity.max_num_batched_tokens,
+            pages=self._capacity.num_pages,
+            page_size=PAGE_SIZE,
+        )

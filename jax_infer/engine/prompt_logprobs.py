@@ -1,52 +1,56 @@
 """The logprobs of prompts' own tokens, a few positions at a time so that logits stay small."""
 
-import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
 
-from jax_infer.engine.results import Logprobs, logprobs_of
+from jax_infer.engine.generation import Generation
+from jax_infer.engine.results import logprobs_of
+from jax_infer.engine.scheduler import Chunk
 from pallas_kernels.logprobs import Scores
 
 POSITIONS_AT_A_TIME = 256
 
 
-@dataclasses.dataclass(frozen=True)
-class ScoredPrompt:
-    index: int  # of its request
-    start: int  # in the step's packed run
-    token_ids: np.ndarray
-    alternatives: int
+def is_scored(chunk: Chunk[Generation]) -> bool:
+    """Whether the chunk predicts tokens of a prompt whose logprobs are wanted and not all there."""
+    so_far, size = chunk.request.prompt_logprobs, len(chunk.request.prompt)
+    return so_far is not None and max(len(so_far), chunk.start + 1) < size
+
+
+def _predicted(chunk: Chunk[Generation]) -> np.ndarray:
+    return chunk.request.prompt[chunk.start + 1 : chunk.stop + 1]
 
 
 class PromptScores:
-    """Starts the scoring of a step's prompts. Reading the results waits for it.
+    """Starts the scoring of a step's chunks, each given with its place in the packed run.
 
-    `score(places, tokens, alternatives)` scores each token by the logits at its place in the run.
+    `score(places, tokens, alternatives)` scores each token by the logits at its place.
     """
 
     def __init__(
-        self, prompts: Sequence[ScoredPrompt], score: Callable[..., Scores], run_length: int
+        self, chunks: Sequence[tuple[Chunk[Generation], int]], score: Callable[..., Scores]
     ) -> None:
-        self._prompts = prompts
-        size = min(POSITIONS_AT_A_TIME, run_length)
-        jobs = np.concatenate([_jobs(prompt) for prompt in prompts])
-        chunks = np.pad(jobs, ((0, -len(jobs) % size), (0, 0))).reshape(-1, size, jobs.shape[1])
-        self._chunks = [jax.copy_to_host_async(score(*chunk.T)) for chunk in chunks]
+        self._chunks = [chunk for chunk, _ in chunks]
+        jobs = np.concatenate([_jobs(*placed) for placed in chunks])
+        jobs = np.pad(jobs, ((0, -len(jobs) % POSITIONS_AT_A_TIME), (0, 0)))
+        parts = jobs.reshape(-1, POSITIONS_AT_A_TIME, jobs.shape[1])
+        self._parts = [jax.copy_to_host_async(score(*part.T)) for part in parts]
 
-    def __iter__(self) -> Iterator[tuple[int, list[Logprobs | None]]]:
-        """Each request's index and logprobs. Nothing predicts a first token, so it has None."""
+    def deliver(self) -> None:
+        """Wait for the scores, and give them to their requests."""
         scores = itertools.chain.from_iterable(
-            zip(*(column.tolist() for column in chunk), strict=True) for chunk in self._chunks
+            zip(*(column.tolist() for column in part), strict=True) for part in self._parts
         )
-        for prompt in self._prompts:
-            rest = [logprobs_of(token, *next(scores)) for token in prompt.token_ids[1:].tolist()]
-            yield prompt.index, [None, *rest]
+        for chunk in self._chunks:
+            entries = [logprobs_of(token, *next(scores)) for token in _predicted(chunk).tolist()]
+            if (so_far := chunk.request.prompt_logprobs) is not None:
+                so_far[chunk.start + 1 : chunk.stop + 1] = entries
 
 
-def _jobs(prompt: ScoredPrompt) -> np.ndarray:
-    tokens = prompt.token_ids[1:]
-    places = prompt.start + np.arange(len(tokens), dtype=np.int32)
-    return np.stack([places, tokens, np.full_like(tokens, prompt.alternatives)], axis=1)
+def _jobs(chunk: Chunk[Generation], place: int) -> np.ndarray:
+    tokens = _predicted(chunk)
+    alternatives = np.full_like(tokens, chunk.request.params.prompt_logprobs)
+    return np.stack([place + np.arange(len(tokens)), tokens, alternatives], axis=1, dtype=np.int32)

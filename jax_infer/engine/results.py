@@ -31,6 +31,7 @@ class CompletionOutput:
         finish_reason: "error" means that the model's logits held NaN, or that no token was allowed.
         logprobs: For each step, the chosen token's and then the likeliest tokens', if asked for.
         stop_reason: The one of `stop` or `stop_token_ids` that ended it, if any did.
+        token_seconds: When the host had each token, counted from the call. `==` ignores it.
     """
 
     text: str
@@ -38,6 +39,7 @@ class CompletionOutput:
     finish_reason: Literal["stop", "length", "error"]
     logprobs: list[Logprobs] | None
     stop_reason: str | int | None = None
+    token_seconds: list[float] = dataclasses.field(default_factory=list, compare=False, repr=False)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -58,7 +60,30 @@ class RequestOutput:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Stats:
-    """How many programs an `LLM` has compiled while generating, and how long that took."""
+    """What an `LLM` has done so far, and what it holds now. Each of `n` outputs is a request.
+
+    Attributes:
+        compilations: Programs compiled, or loaded from the compilation cache.
+        compile_seconds: The time that took.
+        steps: Runs of the model.
+        prompt_tokens: Of the requests that have started. A preempted one counts once.
+        generated_tokens: Delivered to requests.
+        preemptions: How often a request gave up its pages, to be resumed later.
+        running: Requests that hold a row and pages.
+        waiting: Requests that do not yet, or no longer.
+        batch_size: The bucket of rows that the last step ran in.
+        used_pages: Of the KV cache.
+        total_pages: Each holds 64 tokens.
+    """
 
     compilations: int = 0
     compile_seconds: float = 0.0
+    steps: int = 0
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
+    running: int = 0
+    waiting: int = 0
+    batch_size: int = 0
+    used_pages: int = 0
+    total_pages: int = 0

@@ -1,130 +1,208 @@
-"""The device's side of the engine: weights, caches and batch state, and the jitted step."""
+"""The device's side of the engine: its arrays, and the launch of each scheduled step."""
 
+import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 from jax_infer.buckets import Buckets
-from jax_infer.engine.capacity import pages_for
-from jax_infer.engine.compilations import CompilationMeter
-from jax_infer.engine.prompt_logprobs import PromptScores, ScoredPrompt
-from jax_infer.engine.scheduler import Step
-from jax_infer.engine.step import step
+from jax_infer.engine.capacity import Capacity, pages_for
+from jax_infer.engine.generation import Generation
+from jax_infer.engine.programs import Programs
+from jax_infer.engine.prompt_logprobs import POSITIONS_AT_A_TIME, PromptScores, is_scored
+from jax_infer.engine.scheduler import Chunk, Step
+from jax_infer.engine.step import Latest, Shape
 from jax_infer.models import Llama
-from jax_infer.ops import KVCache
 from jax_infer.ops.implementation import Implementation
-from jax_infer.sampling import BatchState, SampleOutput, SamplingParams
-from jax_infer.sampling.logprobs import score
+from jax_infer.sampling import BatchState, SampleOutput
+from jax_infer.sampling.row_format import RowFormat
 from pallas_kernels.logprobs import Scores
+from pallas_kernels.rows import Rows
 
-_FEWEST_PREFILL_TOKENS = 64
-_INSERTS_AT_A_TIME = 32
+_INSERT_SIZES = 4, 32
+# The sampling kernels take seconds to lower and spend next to nothing on idle rows.
+_KERNEL_DRAW_SIZES = 16, 256
+
+
+class Launched(NamedTuple):
+    """A step that the device may not have reached yet. Its results are on their way to the host."""
+
+    step: Step[Generation]
+    out: SampleOutput
+    scores: PromptScores | None
+
+    def read(self) -> Any:
+        """Wait for `out`. Its columns come as lists."""
+        arrays = jax.tree.map(np.asarray, self.out)
+        return jax.tree.map(lambda x: x.tolist() if x.ndim == 1 else x, arrays)
+
+
+class Rehearsal(NamedTuple):
+    """How to lower one program, and how to run it without effect."""
+
+    lower: Callable[[], jax.stages.Lowered]
+    run: Callable[[], object]
 
 
 class Runner:
-    """Runs scheduled steps without waiting for their results."""
+    """Launches steps and never waits for one. After an exception, it has to be `reset`."""
 
     def __init__(
         self,
         model: Llama,
         implementations: dict[str, Implementation],
-        *,
-        num_pages: int,
-        max_batched_tokens: int,
-        max_alternatives: int,
+        capacity: Capacity,
+        row_format: RowFormat,
     ) -> None:
-        graph, variables = nnx.split(model)
-        # A flat list of arrays is much quicker to dispatch than the model's own tree.
-        self._weights, tree = jax.tree.flatten(variables)
-        self._create_caches = lambda: model.create_caches(num_pages)
-        self._caches: list[KVCache] = jax.block_until_ready(self._create_caches())
-        self._token_buckets = Buckets.powers_of_two(
-            min(_FEWEST_PREFILL_TOKENS, max_batched_tokens), max_batched_tokens
-        )
-        self.meter = CompilationMeter()
+        self._model, self._capacity, self._format = model, capacity, row_format
+        self._programs = Programs(model, implementations, row_format.limits.logprobs)
+        self._moving = implementations["permute_rows"]
+        # With every array committed to the device, a program sees the same arguments each time.
+        (self._device,) = jnp.asarray(self._programs.weights[0]).devices()
+        self._weights = jax.device_put(self._programs.weights, self._device)
 
-        def with_weights(weights: list[jax.Array]) -> Llama:
-            return nnx.merge(graph, jax.tree.unflatten(tree, weights))
-
-        def engine_step(
-            weights: list[jax.Array], *arrays: Any, tokens: int | None, keep_hidden: bool = False
-        ) -> Any:
-            model = with_weights(weights)
-            *results, hidden = step(
-                model, *arrays, prefill_tokens=tokens, implementations=implementations
+        self._rows, self._pages = capacity.max_num_seqs, pages_for(capacity.max_model_len)
+        self._token_buckets, self._draw_buckets = capacity.token_buckets(), capacity.row_buckets()
+        if implementations["sample_tokens"] != "xla":
+            small, large = _KERNEL_DRAW_SIZES
+            sizes = self._draw_buckets.sizes
+            self._draw_buckets = Buckets(
+                min(small if n <= small else max(n, large), self._rows) for n in sizes
             )
-            return *results, hidden if keep_hidden else None
+        self._insert_buckets = Buckets(min(size, self._rows) for size in _INSERT_SIZES)
+        self.reset()
 
-        def score_prompts(
-            weights: list[jax.Array],
-            hidden: jax.Array,
-            places: jax.Array,
-            tokens: jax.Array,
-            alternatives: jax.Array,
-        ) -> Scores:
-            logits = with_weights(weights).logits(hidden[places])
-            return score(logits, tokens, alternatives, max_alternatives)
+    def reset(self) -> None:
+        """Start with nothing in the batch. A step that failed may have taken the arrays with it."""
+        self._caches: Any = None  # first, or there would be two caches at once
+        with jax.default_device(self._device):
+            caches = self._model.create_caches(self._capacity.num_pages)
+        state = BatchState(self._format.build([], [], self._rows), None, self._format)
+        arrays = jax.device_put((caches, state, np.full(self._rows, -1, np.int32)), self._device)
+        self._caches, self._state, self._new_tokens = jax.block_until_ready(arrays)
+        self._page_table = np.zeros((self._rows, self._pages), np.int32)
 
-        static = ("tokens", "keep_hidden")
-        self._step = jax.jit(engine_step, static_argnames=static, donate_argnums=(1, 2))
-        self._score = jax.jit(score_prompts)
+    def launch(self, step: Step[Generation]) -> Launched:
+        if step.moves:
+            self._permute(self._order(step.moves))
+        most = self._insert_buckets.sizes[-1]
+        for first in range(0, len(step.started), most):
+            started = step.started[first : first + most]
+            self._insert(*self._new_rows(started, self._insert_buckets.fit(len(started))))
+        for request in step.repaged:
+            self._page_table[request.row, : len(request.pages)] = request.pages
 
-    def begin(
-        self, state: BatchState, prompts: Sequence[np.ndarray], params: Sequence[SamplingParams]
-    ) -> None:
-        """Take on the checked requests of one call, and the empty state to run them in."""
-        self._state, self._prompts, self._params = state, prompts, params
-        rows, max_len = state.token_ids.shape
-        self._host_page_table = np.full((rows, pages_for(max_len)), -1, np.int32)
+        shape, packed, scored = self._lay_out(step)
+        latest, hidden = self._forward(packed, shape)
+        out = self._draw(latest, self._draw_buckets.fit(step.size))
+        self._new_tokens = out.token_ids
+        scores = PromptScores(scored, functools.partial(self._score, hidden)) if scored else None
 
-    def run(self, plan: Step) -> tuple[SampleOutput, PromptScores | None]:
-        with self.meter.watching():
-            scored = self._scored_prompts(plan) if plan.prefill else []
-            out, hidden = self._launch(plan, keep_hidden=bool(scored))
-            if not scored:
-                return out, None
-            score_chunk = functools.partial(self._score, self._weights, hidden)
-            return out, PromptScores(scored, score_chunk, len(hidden))
+        unwanted: dict[str, Any] = {"finished": None}
+        if all(chunk.request.logprobs is None for chunk in step.chunks):
+            unwanted |= dict.fromkeys(("logprobs", "top_token_ids", "top_logprobs"))
+        return Launched(step, jax.copy_to_host_async(dataclasses.replace(out, **unwanted)), scores)
 
-    def _scored_prompts(self, plan: Step) -> list[ScoredPrompt]:
-        scored, start = [], 0
-        for request in sorted(plan.requests, key=lambda r: r.row):  # as the step packs them
-            if (count := request.prompt_logprobs) is not None:
-                prompt = self._prompts[request.index]
-                scored.append(ScoredPrompt(request.index, start, prompt, count))
-            start += request.prompt_len
-        return scored
+    def _lay_out(
+        self, step: Step[Generation]
+    ) -> tuple[Shape, np.ndarray, list[tuple[Chunk[Generation], int]]]:
+        """A step's inputs, and the chunks to score with their places in the packed run."""
+        _, *columns = zip(*step.chunks, strict=True)
+        rows, starts, stops, sources, draws = np.array(columns)
+        counts = stops - starts
+        # The host has the tokens of these. The others' single token is still on the device.
+        known = [chunk for chunk in step.chunks if chunk.source < 0]
+        shape = Shape(step.size, self._pages)
+        if counts.max() > 1 or any(map(is_scored, known)):
+            shape = Shape(self._rows, self._pages, self._token_buckets.fit(counts.sum()))
 
-    def _launch(self, plan: Step, *, keep_hidden: bool) -> tuple[SampleOutput, jax.Array]:
-        tokens = None
-        if plan.prefill:
-            self._admit(plan)
-            tokens = self._token_buckets.fit(sum(r.prompt_len for r in plan.requests))
-        scheduled = np.zeros(len(self._host_page_table), bool)
-        scheduled[[request.row for request in plan.requests]] = True
+        packed = self._idle(shape)
+        inputs = shape.unpack(packed)
+        inputs.query_lens[rows], inputs.seq_lens[rows], inputs.draws[rows] = counts, stops, draws
+        inputs.page_table[: step.size] = self._page_table[: step.size]
+        places = np.arange(shape.rows)
+        if shape.tokens is not None:
+            places = np.cumsum(inputs.query_lens) - inputs.query_lens
+        inputs.source_rows[places[rows]] = sources
+        for request, row, start, stop, *_ in known:
+            inputs.token_ids[places[row] :][: stop - start] = request.tokens(start, stop)
+        return shape, packed, [(chunk, places[chunk.row]) for chunk in known if is_scored(chunk)]
 
-        # The caches are given away for the step. If it is interrupted, the next makes new ones.
-        caches, self._caches = self._caches or self._create_caches(), []
-        arrays = self._weights, caches, self._state, self._page_table, scheduled
-        out, self._state, self._caches, hidden = self._step(
-            *arrays, tokens=tokens, keep_hidden=keep_hidden
+    @staticmethod
+    def _idle(shape: Shape) -> np.ndarray:
+        """Inputs with no token in them. The array is new, since JAX may still read the last one."""
+        packed = np.zeros(sum(shape.sizes), np.int32)
+        shape.unpack(packed).source_rows[:] = -1
+        return packed
+
+    def _order(self, moves: dict[int, int]) -> np.ndarray:
+        order = np.arange(self._rows, dtype=np.int32)
+        for old, new in moves.items():
+            order[new], order[old] = old, -1
+        return order
+
+    def _new_rows(self, started: Sequence[Generation], size: int) -> tuple[np.ndarray, Rows]:
+        index = np.full(size, self._rows, np.int32)
+        index[: len(started)] = [request.row for request in started]
+        prompts, params = [r.prompt for r in started], [r.row_params for r in started]
+        return index, self._format.build(prompts, params, size, [r.token_ids for r in started])
+
+    def _forward(self, packed: np.ndarray, shape: Shape) -> tuple[Latest, jax.Array]:
+        arrays = self._weights, self._caches, self._new_tokens, packed
+        latest, hidden, self._caches = self._programs.forward(*arrays, shape=shape)
+        return latest, hidden
+
+    def _draw(self, latest: Latest, rows: int) -> SampleOutput:
+        out, self._state = self._programs.draw(self._weights, self._state, latest, rows=rows)
+        return out
+
+    def _insert(self, index: np.ndarray, rows: Rows) -> None:
+        self._state = self._programs.insert(self._state, index, rows)
+
+    def _permute(self, order: np.ndarray) -> None:
+        self._state = self._programs.permute(self._state, order, implementation=self._moving)
+
+    def _score(self, hidden: jax.Array, places: np.ndarray, *asked: np.ndarray) -> Scores:
+        return self._programs.score(self._weights, self._programs.take(hidden, places), *asked)
+
+    def rehearsals(self) -> Iterator[Rehearsal]:
+        """One for every program that a step can launch. All are lowered before any is run."""
+        programs, weights, state, bind = (
+            self._programs,
+            self._weights,
+            self._state,
+            functools.partial,
         )
-        return jax.copy_to_host_async(out), hidden
+        zeros = np.zeros(POSITIONS_AT_A_TIME, np.int32)
 
-    def _admit(self, plan: Step) -> None:
-        for request in plan.requests:
-            self._host_page_table[request.row] = -1
-            self._host_page_table[request.row, : len(request.pages)] = request.pages
-        self._page_table = jax.device_put(self._host_page_table.copy())
-        for start in range(0, len(plan.requests), _INSERTS_AT_A_TIME):
-            requests = plan.requests[start : start + _INSERTS_AT_A_TIME]
-            self._state = self._state._overwrite(
-                [request.row for request in requests],
-                [self._prompts[request.index] for request in requests],
-                [self._params[request.index] for request in requests],
-                size=_INSERTS_AT_A_TIME,
-            )
+        def hidden(rows: int) -> jax.Array:
+            size = rows, self._model.config.hidden_size
+            return jax.device_put(np.zeros(size, self._model.dtype), self._device)
+
+        def forward(shape: Shape) -> None:
+            _, states = self._forward(self._idle(shape), shape)
+            if shape.tokens is not None:
+                self._score(states, zeros, zeros, zeros)
+
+        idle = Latest(hidden(self._rows), jax.device_put(np.zeros(self._rows, bool), self._device))
+        for rows in reversed(self._draw_buckets.sizes):
+            lower = bind(programs.draw.lower, weights, state, idle, rows=rows)
+            yield Rehearsal(lower, bind(self._draw, idle, rows))
+        asked = weights, hidden(len(zeros)), zeros, zeros
+        yield Rehearsal(bind(programs.score.lower, *asked), bind(programs.score, *asked))
+
+        mixed = [Shape(self._rows, self._pages, n) for n in reversed(self._token_buckets.sizes)]
+        for shape in mixed + [Shape(n, self._pages) for n in self._capacity.row_buckets().sizes]:
+            arrays = weights, self._caches, self._new_tokens, self._idle(shape)
+            lower = bind(programs.forward.lower, *arrays, shape=shape)
+            yield Rehearsal(lower, bind(forward, shape))
+
+        for new in (self._new_rows([], size) for size in self._insert_buckets.sizes):
+            yield Rehearsal(bind(programs.insert.lower, state, *new), bind(self._insert, *new))
+        order = self._order({})
+        lower = bind(programs.permute.lower, state, order, implementation=self._moving)
+        yield Rehearsal(lower, bind(self._permute, order))

@@ -1,67 +1,138 @@
-"""Which requests run on each step, and in which rows and pages. Plain Python, with no JAX."""
+"""Which tokens run on each step, and in which rows and pages. Plain Python, with no JAX.
+
+The scheduler counts tokens and never sees them, so it can plan a step while the last one runs.
+"""
 
 import collections
 import dataclasses
-import heapq
-from collections.abc import Iterable
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+# A request starts only if it leaves a page for every few that are running. Otherwise it would
+# soon be preempted by their growth.
+_RUNNING_PER_SPARE_PAGE = 4
 
 
 @dataclasses.dataclass(eq=False)
 class Request:
-    index: int  # among the call's outputs
-    prompt_len: int
-    max_tokens: int
-    num_pages: int
-    prompt_logprobs: int | None = None
-    steps: int = 0  # scheduled so far; each gives a token
+    length: int  # of its prompt and output, with a token that is still being drawn
+    end: int  # the length at which it is finished
+    cached: int = 0  # how many of its tokens the scheduled steps put in the cache
     row: int = -1
+    source: int = -1  # the row in which the last step drew its latest token, if it did
     pages: list[int] = dataclasses.field(default_factory=list)
 
 
-@dataclasses.dataclass(frozen=True)
-class Step:
-    prefill: bool
-    requests: list[Request]
+R = TypeVar("R", bound=Request)
 
 
-class Scheduler:
-    """First come, first served. A request gets all the pages that it may need when it starts."""
+class Chunk(NamedTuple, Generic[R]):
+    """The tokens `start:stop` of a request. If they are its last, the step draws the next."""
+
+    request: R
+    row: int
+    start: int
+    stop: int
+    source: int
+    draws: bool
+
+
+@dataclasses.dataclass
+class Step(Generic[R]):
+    size: int = 0  # the bucket that every row lies in
+    chunks: list[Chunk[R]] = dataclasses.field(default_factory=list)
+    # What has to happen first, in this order:
+    moves: dict[int, int] = dataclasses.field(default_factory=dict)  # from old row to new
+    started: list[R] = dataclasses.field(default_factory=list)
+    repaged: list[R] = dataclasses.field(default_factory=list)  # with a new row or a new page
+    preempted: int = 0
+
+
+class Scheduler(Generic[R]):
+    """First come, first served. Running requests get a token each, and prompts the rest of a step.
+
+    When the pages run out, the youngest request gives up its own and goes back to the head of the
+    queue. It resumes by reading its prompt and output again.
+    """
 
     def __init__(
-        self, requests: Iterable[Request], *, rows: int, pages: int, step_tokens: int
+        self, *, sizes: Sequence[int], step_tokens: int, pages: int, page_size: int
     ) -> None:
-        self._waiting = collections.deque(requests)
-        self._running: dict[int, Request] = {}
-        self._free_rows = list(range(rows))
-        self._free_pages = list(range(pages))
-        self._step_tokens = step_tokens
+        self.waiting: collections.OrderedDict[R, None] = collections.OrderedDict()
+        self.running: collections.OrderedDict[R, None] = collections.OrderedDict()
+        self.free_pages = list(range(pages))
+        self._sizes, self._step_tokens, self._page_size = sizes, step_tokens, page_size
 
-    def schedule(self) -> Step | None:
-        """Prefill whatever can start, else decode. None if nothing can run until one finishes."""
-        started = self._start()
-        requests = started or [r for r in self._running.values() if r.steps < r.max_tokens]
-        for request in requests:
-            request.steps += 1
-        return Step(bool(started), requests) if requests else None
+    def add(self, request: R) -> None:
+        self.waiting[request] = None
 
-    def finish(self, request: Request) -> None:
-        del self._running[request.row]
-        heapq.heappush(self._free_rows, request.row)
-        self._free_pages += request.pages
+    def remove(self, request: R) -> None:
+        """Take back what a request holds, if anything. The device runs steps in order, so its row
+        and pages can be given away while it is still in flight."""
+        self.waiting.pop(request, None)
+        if request in self.running:
+            del self.running[request]
+            self.free_pages += request.pages
+            request.cached, request.row, request.source, request.pages = 0, -1, -1, []
 
-    @property
-    def done(self) -> bool:
-        return not (self._waiting or self._running)
+    def schedule(self) -> Step[R] | None:
+        """The next step, if there is work. All steps but the last must have been heard of."""
+        step: Step[R] = Step()
+        self._grow(step)
+        if not step.preempted:  # a victim's latest token is not known yet
+            self._start(step)
+        if not self.running:
+            return None
+        self._compact(step)
 
-    def _start(self) -> list[Request]:
-        started, tokens = [], 0
-        while self._waiting and self._free_rows:
-            request = self._waiting[0]
-            tokens += request.prompt_len
-            if tokens > self._step_tokens or request.num_pages > len(self._free_pages):
-                break
-            request.row = heapq.heappop(self._free_rows)
-            request.pages = [self._free_pages.pop() for _ in range(request.num_pages)]
-            self._running[request.row] = request
-            started.append(self._waiting.popleft())
-        return started
+        budget = self._step_tokens  # only the youngest request can be left wanting
+        for request in list(self.running):
+            start, stop = request.cached, min(request.length, request.cached + budget)
+            draws = stop == request.length
+            step.chunks.append(Chunk(request, request.row, start, stop, request.source, draws))
+            budget -= stop - start
+            request.cached = stop
+            if draws:
+                request.length, request.source = stop + 1, request.row
+        return step
+
+    def _grow(self, step: Step[R]) -> None:
+        for request in [r for r in self.running if r.length == r.end]:
+            self.remove(request)
+        for request in [r for r in self.running if r.length > len(r.pages) * self._page_size]:
+            if request in self.running and not self.free_pages:
+                victim = next(reversed(self.running))
+                self.remove(victim)
+                self.add(victim)
+                self.waiting.move_to_end(victim, last=False)
+                step.preempted += 1
+            if request in self.running:
+                request.pages.append(self.free_pages.pop())
+                step.repaged.append(request)
+
+    def _start(self, step: Step[R]) -> None:
+        if not self.waiting:
+            return
+        tokens = sum(request.length - request.cached for request in self.running)
+        while self.waiting and tokens < self._step_tokens and len(self.running) < self._sizes[-1]:
+            request = next(iter(self.waiting))
+            pages = -(-request.length // self._page_size)
+            if pages + len(self.running) // _RUNNING_PER_SPARE_PAGE > len(self.free_pages):
+                return
+            request.pages = [self.free_pages.pop() for _ in range(pages)]
+            self.running[request] = self.waiting.pop(request)
+            step.started.append(request)
+            tokens += request.length
+
+    def _compact(self, step: Step[R]) -> None:
+        """Give a row of the smallest bucket to each request that has none there."""
+        step.size = size = next(size for size in self._sizes if size >= len(self.running))
+        outside = [request for request in self.running if not 0 <= request.row < size]
+        if not outside:
+            return
+        free = sorted(set(range(size)) - {request.row for request in self.running})
+        for request, row in zip(outside, free, strict=False):
+            if request.row >= 0:
+                step.moves[request.row] = row
+            request.row = row
+        step.repaged += outside

@@ -9,7 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jax_infer import ops
-from jax_infer.models.batch import Batch, Prefill
+from jax_infer.models.batch import Batch
 from jax_infer.models.config import ModelConfig
 
 
@@ -64,12 +64,12 @@ class Attention(nnx.Module):
         using = batch.implementations
         q, k = ops.apply_rope(q, k, batch.positions, rope, implementation=using["apply_rope"])
         cache = cache.write(k, v, batch.slots)
-        if isinstance(batch.phase, Prefill):
-            out = ops.prefill_attention(q, k, v, batch.phase.segment_ids)
+        paged = q, cache, batch.page_table, batch.seq_lens
+        if batch.query_lens is None:
+            out = ops.paged_attention(*paged, implementation=using["paged_attention"])
         else:
-            table, lengths = batch.phase.page_table, batch.phase.seq_lens
-            out = ops.paged_attention(
-                q, cache, table, lengths, implementation=using["paged_attention"]
+            out = ops.ragged_paged_attention(
+                *paged, batch.query_lens, implementation=using["ragged_paged_attention"]
             )
         return self.o_proj(out.reshape(len(x), -1)), cache
 

@@ -16,6 +16,7 @@ from jax_infer.ops import KVCache, rope_cache
 from jax_infer.ops.apply_rope import kernel_limit as rope_limit
 from jax_infer.ops.checks import float_dtype, integer
 from jax_infer.ops.paged_attention import kernel_limit as attention_limit
+from jax_infer.ops.ragged_paged_attention import kernel_limit as ragged_limit
 
 
 class Llama(nnx.Module):
@@ -78,4 +79,5 @@ class Llama(nnx.Module):
         return {
             "apply_rope": rope_limit(head_dim, self.rope.shape[1], False),
             "paged_attention": attention_limit(head_dim, group),
+            "ragged_paged_attention": ragged_limit(head_dim, group, self.dtype),
         }

@@ -4,8 +4,11 @@ from jax_infer.ops.apply_penalties import apply_penalties
 from jax_infer.ops.apply_repetition_penalties import apply_repetition_penalties
 from jax_infer.ops.apply_rope import apply_rope
 from jax_infer.ops.kv_cache import KVCache
+from jax_infer.ops.merge_new_tokens import merge_new_tokens
+from jax_infer.ops.move_rows import permute_rows, swap_rows
 from jax_infer.ops.paged_attention import paged_attention
 from jax_infer.ops.prefill_attention import prefill_attention
+from jax_infer.ops.ragged_paged_attention import ragged_paged_attention
 from jax_infer.ops.rope_cache import rope_cache
 from jax_infer.ops.sample_tokens import sample_tokens
 from jax_infer.ops.segment_ids import segment_ids
@@ -15,9 +18,13 @@ __all__ = [
     "apply_penalties",
     "apply_repetition_penalties",
     "apply_rope",
+    "merge_new_tokens",
     "paged_attention",
+    "permute_rows",
     "prefill_attention",
+    "ragged_paged_attention",
     "rope_cache",
     "sample_tokens",
     "segment_ids",
+    "swap_rows",
 ]

@@ -84,9 +84,9 @@ def run(
     """`xla` or `kernel` of `(*per_row, *shared)`, in a form that JAX can transform.
 
     The arrays of `per_row` and the results have a leading axis of independent rows. `vmap` folds
-    its own axis into that one, and derivatives are those of `xla`.
+    its own axis into that one, or loops if there are none. Derivatives are those of `xla`.
     """
-    if choice == "xla" or not len(per_row[0]):
+    if choice == "xla" or (per_row and not len(per_row[0])):
         return xla(*per_row, *shared)
 
     @custom_vmap

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import ArrayLike, Float, Int
 
 from jax_infer.ops.checks import INT32_MAX, Arguments, float_dtype, integer
-from pallas_kernels.paged_attention import PAGE
+from pallas_kernels.pages import PAGE
 
 PAGE_SIZE = PAGE
 

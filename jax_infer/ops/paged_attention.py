@@ -1,6 +1,7 @@
 """Decode attention: one new token a sequence, over that sequence's pages of a cache."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -40,12 +41,23 @@ def paged_attention(
     >>> paged_attention(jnp.ones((1, 1, 2)), cache, [[1]], [2])
     Array([[[2., 3.]]], dtype=float32)
     """
+    check = Arguments()
+    q, pages, table, seq_lens = checked(check, q, "batch", cache, page_table, seq_lens)
+    limit = kernel_limit(q.shape[2], group_size(q.shape[1], pages.shape[1]))
+    choice = choose("paged_attention", implementation, limit=limit)
+    scale = score_scale(scale, q.shape[2])
+    return _paged_attention(q, table, seq_lens, pages, scale=scale, choice=choice)
+
+
+def checked(
+    check: Arguments, q: Any, q_axis: str, cache: Any, page_table: Any, seq_lens: Any
+) -> tuple[Any, jax.Array, Any, Any]:
+    """The queries, the cache's pages, the table and the lengths."""
     if not isinstance(cache, KVCache):
         raise refuse("cache", "a KVCache", cache)
     pages = cache._pages
-    num_pages, kv_heads, _, page_size, head_dim = pages.shape
-    check = Arguments(head_dim=head_dim)
-    q = check.array("q", q, "batch heads head_dim", [pages.dtype])
+    num_pages, _, _, page_size, check.sizes["head_dim"] = pages.shape
+    q = check.array("q", q, f"{q_axis} heads head_dim", [pages.dtype])
     table = check.indices("page_table", page_table, "batch max_pages", low=-1, high=num_pages - 1)
     check.nonempty("page_table", "max_pages")
     seq_lens = check.indices("seq_lens", seq_lens, "batch", low=0, high=table.shape[1] * page_size)
@@ -56,10 +68,7 @@ def paged_attention(
                 f"page_table[{row}, {column}] must be a page, for a row of {seq_lens[row]} tokens, "
                 "got -1"
             )
-    limit = kernel_limit(head_dim, group_size(q.shape[1], kv_heads))
-    choice = choose("paged_attention", implementation, limit=limit)
-    scale = score_scale(scale, head_dim)
-    return _paged_attention(q, table, seq_lens, pages, scale=scale, choice=choice)
+    return q, pages, table, seq_lens
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "choice"))
@@ -81,17 +90,28 @@ def _paged_attention(
 def _xla(
     q: jax.Array, table: jax.Array, seq_lens: jax.Array, pages: jax.Array, *, scale: float
 ) -> jax.Array:
+    return attend_to_pages(q[:, :, :, None], table, seq_lens[:, None], pages, scale)[:, :, :, 0]
+
+
+def attend_to_pages(
+    q: Float[Array, "batch kv_heads group queries head_dim"],
+    table: Int[Array, "batch max_pages"],
+    visible: Int[Array, "batch queries"],
+    pages: jax.Array,
+    scale: float,
+) -> Float[Array, "batch kv_heads group queries head_dim"]:
+    """Each query over the first `visible` tokens of its row, a few pages at a time."""
     step = min(_PAGES_AT_A_TIME, table.shape[1])
     tokens = step * PAGE_SIZE
-    seq_lens = jnp.minimum(seq_lens, table.shape[1] * PAGE_SIZE)
+    visible = jnp.minimum(visible, table.shape[1] * PAGE_SIZE)
     table = jnp.pad(jnp.clip(table, 0, len(pages) - 1), ((0, 0), (0, -table.shape[1] % step)))
 
     def read(index: jax.Array) -> Chunk:
         chunk = pages[lax.dynamic_slice_in_dim(table, index * step, step, axis=1)]
         k, v = (lax.collapse(chunk[:, :, :, part].swapaxes(1, 2), 2, 4) for part in (0, 1))
-        live = (index * tokens + jnp.arange(tokens, dtype=jnp.int32))[None] < seq_lens[:, None]
+        key = index * tokens + jnp.arange(tokens, dtype=jnp.int32)
         # A weight of zero would not cancel a NaN left by the page's last owner.
-        return k, jnp.where(live[:, None, :, None], v, 0), live[:, None]
+        live = key[None] < visible.max(axis=1, keepdims=True)
+        return k, jnp.where(live[:, None, :, None], v, 0), key[None, None] < visible[:, :, None]
 
-    chunks = (seq_lens.max(initial=0) + tokens - 1) // tokens
-    return attend_in_chunks(q[:, :, :, None], chunks, read, scale)[:, :, :, 0]
+    return attend_in_chunks(q, (visible.max(initial=0) + tokens - 1) // tokens, read, scale)

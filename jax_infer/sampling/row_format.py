@@ -74,9 +74,13 @@ class RowFormat:
             integer(f"each of {what}", max(ids, default=0), low=0, high=self.vocab_size - 1)
 
     def build(
-        self, prompts: Sequence[np.ndarray], params: Sequence[SamplingParams], size: int
+        self,
+        prompts: Sequence[np.ndarray],
+        params: Sequence[SamplingParams],
+        size: int,
+        outputs: Sequence[Sequence[int]] = (),
     ) -> Rows:
-        """Rows for checked prompts, then empty rows up to `size`."""
+        """Rows for checked prompts, then empty rows up to `size`. Resumed rows have `outputs`."""
         batch = _Padded(size)
 
         def setting(name: str, dtype: type = np.float32, empty: float = 0) -> np.ndarray:
@@ -94,15 +98,18 @@ class RowFormat:
             for p in params
         ]
         words = [_bad_word_entries(p.bad_words or ()) for p in params]
+        token_ids = batch.table(prompts, self.max_len)
+        for row, start, output in zip(token_ids, lengths, outputs, strict=False):
+            row[start : start + len(output)] = output
         return Rows.pack(
-            token_ids=batch.table(prompts, self.max_len),
+            token_ids=token_ids,
             allowed=batch.table([self._bitmask(p) for p in params], self.mask_words),
             bias_ids=batch.table([list(bias) for bias in biases], limits.logit_bias),
             bias=batch.table([list(b.values()) for b in biases], limits.logit_bias, np.float32, 0),
             stop_ids=batch.table(stops, limits.stop_token_ids + len(self.eos_token_ids)),
             bad_words=batch.table(words, limits.bad_word_tokens),
             prompt_len=lengths,
-            seq_len=lengths,
+            seq_len=lengths + batch.column([len(output) for output in outputs], np.int32),
             min_len=lengths + setting("min_tokens", np.int32),
             end_len=end_lens,
             finish_reason=finish_reason,

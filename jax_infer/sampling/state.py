@@ -1,15 +1,26 @@
 """The batch that `sample` advances."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int32, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Int, Int32, PRNGKeyArray
 
-from jax_infer.ops.checks import INT32_MAX, integer, length, random_keys, refuse, token_id_set
+from jax_infer.ops.checks import (
+    INT32_MAX,
+    Arguments,
+    integer,
+    length,
+    random_keys,
+    refuse,
+    token_id_set,
+)
+from jax_infer.ops.implementation import Implementation
+from jax_infer.ops.move_rows import exchange, permute_rows, reorder, swap_rows
 from jax_infer.sampling.limits import Limits, checked_limits
 from jax_infer.sampling.params import SamplingParams, one_each
 from jax_infer.sampling.row_format import RowFormat
@@ -63,20 +74,7 @@ class BatchState:
             row_format.check(f"prompts[{i}]", *row)
             for i, row in enumerate(zip(prompts, each, strict=True))
         ]
-        return cls._of(row_format, ids, each, size=size, key=key)
-
-    @classmethod
-    def _of(
-        cls,
-        row_format: RowFormat,
-        prompts: Sequence[np.ndarray],
-        params: Sequence[SamplingParams],
-        *,
-        size: int,
-        key: jax.Array | None,
-    ) -> Self:
-        """`create`, of checked arguments."""
-        rows, key = _with_streams(_keyed(row_format.build(prompts, params, size), key), key)
+        rows, key = _with_streams(_keyed(row_format.build(ids, each, size), key), key)
         return cls(rows, key, row_format)
 
     @property
@@ -98,11 +96,11 @@ class BatchState:
         if not isinstance(params, SamplingParams):
             raise refuse("params", "a SamplingParams", params)
         ids = self._format.check("prompt", prompt, params)
-        return self._overwrite([self._index(row)], [ids], [params], size=1)
+        return self._overwrite(row, [ids], [params])
 
     def remove(self, row: int) -> Self:
         """Empty `row`."""
-        return self._overwrite([self._index(row)], [], [], size=1)
+        return self._overwrite(row, [], [])
 
     def resize(self, batch_size: int) -> Self:
         """Add empty rows at the end, or drop the rows past `batch_size` with what they hold."""
@@ -112,6 +110,30 @@ class BatchState:
         key = jax.tree.map(jnp.copy, self._key)  # or donating one state would invalidate the other
         return dataclasses.replace(self, _rows=rows, _key=key)
 
+    def swap(self, i: Int[ArrayLike, ""], j: Int[ArrayLike, ""]) -> Self:
+        """Exchange two rows, with all that they hold. An index of -1 swaps nothing."""
+        check, high = Arguments(), len(self.token_ids) - 1
+        i, j = (check.indices(name, x, "", low=-1, high=high) for name, x in (("i", i), ("j", j)))
+        return _swap(self, i, j)
+
+    def permute(self, order: Int[ArrayLike, "batch"]) -> Self:
+        """New row `r` is old row `order[r]`, or empty if that is -1.
+
+        A repeated index copies a row with its random stream, so both draw alike.
+        """
+        batch = len(self.token_ids)
+        order = Arguments(batch=batch).indices("order", order, "batch", low=-1, high=batch - 1)
+        return permuted(self, order)
+
+    def condense(self) -> tuple[Self, Int32[Array, "batch"]]:
+        """Fill the empty rows from the end, so that all requests come first.
+
+        Also gives the `order` that did it, to move your own caches by. A finished request keeps
+        its row until it is removed.
+        """
+        order = _condensing(self._rows.end_len > 0)
+        return permuted(self, order), order
+
     def __repr__(self) -> str:
         return (
             f"BatchState(token_ids={list(np.shape(self.token_ids))}, "
@@ -119,23 +141,11 @@ class BatchState:
             f"limits={self._format.limits})"
         )
 
-    def _index(self, row: int) -> int:
-        return integer("row", row, low=0, high=len(self.token_ids) - 1)
-
     def _overwrite(
-        self,
-        rows: Sequence[int],
-        prompts: Sequence[np.ndarray],
-        params: Sequence[SamplingParams],
-        *,
-        size: int,
+        self, row: int, prompts: Sequence[np.ndarray], params: Sequence[SamplingParams]
     ) -> Self:
-        """Write checked requests to `rows`, in a program compiled for `size` of them."""
-        index = np.full(size, len(self.token_ids), np.int32)
-        index[: len(rows)] = rows
-        new = _keyed(self._format.build(prompts, params, size), self._key)
-        written, key = _write_rows(self._rows, self._key, index, new)
-        return dataclasses.replace(self, _rows=written, _key=key)
+        index = np.array([integer("row", row, low=0, high=len(self.token_ids) - 1)], np.int32)
+        return with_rows(self, index, _keyed(self._format.build(prompts, params, 1), self._key))
 
 
 def _keyed(rows: Rows, key: Any) -> Rows:
@@ -159,8 +169,38 @@ def _with_streams(rows: Rows, key: jax.Array | None) -> tuple[Rows, jax.Array | 
 
 
 @jax.jit
-def _write_rows(
-    rows: Rows, key: jax.Array | None, index: jax.Array, new: Rows
-) -> tuple[Rows, jax.Array | None]:
-    new, key = _with_streams(new, key)
-    return jax.tree.map(lambda old, x: old.at[index].set(x, mode="drop"), rows, new), key
+def with_rows(state: BatchState, index: jax.Array, new: Rows) -> BatchState:
+    """The state with `new` at `index`. An index past the batch writes nothing."""
+    new, key = _with_streams(new, state._key)
+    rows = jax.tree.map(lambda old, x: old.at[index].set(x, mode="drop"), state._rows, new)
+    return dataclasses.replace(state, _rows=rows, _key=key)
+
+
+# Both of these move every array of `Rows`, whichever there are. Only the history is long enough to
+# deserve a kernel, and XLA drops the move of whole rows that this replaces.
+@jax.jit
+def _swap(state: BatchState, i: jax.Array, j: jax.Array) -> BatchState:
+    rows = jax.tree.map(lambda x: exchange(x, i, j), state._rows)
+    token_ids, _ = swap_rows(state.token_ids, state.seq_lens, i, j)
+    return dataclasses.replace(state, _rows=dataclasses.replace(rows, token_ids=token_ids))
+
+
+@functools.partial(jax.jit, static_argnames="implementation")
+def permuted(
+    state: BatchState, order: jax.Array, implementation: Implementation | None = None
+) -> BatchState:
+    empty = state._format.build([], [], 1)
+    rows = jax.tree.map(lambda x, blank: reorder(x, order, blank), state._rows, empty)
+    token_ids, _ = permute_rows(
+        state.token_ids, state.seq_lens, order, implementation=implementation
+    )
+    return dataclasses.replace(state, _rows=dataclasses.replace(rows, token_ids=token_ids))
+
+
+@jax.jit
+def _condensing(occupied: jax.Array) -> jax.Array:
+    """The order in which the last occupied row fills the first hole, and so on."""
+    row = jnp.arange(len(occupied), dtype=jnp.int32)
+    last_first = -jnp.sort(jnp.where(occupied, -row, 1))
+    order = jnp.where(occupied, row, last_first[jnp.cumsum(~occupied) - 1])
+    return jnp.where(row < occupied.sum(), order, -1)

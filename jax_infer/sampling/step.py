@@ -79,11 +79,11 @@ def sample(
     if active is not None:
         active = check.array("active", active, "batch", [jnp.bool_])
     choice = choose("sample", implementation, limit=limit(row_format.vocab_size))
-    return _sample(logits, state, bitmask, active, choice=choice)
+    return sample_first_rows(logits, state, bitmask, active, choice=choice)
 
 
 @functools.partial(jax.jit, static_argnames="choice")
-def _sample(
+def sample_first_rows(
     logits: jax.Array,
     state: BatchState,
     bitmask: jax.Array | None,
@@ -91,6 +91,7 @@ def _sample(
     *,
     choice: Choice,
 ) -> tuple[SampleOutput, BatchState]:
+    """Logits may cover only the first rows, if no other is active. So do the logprobs then."""
     rows = state._rows  # as this step sees them
     if active is not None:
         paused = jnp.where(active, rows.finish_reason, FinishReason.LENGTH.value)
@@ -101,6 +102,7 @@ def _sample(
     width = state._format.limits.logprobs
     xla, pallas = (functools.partial(version, width=width) for version in (_xla, kernel.sample))
     tokens, scores = run(choice, xla, pallas, (logits, rows))
+    tokens = jnp.pad(tokens, (0, len(rows.token_ids) - len(tokens)), constant_values=-1)
     seq_len, reason = _after(state._rows, tokens, rows.live)
     # Without the barrier, XLA spends three more launches on reading and writing the table.
     seq_len, reason, finished = lax.optimization_barrier((seq_len, reason, reason != RUNNING))
@@ -113,6 +115,7 @@ def _sample(
 
 
 def _xla(logits: jax.Array, rows: Rows, *, width: int) -> tuple[jax.Array, Scores]:
+    rows = jax.tree.map(lambda x: x[: len(logits)], rows)
     raw, live, history = logits.astype(jnp.float32), rows.live, rows.history()
     with jax.named_scope("constraints"):
         logits = constrain(raw, rows)

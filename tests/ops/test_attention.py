@@ -1,4 +1,5 @@
 import functools
+import re
 
 import chex
 import jax
@@ -6,7 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_infer.ops import KVCache, paged_attention, prefill_attention, segment_ids
+from jax_infer.ops import (
+    KVCache,
+    paged_attention,
+    prefill_attention,
+    ragged_paged_attention,
+    segment_ids,
+)
 from tests import oracle
 from tests.support import (
     BF16,
@@ -18,6 +25,9 @@ from tests.support import (
     normal,
     shaped,
 )
+
+# The interpreter multiplies in NumPy, which warns of the NaN left in unused slots.
+pytestmark = pytest.mark.filterwarnings("ignore:invalid value encountered in matmul")
 
 PAGE = KVCache.create(1, 1, 1, dtype=F32).page_size
 # Every number of queries a KV head up to 16, across head sizes and dtypes.
@@ -97,6 +107,82 @@ def test_paged_under_vmap(implementation):
         lambda q: paged_attention(q, cache, table, [3, 70], implementation=implementation)
     )
     assert_rounded(op(q), np.stack([expected(x, sequences) for x in q]), F32, tolerance(F32))
+
+
+@pytest.mark.parametrize(
+    "lengths", [[9 * PAGE + 1], *[[32_768], [70, 20_000, 0, 4097], [2 * PAGE] * 70] * ON_HOPPER]
+)
+def test_paged_splits_long_sequences_or_not(implementation, lengths):
+    cache, table, sequences = filled_cache(lengths, 8 if ON_HOPPER else 1, 64, BF16)
+    q = normal(3, (len(lengths), 32 if ON_HOPPER else 2, 64), BF16, scale=3)
+    actual = paged_attention(q, cache, table, lengths, implementation=implementation)
+    assert_rounded(actual, expected(q, sequences), BF16, 2 * tolerance(BF16))
+
+
+def ragged_case(lengths, counts, kv_heads, group, head_dim, dtype, padding=3):
+    """The arguments, and the exact result."""
+    cache, table, sequences = filled_cache(lengths, kv_heads, head_dim, dtype)
+    q = normal(3, (sum(counts) + padding, kv_heads * group, head_dim), dtype)
+    seen = [
+        (k[: end + 1], v[: end + 1])
+        for (k, v), count in zip(sequences, counts, strict=True)
+        for end in range(len(k) - count, len(k))
+    ]
+    exact = np.pad(expected(q[: len(seen)], seen), ((0, padding), (0, 0), (0, 0)))
+    return (q, cache, table, lengths, counts), exact
+
+
+# Decodes, an idle row, whole prompts, and later chunks that start on and off a page's edge.
+MIXED = [70, 9, 5, 3 * PAGE + 7, 1, 2 * PAGE, 2], [1, 0, 5, 75, 1, PAGE, 2]
+RAGGED = [(*MIXED, 1, 2, 64, BF16), ([PAGE + 2, 3], [PAGE, 1], 2, 3, 128, "float16")]
+if ON_HOPPER:
+    RAGGED += [
+        (*MIXED, 3, group, head_dim, dtype)
+        for group, head_dim, dtype in [(1, 64, "float16"), (3, 64, BF16), (8, 128, BF16)]
+    ]
+    RAGGED += [
+        ([256] * 4 + [3000] + [37] * 90, [256] * 4 + [300] + [1, 2, 37] * 30, 2, 4, 64, BF16)
+    ]
+
+
+@pytest.mark.parametrize("case", RAGGED)
+def test_ragged_matches_the_oracle(implementation, case):
+    arguments, exact = ragged_case(*case)
+    actual = ragged_paged_attention(*arguments, implementation=implementation)
+    assert_rounded(actual, exact, case[-1], 2 * tolerance(case[-1]))
+
+
+def test_ragged_in_float32_over_several_rounds():
+    arguments, exact = ragged_case([700, *[3] * 9], [300, *[2] * 9], 2, 2, 8, F32, padding=0)
+    assert_rounded(ragged_paged_attention(*arguments), exact, F32, tolerance(F32))
+
+
+def test_ragged_keeps_rows_apart_and_clamps_what_it_cannot_check(implementation):
+    (q, cache, table, lengths, _), exact = ragged_case([5, 4, 9], [5, 4, 9], 1, 1, 64, BF16, 0)
+    nan = np.full((1, 1, 64), np.nan, q.dtype)
+    cache, counts = cache.write(nan, nan, [table[1, 0] * PAGE]), jnp.array([5, 4, 2**31 - 1])
+    actual = ragged_paged_attention(q, cache, table, lengths, counts, implementation=implementation)
+    others = np.r_[0:5, 9:18]
+    assert_rounded(actual[others], exact[others], BF16, 2 * tolerance(BF16))
+    assert jnp.isnan(actual[5:9]).all()
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(("group", "head_dim"), [(4, 64), (3, 64), (4, 128)])
+def test_ragged_lowers_for_cuda(as_if_on_hopper, group, head_dim):
+    q, cache = shaped((200, 2 * group, head_dim), BF16), KVCache.create(4, 2, head_dim, dtype=BF16)
+    table, column = shaped((300, 7), "int32"), shaped((300,), "int32")
+    assert lowered_kernels(ragged_paged_attention, q, cache, table, column, column) == 2
+
+
+@pytest.mark.parametrize(
+    ("counts", "message"),
+    [([4, 1], "must sum to at most tokens=4, got 5"), ([0, 3], "at most seq_lens, got 3 and 2")],
+)
+def test_ragged_refuses_lengths_that_do_not_fit(counts, message):
+    cache, q = KVCache.create(2, 1, 2, dtype=F32), np.ones((4, 1, 2))
+    with pytest.raises(ValueError, match=re.escape(message)):
+        ragged_paged_attention(q, cache, [[0], [1]], [4, 2], counts)
 
 
 def test_slots_outside_the_cache_write_nothing():

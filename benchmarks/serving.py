@@ -1,0 +1,164 @@
+"""The engine's warm-up, latency, idle time and long prompts, on Llama-3.2-1B's shape."""
+
+import concurrent.futures
+import multiprocessing
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from benchmarks import llama_1b, record, steps
+from benchmarks.timer import trace
+from jax_infer import LLM, SamplingParams
+from jax_infer.engine import CompletionOutput
+from jax_infer.engine.runner import Runner
+from jax_infer.models import Llama
+
+MIXED_REQUESTS = 1000
+MIXED_SETTINGS: list[dict[str, Any]] = [
+    {"temperature": 0},
+    {"temperature": 0.8, "top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1},
+    {"top_p": 0.9, "seed": 1, "logprobs": 0},
+    {"min_p": 0.05, "frequency_penalty": 0.5, "presence_penalty": 0.5},
+    {"top_k": 20, "logprobs": 5, "logit_bias": {5: 2}, "bad_words": [[7, 8]], "min_tokens": 1},
+]
+LONG_PROMPTS = 3277, 32_768
+
+
+def load(cache: str, **limits: Any) -> LLM:
+    model = Llama(llama_1b.CONFIG, rngs=nnx.Rngs(0), dtype=jnp.bfloat16)
+    return LLM(model, seed=0, compilation_cache=cache, **limits)
+
+
+def asking(tokens: int, **settings: Any) -> SamplingParams:
+    return SamplingParams(max_tokens=tokens, ignore_eos=True, **settings)
+
+
+def timed(
+    llm: LLM, prompts: list[list[int]], params: Sequence[SamplingParams]
+) -> tuple[float, list[CompletionOutput]]:
+    start = time.perf_counter()
+    outputs = [result.outputs[0] for result in llm.generate(prompts, params, progress=False)]
+    seconds = time.perf_counter() - start
+    if [len(output.token_ids) for output in outputs] != [p.max_tokens for p in params]:
+        raise AssertionError("a request did not get its max_tokens")
+    return seconds, outputs
+
+
+def uniform(llm: LLM, batch: int, tokens: int, **settings: Any) -> dict[str, Any]:
+    """As many tokens out as in: the wall time, and a decode step's profile."""
+    work = llm, llama_1b.prompts([tokens] * batch), [asking(tokens, **settings)] * batch
+    seconds = statistics.median(timed(*work)[0] for _ in range(3))
+    return {
+        "seconds": round(seconds, 3),
+        "tokens_per_second": round(batch * tokens / seconds),
+        "step": steps.profile(steps.decode_steps(trace(lambda: timed(*work)[0]))),
+    }
+
+
+def waiting_after_each_step(llm: LLM) -> dict[str, Any]:
+    launch = Runner.launch
+
+    def launch_and_wait(*arguments: Any) -> Any:
+        launched = launch(*arguments)
+        launched.read()
+        return launched
+
+    with mock.patch.object(Runner, "launch", launch_and_wait):
+        return uniform(llm, 256, 128)
+
+
+def mixed(llm: LLM) -> dict[str, Any]:
+    lengths = np.random.default_rng(0).lognormal(np.log([[256], [128]]), 1, (2, MIXED_REQUESTS))
+    ins, outs = np.clip(lengths, 1, [[3072], [1024]]).astype(int).tolist()
+    params = [asking(n, **MIXED_SETTINGS[i % len(MIXED_SETTINGS)]) for i, n in enumerate(outs)]
+    before = llm.stats.compilations
+    seconds, outputs = timed(llm, llama_1b.prompts(ins), params)
+
+    def milliseconds(times: Any) -> list[float]:
+        return np.round(1e3 * np.percentile(times, [50, 99]), 1).tolist()
+
+    return {
+        "tokens_in": sum(ins),
+        "tokens_out": sum(outs),
+        "seconds": round(seconds, 2),
+        "tokens_per_second": round(sum(outs) / seconds),
+        "first_token_ms": milliseconds([output.token_seconds[0] for output in outputs]),
+        "between_tokens_ms": milliseconds(
+            np.concatenate([np.diff(output.token_seconds) for output in outputs])
+        ),
+        "compilations": llm.stats.compilations - before,
+    }
+
+
+def warmed_up(cache: str) -> tuple[LLM, dict[str, Any]]:
+    llm = load(cache, max_num_seqs=256, max_num_batched_tokens=8192, max_model_len=4096)
+    start = time.perf_counter()
+    llm.warmup(progress=False)
+    seconds = round(time.perf_counter() - start, 1)
+    return llm, {"seconds": seconds, "programs": llm.stats.compilations}
+
+
+def cold_start(cache: str) -> dict[str, Any]:
+    return {"cold_warmup": warmed_up(cache)[1]}
+
+
+def warm_start(cache: str) -> dict[str, Any]:
+    llm, warmup = warmed_up(cache)
+    results = {
+        "cached_warmup": warmup,
+        "mixed": mixed(llm),
+        "single": uniform(llm, 1, 256),
+        "batch": uniform(llm, 256, 128),
+        "batch_waiting": waiting_after_each_step(llm),
+    }
+    if llm.stats.compilations != warmup["programs"]:
+        raise AssertionError("something was compiled after the warm-up")
+    return results
+
+
+def long_prompts(cache: str) -> dict[str, Any]:
+    """The peak only ever rises, so the shorter prompt goes first."""
+    llm = load(cache, max_model_len=LONG_PROMPTS[-1] + 64, kv_cache_bytes=2**33)
+    memory, rows = jax.devices()[0].memory_stats, []
+    resting = memory()["bytes_in_use"]
+    for length in LONG_PROMPTS:
+        _, (_, (output,)) = (timed(llm, llama_1b.prompts([length]), [asking(64)]) for _ in range(2))
+        rows.append(
+            {
+                "tokens": length,
+                "first_token_ms": round(1e3 * output.token_seconds[0], 1),
+                "between_tokens_ms": round(1e3 * np.median(np.diff(output.token_seconds)), 2),
+                "resting_bytes": resting,
+                "peak_bytes": memory()["peak_bytes_in_use"],
+            }
+        )
+    return {"long": rows}
+
+
+def in_new_process(work: Callable[[str], dict[str, Any]], cache: str) -> dict[str, Any]:
+    context = multiprocessing.get_context("spawn")
+    with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
+        results = pool.submit(work, cache).result()
+    print(results, flush=True)
+    return results
+
+
+def measure() -> dict[str, Any]:
+    results = {}
+    with tempfile.TemporaryDirectory() as cache:
+        # The first run of the long prompts fills the cache: the memory of tuning is not theirs.
+        for work in (cold_start, warm_start, long_prompts, long_prompts):
+            results |= in_new_process(work, cache)
+    return results
+
+
+if __name__ == "__main__":
+    record.run("serving", measure)

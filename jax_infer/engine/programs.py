@@ -1,0 +1,47 @@
+"""The engine's jitted programs for one model. Each takes the weights as a flat list."""
+
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jax_infer.engine import step
+from jax_infer.models import Llama
+from jax_infer.ops.implementation import Implementation
+from jax_infer.sampling.logprobs import score
+from jax_infer.sampling.state import permuted, with_rows
+from pallas_kernels.logprobs import Scores
+
+
+def _take(hidden: jax.Array, places: jax.Array) -> jax.Array:
+    return hidden[places]
+
+
+class Programs:
+    def __init__(
+        self, model: Llama, implementations: dict[str, Implementation], max_alternatives: int
+    ) -> None:
+        graph, variables = nnx.split(model)
+        # A flat list of arrays is much quicker to dispatch than the model's own tree.
+        self.weights, tree = jax.tree.flatten(variables)
+
+        def merged(weights: list[jax.Array]) -> Llama:
+            return nnx.merge(graph, jax.tree.unflatten(tree, weights))
+
+        def forward(weights: list[jax.Array], *arrays: Any, shape: step.Shape) -> Any:
+            caches, new_tokens, packed = arrays
+            return step.forward(merged(weights), caches, new_tokens, packed, shape, implementations)
+
+        def draw(weights: list[jax.Array], state: Any, latest: step.Latest, *, rows: int) -> Any:
+            return step.draw(merged(weights), state, latest, rows, implementations["sample_tokens"])
+
+        def score_prompts(weights: list[jax.Array], hidden: jax.Array, *asked: jax.Array) -> Scores:
+            tokens, alternatives = asked
+            return score(merged(weights).logits(hidden), tokens, alternatives, max_alternatives)
+
+        self.forward = jax.jit(forward, static_argnames="shape", donate_argnums=1)
+        self.draw = jax.jit(draw, static_argnames="rows", donate_argnums=1)
+        self.score = jax.jit(score_prompts)
+        self.take = jax.jit(_take)
+        self.insert = jax.jit(with_rows, donate_argnums=0)
+        self.permute = jax.jit(permuted, static_argnames="implementation", donate_argnums=0)
