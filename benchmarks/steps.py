@@ -29,7 +29,7 @@ def _phase(launch: Launch) -> str:
     is_product = any(name in launch.name for name in _MATRIX_PRODUCTS)
     if launch.program == _DRAW:
         return "logits" if is_product else "sampling"
-    if "paged_attention" in launch.name:
+    if "attention" in launch.name:
         return "attention"
     return "dense layers" if is_product else "the rest of the model"
 

@@ -86,6 +86,11 @@ def apply_rope(
 ) -> tuple[jax.Array, jax.Array]:
     out_type = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (q, k))
     kernel = launch(
-        _body, name="apply_rope", grid=(len(q),), out_type=out_type, interpret=interpret
+        _body,
+        name="apply_rope",
+        grid=(len(q),),
+        out_type=out_type,
+        infer_layouts=False,
+        interpret=interpret,
     )
     return kernel(q, k, positions, cos_sin_cache)

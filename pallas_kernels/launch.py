@@ -42,7 +42,7 @@ def launch(
         with jax.enable_x64(False):  # or sums of int32 would widen
             body(rest, *reversed(index), *refs)
 
-    return plgpu.kernel(
+    kernel = plgpu.kernel(
         block,
         out_type=out_type,
         scratch_types=tuple(scratch),
@@ -52,6 +52,9 @@ def launch(
         compiler_params=plgpu.CompilerParams(approx_math=approx_math, lowering_semantics=semantics),
         interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
     )
+    # Without barriers, XLA passes a slice as a pointer into its array, and Mosaic refuses any that
+    # is not a multiple of 256.
+    return lambda *inputs: lax.optimization_barrier(kernel(*lax.optimization_barrier(inputs)))
 
 
 def load(ref: Ref, layout: Layout) -> jax.Array:

@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.launch import Ref, launch, load, store
+from pallas_kernels.launch import THREADS, Ref, at_row, launch, load, store
 from pallas_kernels.pages import (
     HEAD_DIMS,
     KEYS,
@@ -30,6 +30,7 @@ from pallas_kernels.pages import (
     iota,
     swizzled,
 )
+from pallas_kernels.tile import Tile
 
 BLOCKS = 512  # that fill the GPU. A batch with fewer KV heads splits each sequence into parts.
 MOST_PARTS = 32
@@ -77,8 +78,8 @@ def _tensor_core_body(
     plgpu.barrier_wait(q_barrier)
     q_smem[...] = load(rows_smem, plgpu.Layout.WGMMA)
     plgpu.commit_smem()
-    (softmax,) = stream.attend(
-        history, first, [q_smem], seen_by_all=end, sees=lambda key: key < end, **options
+    softmax = stream.attend(
+        history, first, q_smem, seen_by_all=end, sees=lambda key: key < end, **options
     )
 
     def write(out_smem: Ref) -> None:
@@ -94,18 +95,31 @@ def _tensor_core_body(
     pl.run_scoped(write, plgpu.SMEM(rows_smem.shape, jnp.float32))
 
 
-def _join(out: jax.Array, log_mass: jax.Array) -> jax.Array:
-    """The mean of the parts' results, weighted by their masses. One reduction is one launch."""
+def _join(outs: jax.Array, log_masses: jax.Array, dtype: jnp.dtype, interpret: bool) -> jax.Array:
+    """The mean of the parts' results, weighted by their masses. XLA takes three launches for it."""
+    batch, kv_heads, parts, group, head_dim = outs.shape
+    heads, width, tile = batch * kv_heads, group * head_dim, Tile(interpret, parts)
 
-    def join(a: tuple[jax.Array, ...], b: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        peak = jnp.maximum(a[0], b[0])
-        of_a, of_b = jnp.exp2(a[0] - peak), jnp.exp2(b[0] - peak)
-        return peak, a[1] * of_a + b[1] * of_b, a[2] * of_a + b[2] * of_b
+    def body(head: jax.Array, index: jax.Array, inputs_gmem: Ref, out_gmem: Ref) -> None:
+        outs_gmem, masses_gmem = at_row(inputs_gmem, head)
+        entry, lanes = index * THREADS + tile.column(), tile.of(None)
+        query = entry >> (head_dim.bit_length() - 1)
+        log_mass = tile.gather(masses_gmem, tile.row() * ROWS + query, 0)
+        out = tile.gather(outs_gmem, tile.row() * width + entry, 0)
+        weights = jnp.exp2(log_mass - tile.unfold(tile.fold(jnp.max, log_mass)))
+        mean = tile.fold(jnp.sum, out * weights) / tile.fold(jnp.sum, weights)
+        mean = plgpu.layout_cast(mean.astype(dtype), lanes.layout)
+        lanes.scatter(out_gmem.at[head], index * THREADS + lanes.places(), mean)
 
-    peaks = jnp.broadcast_to(log_mass[..., : out.shape[3], None], out.shape)
-    nothing = tuple(jnp.float32(x) for x in (LOWEST, 0, 0))
-    _, total, mass = lax.reduce((peaks, out, jnp.ones_like(out)), nothing, join, (2,))
-    return total / mass
+    return launch(
+        body,
+        name="join_attention",
+        grid=(heads, pl.cdiv(width, THREADS)),
+        out_type=jax.ShapeDtypeStruct((heads, width), dtype),
+        approx_math=True,
+        infer_layouts=False,
+        interpret=interpret,
+    )((outs.reshape(heads, -1), log_masses.reshape(heads, -1)))
 
 
 def _float32_body(
@@ -176,4 +190,5 @@ def paged_attention(
         ],
         infer_layouts=False,
     )(inputs)
-    return _join(*results).astype(q.dtype) if parts > 1 else results[0][:, :, 0]
+    out = _join(results[0], results[1], q.dtype, interpret) if parts > 1 else results[0]
+    return out.reshape(q.shape)

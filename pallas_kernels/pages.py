@@ -1,7 +1,7 @@
 """What the attention kernels share: a running softmax over pages, on the tensor cores."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import jax
@@ -104,20 +104,20 @@ class Stream(NamedTuple):
         self,
         history: History,
         first: jax.Array,
-        queries_smem: Sequence[Ref],
+        q_smem: Ref,
         *,
         seen_by_all: jax.Array,
         sees: Callable[[jax.Array], jax.Array],
         scale: float,
         interpret: bool,
-    ) -> list[Softmax]:
-        """Each tile of queries over the history, from page `first` on.
+    ) -> Softmax:
+        """A tile of queries over the history, from page `first` on.
 
         Past the first `seen_by_all` keys, `sees(positions)` says which query sees which.
         """
         head_dim, scale = self.kv_smem.shape[-1], scale * math.log2(math.e)
 
-        def visit(index: jax.Array, carry: list[Softmax]) -> list[Softmax]:
+        def visit(index: jax.Array, old: Softmax) -> Softmax:
             stage, start = lax.rem(index, jnp.int32(STAGES)), index * PAGE
             keys_smem, values_smem = (self.kv_smem.at[stage, part] for part in (KEYS, VALUES))
             plgpu.barrier_wait(self.barriers.at[stage])
@@ -129,26 +129,21 @@ class Stream(NamedTuple):
                 values_smem[...] = jnp.where(live, values_smem[...], 0)
                 plgpu.commit_smem()
 
-            def add(q_smem: Ref, old: Softmax) -> Softmax:
-                raw = _matmul(q_smem, keys_smem.transpose((1, 0)))
-                scores = lax.cond(
-                    start + PAGE > seen_by_all,
-                    lambda: jnp.where(sees(start + iota((ROWS, PAGE), 1)), raw, -jnp.inf),
-                    lambda: raw,
-                )
-                peak = jnp.maximum(old.peak, scores.max(axis=1) * scale)
-                weights = jnp.exp2(scores * scale - across(peak, PAGE))
-                weighted = _weigh(weights.astype(q_smem.dtype), values_smem, interpret)
-                decay = jnp.exp2(old.peak - peak)
-                out = old.out * across(decay, head_dim) + weighted
-                return Softmax(out, peak, old.mass * decay + weights.sum(axis=1))
-
-            carry = [add(*pair) for pair in zip(queries_smem, carry, strict=True)]
+            raw = _matmul(q_smem, keys_smem.transpose((1, 0)))
+            scores = lax.cond(
+                start + PAGE > seen_by_all,
+                lambda: jnp.where(sees(start + iota((ROWS, PAGE), 1)), raw, -jnp.inf),
+                lambda: raw,
+            )
+            peak = jnp.maximum(old.peak, scores.max(axis=1) * scale)
+            weights = jnp.exp2(scores * scale - across(peak, PAGE))
+            weighted = _weigh(weights.astype(q_smem.dtype), values_smem, interpret)
             self._fetch(history, index + STAGES)
-            return carry
+            decay = jnp.exp2(old.peak - peak)
+            out = old.out * across(decay, head_dim) + weighted
+            return Softmax(out, peak, old.mass * decay + weights.sum(axis=1))
 
-        empty = [Softmax.empty(head_dim)] * len(queries_smem)
-        return lax.fori_loop(first, ceil_div(history.length, PAGE), visit, empty)
+        return lax.fori_loop(first, ceil_div(history.length, PAGE), visit, Softmax.empty(head_dim))
 
     def _fetch(self, history: History, index: jax.Array) -> None:
         @pl.when(index * PAGE < history.length)

@@ -1,8 +1,7 @@
 """Causal attention of packed queries over their sequences' pages.
 
-A block takes one tile of the packed run, for a few heads that share their keys and values. It
-visits each sequence that has queries there, so sequences may start anywhere and every result is
-written once.
+A block takes one tile of the packed run, for one head. It visits each sequence that has queries
+there, so sequences may start anywhere and every result is written once.
 """
 
 import functools
@@ -17,8 +16,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import paged_attention
 from pallas_kernels.launch import Ref, launch
 from pallas_kernels.pages import PAGE, ROWS, History, Stream, flat, full, iota, swizzled
-
-COLUMNS = 128  # of queries in a block, at most: the registers hold that many running sums
 
 
 def limit(head_dim: int, group: int, dtype: jnp.dtype) -> str | None:
@@ -38,7 +35,7 @@ class Sequences(NamedTuple):
 
 def _body(
     index: jax.Array,
-    head_group: jax.Array,
+    head: jax.Array,
     q_gmem: Ref,
     sequences: Sequences,
     visited_gmem: Ref,
@@ -52,17 +49,12 @@ def _body(
     kv_heads: int,
     **options: Any,
 ) -> None:
-    heads, head_dim = q_smem.shape[::2]
+    head_dim = q_smem.shape[1]
     tile = q_gmem.shape[0] // ROWS - 1 - index  # later queries see more keys, so they go first
-    top, first_head = tile * ROWS, head_group * heads
-    kv_head = lax.div(first_head, jnp.int32(q_gmem.shape[1] // head_dim // kv_heads))
-
-    def place(head: int) -> tuple[Any, Any]:
-        return pl.ds(top, ROWS), pl.ds((first_head + head) * head_dim, head_dim)
-
-    for head in range(heads):
-        plgpu.copy_gmem_to_smem(q_gmem.at[place(head)], q_smem.at[head], q_barrier)
-        out_smem[head] = full((ROWS, head_dim), 0.0).astype(out_smem.dtype)
+    top, kv_head = tile * ROWS, lax.div(head, jnp.int32(q_gmem.shape[1] // head_dim // kv_heads))
+    place = pl.ds(top, ROWS), pl.ds(head * head_dim, head_dim)
+    plgpu.copy_gmem_to_smem(q_gmem.at[place], q_smem, q_barrier)
+    out_smem[...] = full(out_smem.shape, 0.0).astype(out_smem.dtype)
     plgpu.barrier_wait(q_barrier)
 
     def visit(sequence: jax.Array) -> None:
@@ -73,26 +65,23 @@ def _body(
         length = position + jnp.minimum(end, ROWS)
         history = History(pages_gmem, table_gmem, kv_head, kv_heads, length).clamped()
         stream.start(history, jnp.int32(0))
-        softmaxes = stream.attend(
+        softmax = stream.attend(
             history,
             jnp.int32(0),
-            [q_smem.at[head] for head in range(heads)],
+            q_smem,
             seen_by_all=position + jnp.maximum(start, 0) + 1,
             sees=lambda key: key <= position + iota((ROWS, PAGE), 0),
             **options,
         )
-        row = iota((ROWS, head_dim), 0)
-        for head, softmax in enumerate(softmaxes):
-            result = softmax.result().astype(out_smem.dtype)
-            out_smem[head] = jnp.where((row >= start) & (row < end), result, out_smem[head])
+        row, result = iota(out_smem.shape, 0), softmax.result().astype(out_smem.dtype)
+        out_smem[...] = jnp.where((row >= start) & (row < end), result, out_smem[...])
 
     @pl.loop(visited_gmem[0, tile], visited_gmem[1, tile])
     def _(sequence: jax.Array) -> None:
         pl.when(sequences.queries[sequence] > 0)(lambda: visit(sequence))
 
     plgpu.commit_smem()
-    for head in range(heads):
-        plgpu.copy_smem_to_gmem(out_smem.at[head], out_gmem.at[place(head)])
+    plgpu.copy_smem_to_gmem(out_smem, out_gmem.at[place])
     plgpu.wait_smem_to_gmem(0)
 
 
@@ -111,18 +100,17 @@ def ragged_paged_attention(
 ) -> jax.Array:
     """`q` is `[tokens, kv_heads, group, head_dim]`. A token of no sequence gives zeros."""
     tokens, kv_heads, group, head_dim = q.shape
-    heads = max(n for n in range(1, max(COLUMNS // head_dim, 1) + 1) if group % n == 0)
     rows = jnp.pad(q.reshape(tokens, -1), ((0, -tokens % ROWS), (0, 0)))
-    tiles, queries_smem = len(rows) // ROWS, swizzled((heads, ROWS, head_dim), q.dtype)
+    tiles, queries_smem = len(rows) // ROWS, swizzled((ROWS, head_dim), q.dtype)
     out = launch(
         functools.partial(_body, kv_heads=kv_heads, scale=scale, interpret=interpret),
         name="ragged_paged_attention",
-        grid=(tiles, kv_heads * group // heads),
+        grid=(tiles, kv_heads * group),
         out_type=jax.ShapeDtypeStruct(rows.shape, q.dtype),
         scratch=[
             queries_smem,
             queries_smem,
-            plgpu.Barrier(num_arrivals=heads),
+            plgpu.Barrier(),
             Stream.types(head_dim, q.dtype),
         ],
         approx_math=True,

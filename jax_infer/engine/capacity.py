@@ -30,6 +30,7 @@ class Capacity:
     max_num_seqs: int
     max_num_batched_tokens: int
     num_pages: int
+    on_cpu: bool
 
     @classmethod
     def plan(
@@ -41,12 +42,11 @@ class Capacity:
         kv_cache_bytes: int | None,
     ) -> Self:
         device = default_device()
+        on_cpu = device.platform == "cpu"
         if max_num_seqs is None:
-            max_num_seqs = _CPU_SEQS if device.platform == "cpu" else _ACCELERATOR_SEQS
+            max_num_seqs = _CPU_SEQS if on_cpu else _ACCELERATOR_SEQS
         if max_num_batched_tokens is None:
-            max_num_batched_tokens = (
-                _CPU_TOKENS if device.platform == "cpu" else _ACCELERATOR_TOKENS
-            )
+            max_num_batched_tokens = _CPU_TOKENS if on_cpu else _ACCELERATOR_TOKENS
         step_tokens = integer("max_num_batched_tokens", max_num_batched_tokens, low=1)
         rows = min(integer("max_num_seqs", max_num_seqs, low=1), step_tokens)
 
@@ -64,6 +64,7 @@ class Capacity:
             max_num_seqs=rows,
             max_num_batched_tokens=min(step_tokens, pages * PAGE_SIZE),
             num_pages=pages,
+            on_cpu=on_cpu,
         )
 
     def max_tokens(self, index: int, prompt_len: int, max_tokens: int | None) -> int:
@@ -86,13 +87,13 @@ class Capacity:
             )
         return max_tokens
 
-    # Every size is a program to compile. Up to about 64 rows or 256 tokens, a step's time goes
-    # into reading the weights, so small sizes can lie further apart.
+    # Every size is a program to compile. On a GPU, a step of up to about 64 rows or 256 tokens
+    # spends its time reading the weights, and XLA multiplies 4 rows faster than it does 1.
     def row_buckets(self) -> Buckets:
-        return _sizes((1, 4, 16), 64, self.max_num_seqs)
+        return _sizes((1, 4, 16) if self.on_cpu else (4, 16), 64, self.max_num_seqs)
 
     def token_buckets(self) -> Buckets:
-        return _sizes((64,), 256, self.max_num_batched_tokens)
+        return _sizes((64,) if self.on_cpu else (), 256, self.max_num_batched_tokens)
 
 
 def _sizes(small: tuple[int, ...], doubling_from: int, most: int) -> Buckets:

@@ -8,6 +8,7 @@ import numpy as np
 
 from jax_infer.engine.results import CompletionOutput, Logprobs, logprobs_of
 from jax_infer.engine.scheduler import Request
+from jax_infer.engine.step import Results
 from jax_infer.engine.text_stream import TextStream, whole_text
 from jax_infer.engine.tokenizer import Tokenizer
 from jax_infer.sampling import FinishReason, SamplingParams
@@ -58,8 +59,7 @@ class Generation(Request):
         output = np.array(self.token_ids[before:after], np.int32)
         return np.concatenate([self.prompt[start:stop], output])
 
-    def add(self, out: Any, row: int, now: float) -> None:
-        """Take a step's result from a `SampleOutput` on the host."""
+    def add(self, out: Results, row: int, now: float) -> None:
         token, reason = out.token_ids[row], out.finish_reason[row]
         if token < 0:
             self.finish_reason = reason

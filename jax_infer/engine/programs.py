@@ -1,5 +1,6 @@
 """The engine's jitted programs for one model. Each takes the weights as a flat list."""
 
+import functools
 from typing import Any
 
 import jax
@@ -29,8 +30,8 @@ class Programs:
             return nnx.merge(graph, jax.tree.unflatten(tree, weights))
 
         def forward(weights: list[jax.Array], *arrays: Any, shape: step.Shape) -> Any:
-            caches, new_tokens, packed = arrays
-            return step.forward(merged(weights), caches, new_tokens, packed, shape, implementations)
+            caches, latest, packed = arrays
+            return step.forward(merged(weights), caches, latest, packed, shape, implementations)
 
         def draw(weights: list[jax.Array], state: Any, latest: step.Latest, *, rows: int) -> Any:
             return step.draw(merged(weights), state, latest, rows, implementations["sample_tokens"])
@@ -39,8 +40,10 @@ class Programs:
             tokens, alternatives = asked
             return score(merged(weights).logits(hidden), tokens, alternatives, max_alternatives)
 
-        self.forward = jax.jit(forward, static_argnames="shape", donate_argnums=1)
-        self.draw = jax.jit(draw, static_argnames="rows", donate_argnums=1)
+        # An argument that is only overwritten has to be kept, or its buffer would not be reused.
+        in_place = functools.partial(jax.jit, donate_argnums=(1, 2), keep_unused=True)
+        self.forward = in_place(forward, static_argnames="shape")
+        self.draw = in_place(draw, static_argnames="rows")
         self.score = jax.jit(score_prompts)
         self.take = jax.jit(_take)
         self.insert = jax.jit(with_rows, donate_argnums=0)

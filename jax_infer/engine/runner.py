@@ -1,6 +1,5 @@
 """The device's side of the engine: its arrays, and the launch of each scheduled step."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -15,10 +14,10 @@ from jax_infer.engine.generation import Generation
 from jax_infer.engine.programs import Programs
 from jax_infer.engine.prompt_logprobs import POSITIONS_AT_A_TIME, PromptScores, is_scored
 from jax_infer.engine.scheduler import Chunk, Step
-from jax_infer.engine.step import Latest, Shape
+from jax_infer.engine.step import Latest, Results, Shape
 from jax_infer.models import Llama
 from jax_infer.ops.implementation import Implementation
-from jax_infer.sampling import BatchState, SampleOutput
+from jax_infer.sampling import BatchState
 from jax_infer.sampling.row_format import RowFormat
 from pallas_kernels.logprobs import Scores
 from pallas_kernels.rows import Rows
@@ -32,13 +31,11 @@ class Launched(NamedTuple):
     """A step that the device may not have reached yet. Its results are on their way to the host."""
 
     step: Step[Generation]
-    out: SampleOutput
+    results: jax.Array
     scores: PromptScores | None
 
-    def read(self) -> Any:
-        """Wait for `out`. Its columns come as lists."""
-        arrays = jax.tree.map(np.asarray, self.out)
-        return jax.tree.map(lambda x: x.tolist() if x.ndim == 1 else x, arrays)
+    def read(self) -> Results:
+        return Results.unpack(np.asarray(self.results))
 
 
 class Rehearsal(NamedTuple):
@@ -82,8 +79,10 @@ class Runner:
         with jax.default_device(self._device):
             caches = self._model.create_caches(self._capacity.num_pages)
         state = BatchState(self._format.build([], [], self._rows), None, self._format)
-        arrays = jax.device_put((caches, state, np.full(self._rows, -1, np.int32)), self._device)
-        self._caches, self._state, self._new_tokens = jax.block_until_ready(arrays)
+        token_ids = np.full(self._rows, -1, np.int32)
+        latest = Latest(self._hidden(self._rows), np.zeros(self._rows, bool), token_ids)
+        arrays = jax.block_until_ready(jax.device_put((caches, state, latest), self._device))
+        self._caches, self._state, self._latest = arrays
         self._page_table = np.zeros((self._rows, self._pages), np.int32)
 
     def launch(self, step: Step[Generation]) -> Launched:
@@ -97,15 +96,11 @@ class Runner:
             self._page_table[request.row, : len(request.pages)] = request.pages
 
         shape, packed, scored = self._lay_out(step)
-        latest, hidden = self._forward(packed, shape)
-        out = self._draw(latest, self._draw_buckets.fit(step.size))
-        self._new_tokens = out.token_ids
+        hidden = self._forward(packed, shape)
+        results = self._draw(self._draw_buckets.fit(step.size))
+        results.copy_to_host_async()
         scores = PromptScores(scored, functools.partial(self._score, hidden)) if scored else None
-
-        unwanted: dict[str, Any] = {"finished": None}
-        if all(chunk.request.logprobs is None for chunk in step.chunks):
-            unwanted |= dict.fromkeys(("logprobs", "top_token_ids", "top_logprobs"))
-        return Launched(step, jax.copy_to_host_async(dataclasses.replace(out, **unwanted)), scores)
+        return Launched(step, results, scores)
 
     def _lay_out(
         self, step: Step[Generation]
@@ -120,8 +115,7 @@ class Runner:
         if counts.max() > 1 or any(map(is_scored, known)):
             shape = Shape(self._rows, self._pages, self._token_buckets.fit(counts.sum()))
 
-        packed = self._idle(shape)
-        inputs = shape.unpack(packed)
+        packed, inputs = shape.idle()
         inputs.query_lens[rows], inputs.seq_lens[rows], inputs.draws[rows] = counts, stops, draws
         inputs.page_table[: step.size] = self._page_table[: step.size]
         places = np.arange(shape.rows)
@@ -132,12 +126,8 @@ class Runner:
             inputs.token_ids[places[row] :][: stop - start] = request.tokens(start, stop)
         return shape, packed, [(chunk, places[chunk.row]) for chunk in known if is_scored(chunk)]
 
-    @staticmethod
-    def _idle(shape: Shape) -> np.ndarray:
-        """Inputs with no token in them. The array is new, since JAX may still read the last one."""
-        packed = np.zeros(sum(shape.sizes), np.int32)
-        shape.unpack(packed).source_rows[:] = -1
-        return packed
+    def _hidden(self, tokens: int) -> np.ndarray:
+        return np.zeros((tokens, self._model.config.hidden_size), self._model.dtype)
 
     def _order(self, moves: dict[int, int]) -> np.ndarray:
         order = np.arange(self._rows, dtype=np.int32)
@@ -151,14 +141,15 @@ class Runner:
         prompts, params = [r.prompt for r in started], [r.row_params for r in started]
         return index, self._format.build(prompts, params, size, [r.token_ids for r in started])
 
-    def _forward(self, packed: np.ndarray, shape: Shape) -> tuple[Latest, jax.Array]:
-        arrays = self._weights, self._caches, self._new_tokens, packed
-        latest, hidden, self._caches = self._programs.forward(*arrays, shape=shape)
-        return latest, hidden
+    def _forward(self, packed: np.ndarray, shape: Shape) -> jax.Array:
+        arrays = self._weights, self._caches, self._latest, packed
+        self._caches, self._latest, hidden = self._programs.forward(*arrays, shape=shape)
+        return hidden
 
-    def _draw(self, latest: Latest, rows: int) -> SampleOutput:
-        out, self._state = self._programs.draw(self._weights, self._state, latest, rows=rows)
-        return out
+    def _draw(self, rows: int) -> jax.Array:
+        arrays = self._weights, self._state, self._latest
+        self._state, self._latest, results = self._programs.draw(*arrays, rows=rows)
+        return results
 
     def _insert(self, index: np.ndarray, rows: Rows) -> None:
         self._state = self._programs.insert(self._state, index, rows)
@@ -170,36 +161,27 @@ class Runner:
         return self._programs.score(self._weights, self._programs.take(hidden, places), *asked)
 
     def rehearsals(self) -> Iterator[Rehearsal]:
-        """One for every program that a step can launch. All are lowered before any is run."""
-        programs, weights, state, bind = (
-            self._programs,
-            self._weights,
-            self._state,
-            functools.partial,
-        )
+        """One for every program that a step can launch. Lower them all, then run them in order.
+
+        They overwrite the last step's tokens, so no request may be waiting for those.
+        """
+        programs, weights, bind = self._programs, self._weights, functools.partial
+        caches, state, latest = self._caches, self._state, self._latest
         zeros = np.zeros(POSITIONS_AT_A_TIME, np.int32)
 
-        def hidden(rows: int) -> jax.Array:
-            size = rows, self._model.config.hidden_size
-            return jax.device_put(np.zeros(size, self._model.dtype), self._device)
-
-        def forward(shape: Shape) -> None:
-            _, states = self._forward(self._idle(shape), shape)
-            if shape.tokens is not None:
-                self._score(states, zeros, zeros, zeros)
-
-        idle = Latest(hidden(self._rows), jax.device_put(np.zeros(self._rows, bool), self._device))
-        for rows in reversed(self._draw_buckets.sizes):
-            lower = bind(programs.draw.lower, weights, state, idle, rows=rows)
-            yield Rehearsal(lower, bind(self._draw, idle, rows))
-        asked = weights, hidden(len(zeros)), zeros, zeros
-        yield Rehearsal(bind(programs.score.lower, *asked), bind(programs.score, *asked))
+        def forward(shape: Shape) -> object:
+            hidden = self._forward(shape.idle()[0], shape)
+            return shape.tokens and self._score(hidden, zeros, zeros, zeros)
 
         mixed = [Shape(self._rows, self._pages, n) for n in reversed(self._token_buckets.sizes)]
         for shape in mixed + [Shape(n, self._pages) for n in self._capacity.row_buckets().sizes]:
-            arrays = weights, self._caches, self._new_tokens, self._idle(shape)
-            lower = bind(programs.forward.lower, *arrays, shape=shape)
-            yield Rehearsal(lower, bind(forward, shape))
+            lower = bind(programs.forward.lower, weights, caches, latest, shape.idle()[0])
+            yield Rehearsal(bind(lower, shape=shape), bind(forward, shape))
+        for rows in self._draw_buckets.sizes:
+            lower = bind(programs.draw.lower, weights, state, latest, rows=rows)
+            yield Rehearsal(lower, bind(self._draw, rows))
+        asked = weights, jax.device_put(self._hidden(len(zeros)), self._device), zeros, zeros
+        yield Rehearsal(bind(programs.score.lower, *asked), bind(programs.score, *asked))
 
         for new in (self._new_rows([], size) for size in self._insert_buckets.sizes):
             yield Rehearsal(bind(programs.insert.lower, state, *new), bind(self._insert, *new))

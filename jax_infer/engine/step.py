@@ -2,6 +2,10 @@
 
 They are two programs so that the sampler, which is slow to lower, is compiled for a few sizes of
 batch rather than for every shape of step.
+
+XLA runs a program as a CUDA graph, and has to rewrite each node whose buffers have moved since the
+last run. For all of a model's nodes, that takes the host longer than the step takes the device.
+So what passes from program to program is donated, and only the first nodes read the host's input.
 """
 
 import dataclasses
@@ -10,13 +14,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from jax_infer import ops
 from jax_infer.models import Llama
 from jax_infer.models.batch import Batch
 from jax_infer.ops.implementation import Implementation
 from jax_infer.ops.kv_cache import PAGE_SIZE
-from jax_infer.sampling import BatchState, SampleOutput
+from jax_infer.sampling import BatchState
 from jax_infer.sampling.step import sample_first_rows
 
 
@@ -49,22 +55,49 @@ class Shape:
         *columns, table = (packed[start:stop] for start, stop in edges)
         return Inputs._make([*columns, table.reshape(self.rows, self.pages)])
 
+    def idle(self) -> tuple[np.ndarray, Inputs]:
+        """Inputs with no token in them. The array is new, since JAX may still read the last one."""
+        inputs = self.unpack(packed := np.zeros(sum(self.sizes), np.int32))
+        inputs.source_rows[:] = -1
+        return packed, inputs
+
 
 class Latest(NamedTuple):
-    """For each row of the whole batch: its last token's hidden state, and whether it draws."""
+    """What the programs hand each other, for each row of the whole batch."""
 
-    hidden: jax.Array
-    draws: jax.Array
+    hidden: Any  # of its last token
+    draws: Any
+    token_ids: Any  # that the last step drew
+
+
+class Results(NamedTuple):
+    """What the host hears of each row. Like the inputs, this travels as one array."""
+
+    token_ids: Any
+    finish_reason: Any
+    logprobs: Any
+    top_token_ids: Any
+    top_logprobs: Any
+
+    def pack(self) -> jax.Array:
+        return jnp.column_stack([lax.bitcast_convert_type(x, jnp.int32) for x in self])
+
+    @classmethod
+    def unpack(cls, table: np.ndarray) -> "Results":
+        """Columns come as lists, which are quicker to index."""
+        floats, middle = table.view(np.float32), (table.shape[1] + 3) // 2
+        columns = table[:, 0].tolist(), table[:, 1].tolist(), floats[:, 2].tolist()
+        return cls(*columns, table[:, 3:middle], floats[:, middle:])
 
 
 def forward(
     model: Llama,
     caches: list[ops.KVCache],
-    new_tokens: jax.Array,
+    latest: Latest,
     packed: jax.Array,
     shape: Shape,
     implementations: dict[str, Implementation],
-) -> tuple[Latest, jax.Array | None, list[ops.KVCache]]:
+) -> tuple[list[ops.KVCache], Latest, jax.Array | None]:
     """A mixed step also returns every token's hidden state.
 
     The host hears of a stop one step late, so a row may be finished and its new token -1. It still
@@ -72,7 +105,7 @@ def forward(
     """
     inputs = shape.unpack(packed)
     with jax.named_scope("inputs"):
-        token_ids = ops.merge_new_tokens(inputs.token_ids, new_tokens, inputs.source_rows)
+        token_ids = ops.merge_new_tokens(inputs.token_ids, latest.token_ids, inputs.source_rows)
         if shape.tokens is None:
             rows, positions = jnp.arange(shape.rows, dtype=jnp.int32), inputs.seq_lens - 1
         else:
@@ -81,28 +114,31 @@ def forward(
             places = jnp.arange(shape.tokens, dtype=jnp.int32)
             positions = jnp.where(rows < 0, -1, places + (inputs.seq_lens - ends)[rows])
         page, offset = jnp.divmod(positions, PAGE_SIZE)
-        batch = Batch(
-            token_ids=jnp.maximum(token_ids, 0),
-            positions=positions,
-            slots=jnp.where(positions < 0, -1, inputs.page_table[rows, page] * PAGE_SIZE + offset),
-            page_table=inputs.page_table,
-            seq_lens=inputs.seq_lens,
-            query_lens=None if shape.tokens is None else inputs.query_lens,
-            implementations=implementations,
-        )
+        slots = inputs.page_table[rows, page] * PAGE_SIZE + offset
+        arrays: dict[str, Any] = {
+            "token_ids": jnp.maximum(token_ids, 0),
+            "positions": positions,
+            "slots": jnp.where(positions < 0, -1, slots),
+            "page_table": inputs.page_table,
+            "seq_lens": inputs.seq_lens,
+            "query_lens": None if shape.tokens is None else inputs.query_lens,
+        }
+        batch = Batch(**lax.optimization_barrier(arrays), implementations=implementations)
     with jax.named_scope("model"):
         hidden, caches = model(batch, caches)
-    if shape.tokens is not None:
-        return Latest(hidden[ends - 1], inputs.draws > 0), hidden, caches
-    idle = 0, len(new_tokens) - shape.rows
-    return Latest(jnp.pad(hidden, (idle, (0, 0))), jnp.pad(inputs.draws > 0, idle)), None, caches
+    last = hidden if shape.tokens is None else hidden[ends - 1]
+    draws = jnp.pad(inputs.draws > 0, (0, len(latest.draws) - shape.rows))
+    latest = Latest(latest.hidden.at[: shape.rows].set(last), draws, latest.token_ids)
+    return caches, latest, None if shape.tokens is None else hidden
 
 
 def draw(
     model: Llama, state: BatchState, latest: Latest, rows: int, implementation: Implementation
-) -> tuple[SampleOutput, BatchState]:
+) -> tuple[BatchState, Latest, jax.Array]:
     """Give each drawing row its next token. They all lie within the first `rows`."""
     with jax.named_scope("logits"):
         logits = model.logits(latest.hidden[:rows])
     with jax.named_scope("sample"):
-        return sample_first_rows(logits, state, None, latest.draws, choice=implementation)
+        out, state = sample_first_rows(logits, state, None, latest.draws, choice=implementation)
+    results = Results(*(getattr(out, name)[:rows] for name in Results._fields))
+    return state, latest._replace(token_ids=out.token_ids), results.pack()

@@ -76,7 +76,8 @@ def test_paged_matches_the_oracle(implementation, group, head_dim, dtype):
 def test_paged_lowers_for_cuda(as_if_on_hopper, group, head_dim, dtype):
     q, cache = shaped((5, 3 * group, head_dim), dtype), KVCache.create(4, 3, head_dim, dtype=dtype)
     op = functools.partial(paged_attention, implementation="pallas")
-    assert lowered_kernels(op, q, cache, shaped((5, 7), "int32"), shaped((5,), "int32")) == 1
+    kernels = 1 if dtype == F32 else 2  # so few rows are split into parts, and joined
+    assert lowered_kernels(op, q, cache, shaped((5, 7), "int32"), shaped((5,), "int32")) == kernels
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16])
@@ -98,6 +99,18 @@ def test_paged_clamps_what_it_cannot_check(implementation, dtype):
     )
     sequences = [(k[:PAGE], v[:PAGE]), (k[PAGE:], v[PAGE:]), (k[:0], v[:0])]
     assert_rounded(actual, expected(q, sequences), dtype, tolerance(dtype))
+
+
+def test_paged_takes_slices_that_start_anywhere(implementation):
+    cache, table, sequences = filled_cache([9, 3, 70], 1, 64, BF16)
+    q, lengths = normal(3, (3, 1, 64), BF16), np.array([9, 3, 70])
+
+    @jax.jit
+    def without_the_first(q, table, lengths):
+        return paged_attention(q[1:], cache, table[1:], lengths[1:], implementation=implementation)
+
+    actual = without_the_first(q, table, lengths)
+    assert_rounded(actual, expected(q, sequences)[1:], BF16, tolerance(BF16))
 
 
 def test_paged_under_vmap(implementation):

@@ -103,6 +103,17 @@ def test_the_kernel_touches_only_the_live_prefixes():
     assert moved.tolist() == [[3, -1, 77], [1, 2, 88], [4, 55, 66]]
 
 
+def test_on_a_slice_of_a_larger_array(implementation):
+    rows, lengths = filled([3, 2, 1], 3), np.array([3, 2, 1], np.int32)
+
+    def swap_the_last_two(rows, lengths):
+        moved = swap_rows(rows[1:], lengths[1:], 0, 1, implementation=implementation)
+        return rows.at[1:].set(moved[0]), lengths.at[1:].set(moved[1])
+
+    actual = jax.jit(swap_the_last_two, donate_argnums=(0, 1))(jnp.array(rows), jnp.array(lengths))
+    assert_moved(actual, rows, lengths, [0, 2, 1])
+
+
 def test_under_vmap(implementation):
     rows, lengths = filled([2, 1], 3), [2, 1]
     op = functools.partial(permute_rows, rows, lengths, implementation=implementation)
