@@ -29,6 +29,7 @@ bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks.sampling
 	$(BIN)/python -m benchmarks.ops
 	$(BIN)/python -m benchmarks.generate
+	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.report
 	$(BIN)/python -m benchmarks.plot
 

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import multiprocessing
-import statistics
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -55,11 +54,15 @@ def timed(
 def uniform(llm: LLM, batch: int, tokens: int, **settings: Any) -> dict[str, Any]:
     """As many tokens out as in: the wall time, and a decode step's profile."""
     work = llm, llama_1b.prompts([tokens] * batch), [asking(tokens, **settings)] * batch
-    seconds = statistics.median(timed(*work)[0] for _ in range(3))
+    seconds, outputs = sorted((timed(*work) for _ in range(3)), key=lambda run: run[0])[1]
+    decodes = steps.decode_steps(trace(lambda: timed(*work)[0]))
+    # The profiler slows the host, so the time from step to step comes from a run without it.
+    heard = sorted({moment for output in outputs for moment in output.token_seconds})
     return {
         "seconds": round(seconds, 3),
         "tokens_per_second": round(batch * tokens / seconds),
-        "step": steps.profile(steps.decode_steps(trace(lambda: timed(*work)[0]))),
+        "step_us": round(1e6 * (heard[-1] - heard[-1 - len(decodes)]) / len(decodes), 1),
+        "profile": steps.profile(decodes),
     }
 
 
@@ -152,7 +155,7 @@ def in_new_process(work: Callable[[str], dict[str, Any]], cache: str) -> dict[st
 
 
 def measure() -> dict[str, Any]:
-    results = {}
+    results: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as cache:
         # The first run of the long prompts fills the cache: the memory of tuning is not theirs.
         for work in (cold_start, warm_start, long_prompts, long_prompts):

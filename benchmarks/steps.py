@@ -45,6 +45,5 @@ def profile(steps: Sequence[Sequence[Launch]]) -> dict[str, Any]:
         end = max(launch.start + launch.microseconds, busy_until)
         totals[_phase(launch)] += end - max(launch.start, busy_until)  # launches can overlap
         busy_until, program = end, launch.program
-    totals["whole step"] = busy_until - launches[0].start
     totals["launches"] = len(launches)
     return {name: round(total / len(steps), 1) for name, total in totals.items()}

@@ -7,14 +7,19 @@ import sys
 import time
 from collections.abc import Sequence
 from importlib import metadata
-from typing import NoReturn, get_args
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn, get_args
 
 import jax
 
 from jax_infer.ops.implementation import Implementation, default_device
 from jax_infer.sampling import SamplingParams
 
+if TYPE_CHECKING:
+    from jax_infer.engine import LLM, CompletionOutput
+
 _MOST_OUTPUTS_AT_ONCE = 256
+_FEWEST_ROWS_ON_A_GPU = 4  # which run faster than 1
 _SAMPLING_FLAGS = {
     "temperature": (float, "0 is greedy"),
     "top_k": (int, "keep this many tokens; 0 keeps all"),
@@ -46,7 +51,8 @@ def _parser() -> argparse.ArgumentParser:
     generate = parser.add_subparsers(dest="command", required=True).add_parser(
         "generate",
         help="continue prompts",
-        description="Print each prompt's continuation. A blank line separates one from the next.",
+        description="Print each prompt's continuation. A single one appears as it is written. "
+        "A blank line separates one from the next.",
         allow_abbrev=False,
     )
     add = generate.add_argument
@@ -72,6 +78,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--max-model-len", type=int, metavar="N", help="most tokens of prompt and output together")
     add("--kv-cache-bytes", type=int, metavar="N", help="most memory for the KV cache")
     add("--implementation", choices=get_args(Implementation), help="default: the fastest here")
+    add(
+        "--compilation-cache",
+        metavar="FOLDER",
+        help="keep compiled programs here; default: jax_infer in your cache folder",
+    )
+    add("--no-compilation-cache", action="store_true", help="neither read nor keep any")
     return parser
 
 
@@ -82,30 +94,58 @@ def _version() -> str:
         return "(not installed)"
 
 
+def _keep_compilations(args: argparse.Namespace) -> None:
+    from jax_infer.engine.compilations import use_cache
+
+    if args.no_compilation_cache:
+        jax.config.update("jax_enable_compilation_cache", False)
+    elif args.compilation_cache is not None:
+        use_cache(args.compilation_cache)
+    elif not jax.config.jax_compilation_cache_dir:
+        try:
+            use_cache(Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jax_infer"))
+        except OSError as error:  # it was not asked for, so the text matters more
+            print(f"jax-infer: warning: {error}", file=sys.stderr)
+
+
+def _write(llm: "LLM", prompts: list[Any], params: SamplingParams) -> list["CompletionOutput"]:
+    """Print what follows the texts or conversations."""
+    if len(prompts) * params.n == 1:
+        stream = llm.stream(prompts[0], params)
+        try:
+            for piece in stream:
+                print(piece, end="", flush=True)
+        finally:
+            print(flush=True)
+        return stream.result.outputs if stream.result else []
+    results = (llm.generate if isinstance(prompts[0], str) else llm.chat)(prompts, params)
+    outputs = [output for result in results for output in result.outputs]
+    print(*(output.text for output in outputs), sep="\n\n", flush=True)
+    return outputs
+
+
 def _generate(args: argparse.Namespace) -> int:
     from jax_infer.engine import LLM  # slow to import, and --help does not need it
 
     names = (*_SAMPLING_FLAGS, *_LIST_FLAGS, "max_tokens", "ignore_eos")
     settings = {name: value for name in names if (value := getattr(args, name)) is not None}
     n = SamplingParams(**settings).n  # fail before the download, not after it
+    fewest = 1 if default_device().platform == "cpu" else _FEWEST_ROWS_ON_A_GPU
+    _keep_compilations(args)
     llm = LLM(
         args.model,
         dtype=args.dtype,
         max_model_len=args.max_model_len,
-        max_num_seqs=min(len(args.prompts) * n, _MOST_OUTPUTS_AT_ONCE),
+        max_num_seqs=min(max(len(args.prompts) * n, fewest), _MOST_OUTPUTS_AT_ONCE),
         kv_cache_bytes=args.kv_cache_bytes,
         implementation=args.implementation,
     )
     params = dataclasses.replace(llm.default_params, **settings)
+    prompts = [[{"role": "user", "content": p}] if args.chat else p for p in args.prompts]
     start = time.perf_counter()
-    if args.chat:
-        results = llm.chat([[{"role": "user", "content": p}] for p in args.prompts], params)
-    else:
-        results = llm.generate(args.prompts, params)
+    outputs = _write(llm, prompts, params)
     seconds = time.perf_counter() - start - llm.stats.compile_seconds
 
-    outputs = [output for result in results for output in result.outputs]
-    print(*(output.text for output in outputs), sep="\n\n", flush=True)
     tokens = sum(len(output.token_ids) for output in outputs)
     implementations = ", ".join(f"{op}={used}" for op, used in llm.implementations.items())
     print(

@@ -14,6 +14,7 @@ from jax_infer.ops import implementation as dispatch
 ROOT = Path(__file__).parent.parent
 REFERENCE = ROOT / "tests" / "reference"
 TINY_LLAMA = REFERENCE / "tiny" / "llama"
+TINY_PAGE_BYTES = 49_152
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 ON_HOPPER = dispatch.device_obstacle() is None

@@ -20,7 +20,7 @@ from jax_infer.engine.loop import Loop
 from jax_infer.engine.requests import Encoded, Intake
 from jax_infer.engine.results import RequestOutput, Stats
 from jax_infer.engine.runner import Runner
-from jax_infer.engine.stream import Stream
+from jax_infer.engine.stream import Stream, stream_of
 from jax_infer.engine.tokenizer import Tokenizer
 from jax_infer.models import Llama
 from jax_infer.models.checkpoint import Checkpoint
@@ -164,16 +164,18 @@ class LLM:
         now, and leaving the loop over the stream frees it.
         """
         if self._tokenizer is None:
-            raise ValueError("stream gives text, and this model has no tokenizer.json: give one")
+            raise ValueError("this model has no tokenizer.json, and a stream of text needs one")
         params = self.default_params if params is None else params
         if not isinstance(params, SamplingParams):
             raise refuse("params", "a SamplingParams", params)
         if params.n > 1:
             raise refuse("n", "1 for a stream, which is one text", params.n)
         first = prompt[0] if isinstance(prompt, list | tuple) and prompt else None
+        if isinstance(first, str | list | tuple):
+            raise refuse("prompt", "one text, list of token ids or conversation", prompt)
         encode = self._encode_chat if isinstance(first, Mapping) else self._encode
         (group,) = self._intake.groups([encode(prompt)], [params], Caller(streaming=True))
-        return Stream(self._loop, group.generations[0], group.result)
+        return stream_of(group, self._loop)
 
     def warmup(self, *, progress: bool = True) -> None:
         """Compile every program now, so that no later call compiles any.

@@ -70,7 +70,6 @@ class Loop:
     def warm_up(self, *, progress: bool) -> None:
         with self._turn:
             self._begin()
-            self._start_over()
             rehearse(list(self._runner.rehearsals()), self._meter, progress=progress)
             self._scheduler_is_sound = self._runner_is_sound = True
 

@@ -1,9 +1,9 @@
 """The engine's jitted programs for one model. Each takes the weights as a flat list."""
 
-import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from jax_infer.engine import step
@@ -24,7 +24,12 @@ class Programs:
     ) -> None:
         graph, variables = nnx.split(model)
         # A flat list of arrays is much quicker to dispatch than the model's own tree.
-        self.weights, tree = jax.tree.flatten(variables)
+        weights, tree = jax.tree.flatten(variables)
+        # With every array committed to the device, a program sees the same arguments each time.
+        (self.device,) = jnp.asarray(weights[0]).devices()
+        self.weights = jax.device_put(weights, self.device)
+        on_device = jax.sharding.SingleDeviceSharding(self.device)
+        self.on_host = on_device.with_memory_kind("pinned_host")
 
         def merged(weights: list[jax.Array]) -> Llama:
             return nnx.merge(graph, jax.tree.unflatten(tree, weights))
@@ -41,9 +46,15 @@ class Programs:
             return score(merged(weights).logits(hidden), tokens, alternatives, max_alternatives)
 
         # An argument that is only overwritten has to be kept, or its buffer would not be reused.
-        in_place = functools.partial(jax.jit, donate_argnums=(1, 2), keep_unused=True)
-        self.forward = in_place(forward, static_argnames="shape")
-        self.draw = in_place(draw, static_argnames="rows")
+        self.forward = jax.jit(
+            forward, static_argnames="shape", donate_argnums=(1, 2), keep_unused=True
+        )
+        self.draw = jax.jit(
+            draw,
+            static_argnames="rows",
+            donate_argnums=(1, 2),
+            out_shardings=(on_device, on_device, self.on_host),
+        )
         self.score = jax.jit(score_prompts)
         self.take = jax.jit(_take)
         self.insert = jax.jit(with_rows, donate_argnums=0)

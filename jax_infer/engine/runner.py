@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jax_infer.buckets import Buckets
@@ -28,7 +27,7 @@ _KERNEL_DRAW_SIZES = 16, 256
 
 
 class Launched(NamedTuple):
-    """A step that the device may not have reached yet. Its results are on their way to the host."""
+    """A step that the device may not have reached yet."""
 
     step: Step[Generation]
     results: jax.Array
@@ -58,9 +57,7 @@ class Runner:
         self._model, self._capacity, self._format = model, capacity, row_format
         self._programs = Programs(model, implementations, row_format.limits.logprobs)
         self._moving = implementations["permute_rows"]
-        # With every array committed to the device, a program sees the same arguments each time.
-        (self._device,) = jnp.asarray(self._programs.weights[0]).devices()
-        self._weights = jax.device_put(self._programs.weights, self._device)
+        self._device, self._weights = self._programs.device, self._programs.weights
 
         self._rows, self._pages = capacity.max_num_seqs, pages_for(capacity.max_model_len)
         self._token_buckets, self._draw_buckets = capacity.token_buckets(), capacity.row_buckets()
@@ -98,7 +95,6 @@ class Runner:
         shape, packed, scored = self._lay_out(step)
         hidden = self._forward(packed, shape)
         results = self._draw(self._draw_buckets.fit(step.size))
-        results.copy_to_host_async()
         scores = PromptScores(scored, functools.partial(self._score, hidden)) if scored else None
         return Launched(step, results, scores)
 
@@ -141,8 +137,11 @@ class Runner:
         prompts, params = [r.prompt for r in started], [r.row_params for r in started]
         return index, self._format.build(prompts, params, size, [r.token_ids for r in started])
 
+    def _pinned(self, packed: np.ndarray) -> jax.Array:
+        return jax.device_put(packed, self._programs.on_host)
+
     def _forward(self, packed: np.ndarray, shape: Shape) -> jax.Array:
-        arrays = self._weights, self._caches, self._latest, packed
+        arrays = self._weights, self._caches, self._latest, self._pinned(packed)
         self._caches, self._latest, hidden = self._programs.forward(*arrays, shape=shape)
         return hidden
 
@@ -161,10 +160,7 @@ class Runner:
         return self._programs.score(self._weights, self._programs.take(hidden, places), *asked)
 
     def rehearsals(self) -> Iterator[Rehearsal]:
-        """One for every program that a step can launch. Lower them all, then run them in order.
-
-        They overwrite the last step's tokens, so no request may be waiting for those.
-        """
+        """One for every program that a step can launch. Lower them all, then run them in order."""
         programs, weights, bind = self._programs, self._weights, functools.partial
         caches, state, latest = self._caches, self._state, self._latest
         zeros = np.zeros(POSITIONS_AT_A_TIME, np.int32)
@@ -175,7 +171,9 @@ class Runner:
 
         mixed = [Shape(self._rows, self._pages, n) for n in reversed(self._token_buckets.sizes)]
         for shape in mixed + [Shape(n, self._pages) for n in self._capacity.row_buckets().sizes]:
-            lower = bind(programs.forward.lower, weights, caches, latest, shape.idle()[0])
+            lower = bind(
+                programs.forward.lower, weights, caches, latest, self._pinned(shape.idle()[0])
+            )
             yield Rehearsal(bind(lower, shape=shape), bind(forward, shape))
         for rows in self._draw_buckets.sizes:
             lower = bind(programs.draw.lower, weights, state, latest, rows=rows)

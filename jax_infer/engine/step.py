@@ -4,8 +4,9 @@ They are two programs so that the sampler, which is slow to lower, is compiled f
 batch rather than for every shape of step.
 
 XLA runs a program as a CUDA graph, and has to rewrite each node whose buffers have moved since the
-last run. For all of a model's nodes, that takes the host longer than the step takes the device.
-So what passes from program to program is donated, and only the first nodes read the host's input.
+last run. For all of a model's nodes, that takes the host longer than a small step takes the device.
+So a decode step leaves no new array on the device, where it would shift XLA's scratch space: what
+the programs hand each other is donated, and inputs and results lie in the host's pinned memory.
 """
 
 import dataclasses
@@ -67,7 +68,7 @@ class Latest(NamedTuple):
 
     hidden: Any  # of its last token
     draws: Any
-    token_ids: Any  # that the last step drew
+    token_ids: Any  # the last that it drew
 
 
 class Results(NamedTuple):
@@ -103,7 +104,7 @@ def forward(
     The host hears of a stop one step late, so a row may be finished and its new token -1. It still
     owns its pages, and the sampler leaves it alone.
     """
-    inputs = shape.unpack(packed)
+    inputs = shape.unpack(jax.device_put(packed, jax.memory.Space.Device))
     with jax.named_scope("inputs"):
         token_ids = ops.merge_new_tokens(inputs.token_ids, latest.token_ids, inputs.source_rows)
         if shape.tokens is None:
@@ -115,15 +116,15 @@ def forward(
             positions = jnp.where(rows < 0, -1, places + (inputs.seq_lens - ends)[rows])
         page, offset = jnp.divmod(positions, PAGE_SIZE)
         slots = inputs.page_table[rows, page] * PAGE_SIZE + offset
-        arrays: dict[str, Any] = {
-            "token_ids": jnp.maximum(token_ids, 0),
-            "positions": positions,
-            "slots": jnp.where(positions < 0, -1, slots),
-            "page_table": inputs.page_table,
-            "seq_lens": inputs.seq_lens,
-            "query_lens": None if shape.tokens is None else inputs.query_lens,
-        }
-        batch = Batch(**lax.optimization_barrier(arrays), implementations=implementations)
+        batch = Batch(
+            token_ids=jnp.maximum(token_ids, 0),
+            positions=positions,
+            slots=jnp.where(positions < 0, -1, slots),
+            page_table=inputs.page_table,
+            seq_lens=inputs.seq_lens,
+            query_lens=None if shape.tokens is None else inputs.query_lens,
+            implementations=implementations,
+        )
     with jax.named_scope("model"):
         hidden, caches = model(batch, caches)
     last = hidden if shape.tokens is None else hidden[ends - 1]
@@ -141,4 +142,5 @@ def draw(
     with jax.named_scope("sample"):
         out, state = sample_first_rows(logits, state, None, latest.draws, choice=implementation)
     results = Results(*(getattr(out, name)[:rows] for name in Results._fields))
-    return state, latest._replace(token_ids=out.token_ids), results.pack()
+    latest = latest._replace(token_ids=jnp.where(latest.draws, out.token_ids, latest.token_ids))
+    return state, latest, jax.device_put(results.pack(), jax.memory.Space.Host)

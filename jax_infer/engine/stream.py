@@ -1,13 +1,15 @@
 """One output's text, piece by piece."""
 
-from collections.abc import Callable, Generator, Iterator
+import dataclasses
+from collections.abc import Generator, Iterator
 from typing import Self
 
-from jax_infer.engine.generation import Generation
 from jax_infer.engine.loop import Loop
+from jax_infer.engine.requests import Group
 from jax_infer.engine.results import RequestOutput
 
 
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Stream:
     """What `LLM.stream` returns: an iterator over pieces of text, each of whole characters.
 
@@ -15,12 +17,8 @@ class Stream:
     or a `with` block over the stream, by `close`, and when the stream is dropped.
     """
 
-    def __init__(
-        self, _loop: Loop, _generation: Generation, _result: Callable[[], RequestOutput]
-    ) -> None:
-        self._results: list[RequestOutput] = []
-        # The generator must not refer to the stream, or only the cycle collector would close it.
-        self._pieces = _pieces(_loop, _generation, _result, self._results.append)
+    _pieces: Generator[str, None, None]
+    _results: list[RequestOutput]
 
     @property
     def result(self) -> RequestOutput | None:
@@ -44,12 +42,14 @@ class Stream:
         self.close()
 
 
-def _pieces(
-    loop: Loop,
-    generation: Generation,
-    result: Callable[[], RequestOutput],
-    keep: Callable[[RequestOutput], None],
-) -> Generator[str, None, None]:
+def stream_of(group: Group, loop: Loop) -> Stream:
+    # The generator must not refer to the stream, or only the cycle collector would close it.
+    results: list[RequestOutput] = []
+    return Stream(_pieces(group, loop, results), results)
+
+
+def _pieces(group: Group, loop: Loop, results: list[RequestOutput]) -> Generator[str, None, None]:
+    (generation,) = group.generations
     tokens = characters = 0
     with loop.serving([generation]):
         while not generation.over:
@@ -60,6 +60,6 @@ def _pieces(
             characters += len(piece)
             if piece:
                 yield piece
-    keep(whole := result())
+    results.append(whole := group.result())
     if rest := whole.outputs[0].text[characters:]:
         yield rest

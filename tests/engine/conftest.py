@@ -4,12 +4,20 @@ import pytest
 
 from jax_infer import LLM
 from tests import byte_tokenizer
-from tests.support import TINY_LLAMA
+from tests.support import TINY_LLAMA, TINY_PAGE_BYTES
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def tiny():
-    return LLM(TINY_LLAMA, seed=0)
+    return LLM(TINY_LLAMA, seed=0, max_num_seqs=4)
+
+
+@pytest.fixture(scope="session")
+def cramped(tmp_path_factory):
+    """With a tokenizer, and so few pages and tokens a step that requests have to take turns."""
+    byte_tokenizer.write(folder := tmp_path_factory.mktemp("tokenizer"))
+    limits = {"max_num_seqs": 4, "max_num_batched_tokens": 48}
+    return LLM(TINY_LLAMA, tokenizer=folder, kv_cache_bytes=5 * TINY_PAGE_BYTES, seed=0, **limits)
 
 
 @pytest.fixture

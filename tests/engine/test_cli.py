@@ -7,6 +7,7 @@ import pytest
 from jax_infer import LLM, SamplingParams
 from jax_infer.cli import main
 from jax_infer.engine import CompletionOutput, RequestOutput
+from jax_infer.engine.loop import Loop
 from tests.support import ROOT
 
 
@@ -68,6 +69,36 @@ def test_chat(capsys, with_tokenizer):
     assert (status, out) == (0, result.outputs[0].text + "\n")
 
 
+def test_one_output_is_printed_as_it_comes(capsys, with_tokenizer, monkeypatch):
+    advance, printed = Loop.advance, []
+
+    def until_interrupted(*arguments):
+        printed.append(capsys.readouterr().out)
+        if len("".join(printed)) >= 3:
+            raise KeyboardInterrupt
+        advance(*arguments)
+
+    monkeypatch.setattr(Loop, "advance", until_interrupted)
+    assert run(capsys, with_tokenizer, "hi", "--seed=1", "--ignore-eos") == (130, "\n", "")
+    assert sum(map(bool, printed)) > 1
+
+
+def test_a_second_run_compiles_nothing(with_tokenizer, tmp_path):
+    env = os.environ | {"PYTHONPATH": str(ROOT), "XDG_CACHE_HOME": str(tmp_path / "cache")}
+    env |= {"JAX_COMPILATION_CACHE_DIR": "", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    command = [sys.executable, "-m", "jax_infer", "generate", with_tokenizer, "hi", "--seed=1"]
+
+    def kept_after_a_run():
+        done = subprocess.run(command, env=env, capture_output=True, text=True, check=True)
+        assert [line.split(":")[0] for line in done.stderr.splitlines()][-1] == "speed"
+        files = (tmp_path / "cache" / "jax_infer").glob("*-cache")
+        return done.stdout, {file.name: file.stat().st_mtime_ns for file in files}
+
+    first = kept_after_a_run()
+    assert {"jit_forward", "jit_draw"} <= {name.split("-")[0] for name in first[1]}
+    assert kept_after_a_run() == first
+
+
 @pytest.mark.parametrize(
     ("args", "message"),
     [
@@ -75,6 +106,7 @@ def test_chat(capsys, with_tokenizer):
         (["hi", "--top-k", "many"], "invalid int value: 'many'"),
         (["hi", "--top-p", "2"], "top_p must be above 0 and at most 1, got 2.0"),
         (["hi", "--stop-token-id", "257"], "stop_token_ids must be"),
+        (["hi", f"--compilation-cache={__file__}/x"], "compilation_cache cannot be written"),
         ([], "required: PROMPT"),
         (["x" * 300], "prompt 0 is too long"),
     ],

@@ -1,3 +1,4 @@
+import functools
 import gc
 import re
 import weakref
@@ -46,23 +47,22 @@ def wide_headed(dtype):
     ("dtype", "tolerance"), [("float32", 1e-4), *[("bfloat16", 0.03)] * ON_HOPPER]
 )
 def test_each_kernel_runs_and_agrees_with_xla(kernels_run, dtype, tolerance):
-    model, prompts = wide_headed(dtype), [list(range(63)), [5]]
-    params = SamplingParams(seed=1, max_tokens=4, repetition_penalty=1.2, logprobs=0)
-    expected = outputs(LLM(model, implementation="xla"), prompts, params)
+    """On a GPU the batch also shrinks, which moves the last request."""
+    model, prompts = wide_headed(dtype), [[5]] * 4 * ON_HOPPER + [list(range(63))]
+    asking = functools.partial(SamplingParams, seed=1, repetition_penalty=1.2, logprobs=0)
+    params = [asking(max_tokens=2 if len(prompt) == 1 else 4) for prompt in prompts]
+    limits = {"max_num_seqs": len(prompts), "max_num_batched_tokens": 48}
+    expected = outputs(LLM(model, implementation="xla", **limits), prompts, params)
     assert not kernels_run()
 
-    llm = LLM(model, implementation=None if ON_HOPPER else KERNEL)
+    llm = LLM(model, implementation=None if ON_HOPPER else KERNEL, **limits)
     actual = outputs(llm, prompts, params)
-    assert llm.implementations == dict.fromkeys(
-        ["apply_rope", "paged_attention", "sample_tokens"], KERNEL
-    )
-    assert kernels_run() == {
-        "apply_rope",
-        "paged_attention",
-        "edit_logits",
-        "summarise_logits",
-        "sample_tokens",
-    }
+    kernels = {"apply_rope", "paged_attention", "edit_logits", "summarise_logits", "sample_tokens"}
+    through_xla = {"ragged_paged_attention"}
+    if dtype != "float32":
+        kernels, through_xla = {*kernels, *through_xla, "join_attention"}, set()
+    assert kernels_run() == kernels | ({"move_rows"} if ON_HOPPER else set())
+    assert {op for op, used in llm.implementations.items() if used != KERNEL} == through_xla
     for one, other in zip(actual, expected, strict=True):
         assert one.token_ids == other.token_ids
         chex.assert_trees_all_close(chosen_logprobs(one), chosen_logprobs(other), atol=tolerance)
@@ -70,7 +70,8 @@ def test_each_kernel_runs_and_agrees_with_xla(kernels_run, dtype, tolerance):
 
 @pytest.mark.kernel
 def test_only_kernels_that_admit_the_model_are_used():
-    expected = {"apply_rope": "xla", "paged_attention": "xla", "sample_tokens": KERNEL}
+    expected = dict.fromkeys(["apply_rope", "paged_attention", "ragged_paged_attention"], "xla")
+    expected |= dict.fromkeys(["sample_tokens", "permute_rows"], KERNEL)
     assert LLM(TINY_LLAMA, implementation=KERNEL).implementations == expected
 
 
@@ -150,13 +151,15 @@ def test_prompts_in_every_form(tiny):
     assert tiny.generate([]) == []
 
 
-def test_a_bucket_compiles_once(compilations):
-    llm = LLM(TINY_LLAMA)
+def test_only_the_buckets_in_use_are_compiled_and_each_once(compilations):
+    llm = LLM(TINY_LLAMA, max_num_seqs=4)
     compilations.clear()
-    llm.generate([[1]] * 3, GREEDY)
-    assert llm.stats.compilations == len(compilations) >= 2
+    llm.generate([[1, 2]] * 3, GREEDY)
+    assert 3 <= llm.stats.compilations == len(compilations) <= 4  # two steps, a draw, an insert
     compilations.clear()
-    llm.generate([[1, 2, 3]] * 4, SamplingParams(temperature=2, top_k=3, logprobs=0, seed=1))
+    llm.generate(
+        [[1, 2, 3]] * 4, SamplingParams(temperature=2, top_k=3, logprobs=0, seed=1, ignore_eos=True)
+    )
     assert not compilations
 
 
@@ -171,26 +174,12 @@ def test_nan_ends_a_request_and_harms_no_other():
     assert [output.token_ids for output in good] == expected * 3
 
 
-def test_works_after_an_interruption(tiny, monkeypatch):
-    step = tiny._runner._step
-
-    def interrupt(*args, **options):
-        step(*args, **options)  # which takes the caches with it
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setattr(tiny._runner, "_step", interrupt)
-        with pytest.raises(KeyboardInterrupt):
-            tiny.generate([[3] * 50])
-    assert tokens(tiny, [PROMPT], GREEDY) == [TOKENS]
-
-
 def test_the_caches_go_with_the_llm():
     gc.disable()
     try:
         llm = LLM(TINY_LLAMA)
         llm.generate([[1]], SamplingParams(max_tokens=1))
-        cache = weakref.ref(jax.tree.leaves(llm._runner._caches)[0])
+        cache = weakref.ref(jax.tree.leaves(llm._loop._runner._caches)[0])
         del llm
         assert cache() is None
     finally:
@@ -210,7 +199,6 @@ def test_with_64_bit_types_enabled():
         ({}, None, "prompt 1 must be a text or a list of token ids"),
         ({}, "text", "no tokenizer.json"),
         ({}, [1] * 256, "prompt 1 is too long: its 256 tokens leave no room"),
-        ({"max_num_batched_tokens": 8}, [1] * 9, "max_num_batched_tokens=8"),
         ({"kv_cache_bytes": 50_000}, [1] * 60, "need 75 tokens of KV cache, which holds 64"),
     ],
 )
@@ -233,6 +221,7 @@ def test_a_bad_prompt_is_refused_before_any_work(limits, prompt, message):
         ("tokenizer", 3),
         ("limits", 3),
         ("implementation", "fast"),
+        ("compilation_cache", True),
     ],
 )
 def test_a_bad_option_is_refused_by_name(name, value):

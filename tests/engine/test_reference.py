@@ -27,8 +27,12 @@ def test_tiny_llama_alone(tiny):
 
 @pytest.mark.parametrize(
     "limits",
-    [{}, {"max_num_seqs": 3, "max_num_batched_tokens": 200}, {"kv_cache_bytes": 200_000}],
-    ids=["together", "in reused rows", "in reused pages"],
+    [
+        {},
+        {"max_num_seqs": 4, "max_num_batched_tokens": 16},
+        {"max_num_seqs": 4, "kv_cache_bytes": 200_000},
+    ],
+    ids=["together", "in chunks and reused rows", "in reused pages"],
 )
 def test_tiny_llama_in_a_batch(limits):
     cases = tiny_cases() * 2

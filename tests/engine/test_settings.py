@@ -11,11 +11,10 @@ import pytest
 
 from jax_infer import LLM, FinishReason, Limits, SamplingParams
 from jax_infer.engine import prompt_logprobs
-from jax_infer.engine.generation import Generation
+from jax_infer.engine.generation import Caller, Generation
 from jax_infer.engine.samples import row_settings
 from jax_infer.engine.tokenizer import Tokenizer
 from jax_infer.models.checkpoint import Checkpoint
-from tests import byte_tokenizer
 from tests.byte_tokenizer import EOS, ids
 from tests.support import KERNEL, TINY_LLAMA, chosen_logprobs, tiny_cases
 
@@ -24,10 +23,9 @@ PROMPT, TOKENS = CASE["prompt_token_ids"], CASE["token_ids"]
 greedy = functools.partial(SamplingParams, temperature=0)
 
 
-@pytest.fixture(scope="module")
-def llm(tmp_path_factory):
-    byte_tokenizer.write(folder := tmp_path_factory.mktemp("tokenizer"))
-    return LLM(TINY_LLAMA, tokenizer=folder, max_num_seqs=2, seed=0)
+@pytest.fixture
+def llm(cramped):
+    return cramped
 
 
 def spelling(text, **settings):
@@ -74,9 +72,11 @@ def test_a_leading_space_is_part_of_the_text(llm):
 
 
 def test_a_stop_string_that_is_also_eos_is_the_reason(with_tokenizer):
-    output = Generation([1], greedy(stop="</s>"), Tokenizer(Checkpoint(with_tokenizer)))
+    params, tokenizer = greedy(stop="</s>"), Tokenizer(Checkpoint(with_tokenizer))
+    options = {"max_tokens": 9, "caller": Caller(), "tokenizer": tokenizer, "scores_prompt": False}
+    output = Generation(np.array([1]), params, params, **options)
     for token, reason in ((*ids("a"), FinishReason.RUNNING), (EOS, FinishReason.STOP)):
-        output.add(types.SimpleNamespace(token_ids=[token], finish_reason=[reason]), 0)
+        output.add(types.SimpleNamespace(token_ids=[token], finish_reason=[reason]), 0, now=0)
     assert (output.output().text, output.output().stop_reason) == ("a", "</s>")
 
 
@@ -140,15 +140,16 @@ def test_prompt_logprobs_are_transformers(tiny):
 
 
 def test_prompt_logprobs_hold_few_logits_at_a_time(tiny, monkeypatch):
-    score, sizes = tiny._runner._score, []
+    programs = tiny._loop._runner._programs
+    score, sizes = programs.score, []
 
-    def watched(weights, hidden, places, *rest):
-        sizes.append((len(hidden), len(places)))
-        return score(weights, hidden, places, *rest)
+    def watched(weights, hidden, *rest):
+        sizes.append(len(hidden))
+        return score(weights, hidden, *rest)
 
-    monkeypatch.setattr(tiny._runner, "_score", watched)
-    tiny.generate([[1] * 200] * 4, [greedy(prompt_logprobs=0, n=2), greedy()] * 2)
-    assert sizes == [(2048, 256)] * 2
+    monkeypatch.setattr(programs, "score", watched)
+    tiny.generate([[1] * 200] * 2, greedy(prompt_logprobs=0, n=2))
+    assert sizes == [256] * 2
 
 
 def test_a_prompt_of_one_token_has_nothing_to_score(tiny):

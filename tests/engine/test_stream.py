@@ -1,0 +1,88 @@
+import gc
+import re
+
+import pytest
+
+from jax_infer import SamplingParams
+from tests.byte_tokenizer import ids
+
+LONG = SamplingParams(seed=1, max_tokens=100, ignore_eos=True, allowed_token_ids=ids("abc"))
+
+
+def test_pieces_are_whole_characters_that_add_up_to_the_text(cramped):
+    bias = {token: 1000 - 50 * i for i, token in enumerate(ids("aé🙂b"))}
+    params = SamplingParams(temperature=0, logit_bias=bias, repetition_penalty=1000, max_tokens=8)
+    stream = cramped.stream("x", params)
+    assert stream.result is None
+    assert list(stream) == ["a", "é", "🙂", "b"]
+    assert [stream.result] == cramped.generate("x", params)
+    seconds = stream.result.outputs[0].token_seconds
+    assert (len(seconds), seconds) == (8, sorted(seconds))
+
+
+def test_no_part_of_a_stop_string_gets_out(cramped):
+    params = SamplingParams(seed=1, max_tokens=100, allowed_token_ids=ids("abc"), stop="abc")
+    text = "".join(stream := cramped.stream("x", params))
+    assert stream.result.outputs[0].stop_reason == "abc"
+    assert text == cramped.generate("x", params)[0].outputs[0].text
+
+
+def test_a_conversation_goes_through_the_chat_template(cramped):
+    messages = [{"role": "user", "content": "hi"}]
+    list(stream := cramped.stream(messages, LONG))
+    assert [stream.result] == cramped.chat(messages, LONG)
+
+
+def by_break(stream):
+    for _ in stream:
+        break
+
+
+def by_exception(stream):
+    with pytest.raises(ZeroDivisionError):  # noqa: PT012
+        for _ in stream:
+            raise ZeroDivisionError
+
+
+def by_with(stream):
+    with stream:
+        next(stream)
+
+
+@pytest.mark.parametrize("leave", [by_break, by_exception, by_with])
+def test_leaving_frees_the_request_though_the_stream_is_still_held(cramped, leave):
+    before = cramped.stats.steps
+    leave(stream := cramped.stream("x", LONG))
+    assert (cramped.stats.running, cramped.stats.used_pages) == (0, 0)
+    assert (list(stream), stream.result) == ([], None)
+    assert cramped.stats.steps - before == 2
+
+
+def test_dropping_a_stream_frees_its_request(cramped):
+    gc.disable()
+    try:
+        next(stream := cramped.stream("x", LONG))
+        assert (cramped.stats.running, cramped.stats.used_pages) == (1, 1)
+        del stream
+        assert (cramped.stats.running, cramped.stats.used_pages) == (0, 0)
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("x", SamplingParams(n=2)), "n must be 1 for a stream"),
+        (("x", [LONG]), "params must be a SamplingParams"),
+        (("x" * 300,), "prompt 0 is too long"),
+        ((["x", "y"],), "prompt must be one text, list of token ids or conversation"),
+    ],
+)
+def test_a_bad_request_is_refused_before_the_loop(cramped, arguments, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        cramped.stream(*arguments)
+
+
+def test_a_stream_needs_a_tokenizer(tiny):
+    with pytest.raises(ValueError, match="a stream of text needs one"):
+        tiny.stream([1])
