@@ -28,7 +28,7 @@ class Programs:
         # With every array committed to the device, a program sees the same arguments each time.
         (self.device,) = jnp.asarray(weights[0]).devices()
         self.weights = jax.device_put(weights, self.device)
-        on_device = jax.sharding.SingleDeviceSharding(self.device)
+        on_device = self.weights[0].sharding
         self.on_host = on_device.with_memory_kind("pinned_host")
 
         def merged(weights: list[jax.Array]) -> Llama:

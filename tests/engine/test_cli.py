@@ -8,6 +8,7 @@ from jax_infer import LLM, SamplingParams
 from jax_infer.cli import main
 from jax_infer.engine import CompletionOutput, RequestOutput
 from jax_infer.engine.loop import Loop
+from tests.byte_tokenizer import ids
 from tests.support import ROOT
 
 
@@ -78,6 +79,7 @@ def test_one_output_is_printed_as_it_comes(capsys, with_tokenizer, monkeypatch):
             raise KeyboardInterrupt
         advance(*arguments)
 
+    monkeypatch.setattr(LLM, "default_params", SamplingParams(allowed_token_ids=ids("abc")))
     monkeypatch.setattr(Loop, "advance", until_interrupted)
     assert run(capsys, with_tokenizer, "hi", "--seed=1", "--ignore-eos") == (130, "\n", "")
     assert sum(map(bool, printed)) > 1
