@@ -3,11 +3,12 @@
 import collections
 import json
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from benchmarks.record import RESULTS
+from benchmarks.steps import GAPS, PHASES
 
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 TEMPLATE = Path(__file__).with_name("performance.template.md")
@@ -52,6 +53,71 @@ def generation(rows: list[dict[str, Any]]) -> str:
     return table(header, map(line, rows))
 
 
+def serving(results: dict[str, Any]) -> dict[str, str]:
+    """The tables that benchmarks.serving fills, by their names in the template."""
+    runs = {
+        "one request, 256 in, 256 out": results["single"],
+        "256 requests, 128 in, 128 out": results["batch"],
+        "the same, with a wait after each step": results["batch_waiting"],
+    }
+    mixed, starts = results["mixed"], (results[f"{kind}_warmup"] for kind in ("cold", "cached"))
+
+    def across(name: str, figure: Callable[[dict[str, Any]], str]) -> list[str]:
+        return [name, *map(figure, runs.values())]
+
+    def profiled(name: str) -> list[str]:
+        return across(name, lambda run: f"{run['profile'][name]:,.0f}")
+
+    def busy(run: dict[str, Any]) -> float:
+        return sum(run["profile"][phase] for phase in PHASES)
+
+    return {
+        "steps": table(
+            ["", *runs],
+            [
+                across("seconds for the call", lambda run: f"{run['seconds']:.3f}"),
+                across("output tokens/s", lambda run: f"{run['tokens_per_second']:,}"),
+                across("µs from step to step", lambda run: f"{run['step_us']:,.0f}"),
+                across("µs that the GPU works", lambda run: f"{busy(run):,.0f}"),
+                across("GPU idle", lambda run: f"{1 - busy(run) / run['step_us']:.1%}"),
+            ],
+        ),
+        "phases": table(["", *runs], map(profiled, (*PHASES, *GAPS, "launches"))),
+        "traffic": table(
+            ["tokens in", "out", "seconds", "output tokens/s"]
+            + ["ms to first token", "ms between tokens", "compilations"],
+            [
+                [
+                    f"{mixed[n]:,}"
+                    for n in ("tokens_in", "tokens_out", "seconds", "tokens_per_second")
+                ]
+                + ["{:,} / {:,}".format(*mixed[n]) for n in ("first_token_ms", "between_tokens_ms")]
+                + [mixed["compilations"]]
+            ],
+        ),
+        "long_prompts": table(
+            ["tokens", "ms to first token", "ms between tokens", "peak GB", "MB above rest"],
+            (
+                [
+                    f"{row['tokens']:,}",
+                    row["first_token_ms"],
+                    row["between_tokens_ms"],
+                    f"{row['peak_bytes'] / 1e9:.2f}",
+                    f"{(row['peak_bytes'] - row['resting_bytes']) / 1e6:.0f}",
+                ]
+                for row in results["long"]
+            ),
+        ),
+        "warmup": table(
+            ["compilation cache", "seconds", "programs"],
+            (
+                [name, start["seconds"], start["programs"]]
+                for name, start in zip(("empty", "filled"), starts, strict=True)
+            ),
+        ),
+    }
+
+
 def agreement(rows: list[dict[str, Any]]) -> str:
     def errors(row: dict[str, Any], prefix: str) -> str:
         if f"{prefix}max_error" not in row:
@@ -92,7 +158,7 @@ def op_table(rows: list[dict[str, Any]], figure: str = "warm_us") -> str:
 def page() -> str:
     records = {
         name: json.loads((RESULTS / f"{name}.json").read_text())
-        for name in ("sampling", "generate", "agreement", "ops")
+        for name in ("sampling", "generate", "serving", "agreement", "ops")
     }
     tables = collections.defaultdict(list)
     for row in records["sampling"]["results"] + records["ops"]["results"]:
@@ -102,6 +168,7 @@ def page() -> str:
         generation=generation(records["generate"]["results"]),
         agreement=agreement(records["agreement"]["results"]),
         top_p_mean=op_table(tables["top_p"], "warm_mean_us"),
+        **serving(records["serving"]["results"]),
         **{name: op_table(rows) for name, rows in tables.items()},
     )
 

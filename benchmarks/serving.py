@@ -157,8 +157,7 @@ def in_new_process(work: Callable[[str], dict[str, Any]], cache: str) -> dict[st
 def measure() -> dict[str, Any]:
     results: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as cache:
-        # The first run of the long prompts fills the cache: the memory of tuning is not theirs.
-        for work in (cold_start, warm_start, long_prompts, long_prompts):
+        for work in (cold_start, warm_start, long_prompts):
             results |= in_new_process(work, cache)
     return results
 

@@ -7,6 +7,9 @@ from typing import Any
 
 from benchmarks.timer import Launch
 
+PHASES = "dense layers", "attention", "the rest of the model", "logits", "sampling"
+GAPS = "idle between programs", "idle within programs"
+
 _FORWARD, _DRAW = "jit_forward", "jit_draw"
 _MATRIX_PRODUCTS = "gemm", "nvjet", "cutlass", "dot", "splitK"
 
@@ -40,8 +43,7 @@ def profile(steps: Sequence[Sequence[Launch]]) -> dict[str, Any]:
     totals: dict[str, float] = collections.defaultdict(float)
     busy_until, program = launches[0].start, launches[0].program
     for launch in launches:
-        idle = "idle within programs" if launch.program == program else "idle between programs"
-        totals[idle] += max(launch.start - busy_until, 0)
+        totals[GAPS[launch.program == program]] += max(launch.start - busy_until, 0)
         end = max(launch.start + launch.microseconds, busy_until)
         totals[_phase(launch)] += end - max(launch.start, busy_until)  # launches can overlap
         busy_until, program = end, launch.program
