@@ -62,6 +62,8 @@ def serving(results: dict[str, Any]) -> dict[str, str]:
     }
     mixed, starts = results["mixed"], (results[f"{kind}_warmup"] for kind in ("cold", "cached"))
 
+    counts = "tokens in", "tokens out", "seconds", "output tokens/s"
+
     def across(name: str, figure: Callable[[dict[str, Any]], str]) -> list[str]:
         return [name, *map(figure, runs.values())]
 
@@ -84,8 +86,7 @@ def serving(results: dict[str, Any]) -> dict[str, str]:
         ),
         "phases": table(["", *runs], map(profiled, (*PHASES, *GAPS, "launches"))),
         "traffic": table(
-            ["tokens in", "out", "seconds", "output tokens/s"]
-            + ["ms to first token", "ms between tokens", "compilations"],
+            [*counts, "ms to first token", "ms between tokens", "compilations"],
             [
                 [
                     f"{mixed[n]:,}"

@@ -26,6 +26,7 @@ def launch(
     scratch: Sequence[Any] = (),
     approx_math: bool = False,
     infer_layouts: bool = True,
+    detect_races: bool = True,
 ) -> Callable[..., Any]:
     """A function that runs `body(*grid_index, *inputs, *outputs, *scratch)` over the grid.
 
@@ -50,7 +51,7 @@ def launch(
         grid_names=("block",),
         kernel_name=name,
         compiler_params=plgpu.CompilerParams(approx_math=approx_math, lowering_semantics=semantics),
-        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
+        interpret=plgpu.InterpretGPUParams(detect_races=detect_races) if interpret else None,
     )
     # Without barriers, XLA passes a slice as a pointer into its array, and Mosaic refuses any that
     # is not a multiple of 256.
@@ -63,7 +64,7 @@ def load(ref: Ref, layout: Layout) -> jax.Array:
 
 
 def store(ref: Ref, value: jax.Array) -> None:
-    """Write `value` to global memory, even where that fills only part of a cache line."""
+    """Write `value`, even where that fills only part of a cache line or has bank conflicts."""
     if hasattr(plgpu, "store"):  # from JAX 0.12, plain assignment refuses such writes
         plgpu.store(ref, value, optimized=False)
     else:

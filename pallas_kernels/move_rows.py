@@ -77,6 +77,7 @@ def _move(
             grid=(blocks,),
             out_type=jax.ShapeDtypeStruct(lengths.shape, jnp.int32),
             infer_layouts=False,
+            detect_races=False,  # the interpreter's scatter rewrites the whole array
             interpret=interpret,
         )(lengths, indices)
 

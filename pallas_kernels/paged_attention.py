@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.launch import THREADS, Ref, at_row, launch, load, store
+from pallas_kernels.launch import Ref, at_row, launch, load, store
 from pallas_kernels.pages import (
     HEAD_DIMS,
     KEYS,
@@ -83,7 +83,7 @@ def _tensor_core_body(
     )
 
     def write(out_smem: Ref) -> None:
-        out_smem[...] = softmax.result().astype(out_smem.dtype)
+        store(out_smem, softmax.result().astype(out_smem.dtype))
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(out_smem.at[:group], out_gmem.at[sequence, kv_head, part])
         plgpu.wait_smem_to_gmem(0)
@@ -98,24 +98,21 @@ def _tensor_core_body(
 def _join(outs: jax.Array, log_masses: jax.Array, dtype: jnp.dtype, interpret: bool) -> jax.Array:
     """The mean of the parts' results, weighted by their masses. XLA takes three launches for it."""
     batch, kv_heads, parts, group, head_dim = outs.shape
-    heads, width, tile = batch * kv_heads, group * head_dim, Tile(interpret, parts)
+    heads, tile = batch * kv_heads, Tile(interpret, parts)
 
-    def body(head: jax.Array, index: jax.Array, inputs_gmem: Ref, out_gmem: Ref) -> None:
-        outs_gmem, masses_gmem = at_row(inputs_gmem, head)
-        entry, lanes = index * THREADS + tile.column(), tile.of(None)
-        query = entry >> (head_dim.bit_length() - 1)
+    def body(head: jax.Array, query: jax.Array, inputs_gmem: Ref, out_gmem: Ref) -> None:
+        (outs_gmem, masses_gmem), lanes = at_row(inputs_gmem, head), tile.of(None)
         log_mass = tile.gather(masses_gmem, tile.row() * ROWS + query, 0)
-        out = tile.gather(outs_gmem, tile.row() * width + entry, 0)
+        out = tile.gather(outs_gmem, (tile.row() * group + query) * head_dim + tile.column(), 0)
         weights = jnp.exp2(log_mass - tile.unfold(tile.fold(jnp.max, log_mass)))
         mean = tile.fold(jnp.sum, out * weights) / tile.fold(jnp.sum, weights)
-        mean = plgpu.layout_cast(mean.astype(dtype), lanes.layout)
-        lanes.scatter(out_gmem.at[head], index * THREADS + lanes.places(), mean)
+        lanes.scatter(out_gmem.at[head, query], lanes.places(), mean.astype(dtype))
 
     return launch(
         body,
         name="join_attention",
-        grid=(heads, pl.cdiv(width, THREADS)),
-        out_type=jax.ShapeDtypeStruct((heads, width), dtype),
+        grid=(heads, group),
+        out_type=jax.ShapeDtypeStruct((heads, group, head_dim), dtype),
         approx_math=True,
         infer_layouts=False,
         interpret=interpret,

@@ -68,11 +68,13 @@ class Runner:
                 min(small if n <= small else max(n, large), self._rows) for n in sizes
             )
         self._insert_buckets = Buckets(min(size, self._rows) for size in _INSERT_SIZES)
+        self._caches: Any = None
         self.reset()
 
     def reset(self) -> None:
         """Start with nothing in the batch. A step that failed may have taken the arrays with it."""
-        self._caches: Any = None  # first, or there would be two caches at once
+        for array in jax.tree.leaves(self._caches):  # a traceback may still hold them
+            array.delete()
         with jax.default_device(self._device):
             caches = self._model.create_caches(self._capacity.num_pages)
         state = BatchState(self._format.build([], [], self._rows), None, self._format)

@@ -53,7 +53,7 @@ def test_a_special_token_in_a_message_leaves_the_rest_as_it_was(with_tokenizer):
 
 def test_the_tokenizers_eos_serves_where_the_config_has_none(with_tokenizer):
     edit_json(with_tokenizer / "tokenizer_config.json", eos_token="</s>")
-    assert LLM(with_tokenizer)._format.eos_token_ids == (EOS,)
+    assert LLM(with_tokenizer)._intake.row_format.eos_token_ids == (EOS,)
 
 
 def test_a_template_with_generation_tags(with_tokenizer):
