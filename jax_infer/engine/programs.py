@@ -1,4 +1,10 @@
-"""The engine's jitted programs for one model. Each takes the weights as a flat list."""
+"""The engine's jitted programs for one model. Each takes the weights as a flat list.
+
+XLA runs a program as a CUDA graph, and has to rewrite each node whose buffers have moved since the
+last run. For all of a model's nodes, that takes the host longer than a small step takes the device.
+So a decode step leaves no new array on the device, where it would shift XLA's scratch space: what
+the programs hand each other is donated, and inputs and results lie in the host's pinned memory.
+"""
 
 from typing import Any
 
@@ -29,17 +35,24 @@ class Programs:
         (self.device,) = jnp.asarray(weights[0]).devices()
         self.weights = jax.device_put(weights, self.device)
         on_device = self.weights[0].sharding
-        self.on_host = on_device.with_memory_kind("pinned_host")
+        # JAX cannot lower the interpreter's ordered callbacks beside a second kind of memory.
+        pinned = self.device.platform == "gpu" and "interpret" not in implementations.values()
+        self.staging = on_device.with_memory_kind("pinned_host") if pinned else on_device
+
+        def staged(x: jax.Array, space: jax.memory.Space) -> jax.Array:
+            return jax.device_put(x, space) if pinned else x
 
         def merged(weights: list[jax.Array]) -> Llama:
             return nnx.merge(graph, jax.tree.unflatten(tree, weights))
 
         def forward(weights: list[jax.Array], *arrays: Any, shape: step.Shape) -> Any:
-            caches, latest, packed = arrays
+            caches, latest, packed = *arrays[:2], staged(arrays[2], jax.memory.Space.Device)
             return step.forward(merged(weights), caches, latest, packed, shape, implementations)
 
         def draw(weights: list[jax.Array], state: Any, latest: step.Latest, *, rows: int) -> Any:
-            return step.draw(merged(weights), state, latest, rows, implementations["sample_tokens"])
+            using = implementations["sample_tokens"]
+            state, latest, results = step.draw(merged(weights), state, latest, rows, using)
+            return state, latest, staged(results, jax.memory.Space.Host)
 
         def score_prompts(weights: list[jax.Array], hidden: jax.Array, *asked: jax.Array) -> Scores:
             tokens, alternatives = asked
@@ -53,7 +66,7 @@ class Programs:
             draw,
             static_argnames="rows",
             donate_argnums=(1, 2),
-            out_shardings=(on_device, on_device, self.on_host),
+            out_shardings=(on_device, on_device, self.staging),
         )
         self.score = jax.jit(score_prompts)
         self.take = jax.jit(_take)

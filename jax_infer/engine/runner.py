@@ -139,11 +139,11 @@ class Runner:
         prompts, params = [r.prompt for r in started], [r.row_params for r in started]
         return index, self._format.build(prompts, params, size, [r.token_ids for r in started])
 
-    def _pinned(self, packed: np.ndarray) -> jax.Array:
-        return jax.device_put(packed, self._programs.on_host)
+    def _staged(self, packed: np.ndarray) -> jax.Array:
+        return jax.device_put(packed, self._programs.staging)
 
     def _forward(self, packed: np.ndarray, shape: Shape) -> jax.Array:
-        arrays = self._weights, self._caches, self._latest, self._pinned(packed)
+        arrays = self._weights, self._caches, self._latest, self._staged(packed)
         self._caches, self._latest, hidden = self._programs.forward(*arrays, shape=shape)
         return hidden
 
@@ -174,7 +174,7 @@ class Runner:
         mixed = [Shape(self._rows, self._pages, n) for n in reversed(self._token_buckets.sizes)]
         for shape in mixed + [Shape(n, self._pages) for n in self._capacity.row_buckets().sizes]:
             lower = bind(
-                programs.forward.lower, weights, caches, latest, self._pinned(shape.idle()[0])
+                programs.forward.lower, weights, caches, latest, self._staged(shape.idle()[0])
             )
             yield Rehearsal(bind(lower, shape=shape), bind(forward, shape))
         for rows in self._draw_buckets.sizes:

@@ -2,11 +2,6 @@
 
 They are two programs so that the sampler, which is slow to lower, is compiled for a few sizes of
 batch rather than for every shape of step.
-
-XLA runs a program as a CUDA graph, and has to rewrite each node whose buffers have moved since the
-last run. For all of a model's nodes, that takes the host longer than a small step takes the device.
-So a decode step leaves no new array on the device, where it would shift XLA's scratch space: what
-the programs hand each other is donated, and inputs and results lie in the host's pinned memory.
 """
 
 import dataclasses
@@ -104,7 +99,7 @@ def forward(
     The host hears of a stop one step late, so a row may be finished and its new token -1. It still
     owns its pages, and the sampler leaves it alone.
     """
-    inputs = shape.unpack(jax.device_put(packed, jax.memory.Space.Device))
+    inputs = shape.unpack(packed)
     with jax.named_scope("inputs"):
         token_ids = ops.merge_new_tokens(inputs.token_ids, latest.token_ids, inputs.source_rows)
         if shape.tokens is None:
@@ -143,4 +138,4 @@ def draw(
         out, state = sample_first_rows(logits, state, None, latest.draws, choice=implementation)
     results = Results(*(getattr(out, name)[:rows] for name in Results._fields))
     latest = latest._replace(token_ids=jnp.where(latest.draws, out.token_ids, latest.token_ids))
-    return state, latest, jax.device_put(results.pack(), jax.memory.Space.Host)
+    return state, latest, results.pack()
