@@ -73,11 +73,13 @@ def _parser() -> argparse.ArgumentParser:
         add(flag, dest=name, type=item, action="append", metavar=metavar, help=text)
     add("--ignore-eos", action="store_true", help="go on past end-of-sequence tokens")
 
-    add = generate.add_argument_group("engine").add_argument
+    engine = generate.add_argument_group("engine")
+    add = engine.add_argument
     add("--dtype", default="auto", choices=["auto", "float32", "bfloat16", "float16"])
     add("--max-model-len", type=int, metavar="N", help="most tokens of prompt and output together")
     add("--kv-cache-bytes", type=int, metavar="N", help="most memory for the KV cache")
     add("--implementation", choices=get_args(Implementation), help="default: the fastest here")
+    add = engine.add_mutually_exclusive_group().add_argument
     add(
         "--compilation-cache",
         metavar="FOLDER",

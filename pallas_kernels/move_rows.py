@@ -5,6 +5,7 @@ so blocks need neither each other nor a second array.
 """
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -24,8 +25,8 @@ Route = tuple[jax.Array, Callable[[jax.Array], jax.Array]]
 
 
 def limit(shape: tuple[int, ...], dtype: jnp.dtype, moves: int) -> str | None:
-    if dtype.itemsize > 4:
-        return f"it takes entries of up to 32 bits, not {dtype}"
+    if not re.fullmatch(r"bool|u?int(8|16|32)|b?float(16|32)", dtype.name):
+        return f"it takes bools, integers of 8 to 32 bits and floats of 16 or 32, not {dtype}"
     if moves > MOST_ROWS * THREADS:
         return f"it moves up to {MOST_ROWS * THREADS} rows, not {moves}"
     if not 0 < shape[0] * shape[1] < 2**31:

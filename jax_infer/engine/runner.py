@@ -56,7 +56,6 @@ class Runner:
     ) -> None:
         self._model, self._capacity, self._format = model, capacity, row_format
         self._programs = Programs(model, implementations, row_format.limits.logprobs)
-        self._moving = implementations["permute_rows"]
         self._device, self._weights = self._programs.device, self._programs.weights
 
         self._rows, self._pages = capacity.max_num_seqs, pages_for(capacity.max_model_len)
@@ -144,22 +143,23 @@ class Runner:
 
     def _forward(self, packed: np.ndarray, shape: Shape) -> jax.Array:
         arrays = self._weights, self._caches, self._latest, self._staged(packed)
-        self._caches, self._latest, hidden = self._programs.forward(*arrays, shape=shape)
+        self._caches, self._latest, hidden = self._programs.forward(shape, *arrays)
         return hidden
 
     def _draw(self, rows: int) -> jax.Array:
         arrays = self._weights, self._state, self._latest
-        self._state, self._latest, results = self._programs.draw(*arrays, rows=rows)
+        self._state, self._latest, results = self._programs.draw(rows, *arrays)
         return results
 
     def _insert(self, index: np.ndarray, rows: Rows) -> None:
-        self._state = self._programs.insert(self._state, index, rows)
+        self._state = self._programs.insert(len(index), self._state, index, rows)
 
     def _permute(self, order: np.ndarray) -> None:
-        self._state = self._programs.permute(self._state, order, implementation=self._moving)
+        self._state = self._programs.permute(len(order), self._state, order)
 
     def _score(self, hidden: jax.Array, places: np.ndarray, *asked: np.ndarray) -> Scores:
-        return self._programs.score(self._weights, self._programs.take(hidden, places), *asked)
+        states = self._programs.take(len(hidden), hidden, places)
+        return self._programs.score(len(places), self._weights, states, *asked)
 
     def rehearsals(self) -> Iterator[Rehearsal]:
         """One for every program that a step can launch. Lower them all, then run them in order."""
@@ -173,18 +173,20 @@ class Runner:
 
         mixed = [Shape(self._rows, self._pages, n) for n in reversed(self._token_buckets.sizes)]
         for shape in mixed + [Shape(n, self._pages) for n in self._capacity.row_buckets().sizes]:
-            lower = bind(
-                programs.forward.lower, weights, caches, latest, self._staged(shape.idle()[0])
-            )
-            yield Rehearsal(bind(lower, shape=shape), bind(forward, shape))
+            arrays = weights, caches, latest, self._staged(shape.idle()[0])
+            yield Rehearsal(bind(programs.forward.lower, shape, *arrays), bind(forward, shape))
         for rows in self._draw_buckets.sizes:
-            lower = bind(programs.draw.lower, weights, state, latest, rows=rows)
+            lower = bind(programs.draw.lower, rows, weights, state, latest)
             yield Rehearsal(lower, bind(self._draw, rows))
-        asked = weights, jax.device_put(self._hidden(len(zeros)), self._device), zeros, zeros
+        states = jax.device_put(self._hidden(len(zeros)), self._device)
+        asked = len(zeros), weights, states, zeros, zeros
         yield Rehearsal(bind(programs.score.lower, *asked), bind(programs.score, *asked))
 
-        for new in (self._new_rows([], size) for size in self._insert_buckets.sizes):
-            yield Rehearsal(bind(programs.insert.lower, state, *new), bind(self._insert, *new))
+        for size in self._insert_buckets.sizes:
+            new = self._new_rows([], size)
+            yield Rehearsal(
+                bind(programs.insert.lower, size, state, *new), bind(self._insert, *new)
+            )
         order = self._order({})
-        lower = bind(programs.permute.lower, state, order, implementation=self._moving)
+        lower = bind(programs.permute.lower, len(order), state, order)
         yield Rehearsal(lower, bind(self._permute, order))

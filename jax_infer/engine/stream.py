@@ -29,11 +29,23 @@ class Stream:
         self._pieces.close()
 
     def __iter__(self) -> Iterator[str]:
-        # A loop that is left drops this generator, which passes its closing on.
-        yield from self._pieces
+        # A loop that is left drops this generator.
+        try:
+            if (first := next(self, None)) is not None:
+                yield first
+                yield from self._pieces
+        finally:
+            self.close()
 
     def __next__(self) -> str:
-        return next(self._pieces)
+        if (piece := next(self._pieces, None)) is not None:
+            return piece
+        if self._results:
+            raise StopIteration
+        raise ValueError(
+            "this stream was cancelled, by close() or by leaving a loop over it: to stop and go on "
+            "later, take pieces with next()"
+        )
 
     def __enter__(self) -> Self:
         return self

@@ -1,7 +1,6 @@
 """Swapping and permuting the rows of a batch, of which only a prefix is in use."""
 
 import functools
-import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int, Int32
 
-from jax_infer.ops.checks import Arguments, refuse
+from jax_infer.ops.checks import FINITE, Arguments, on_host, refuse
 from jax_infer.ops.implementation import Choice, Implementation, choose, run
 from pallas_kernels import move_rows as kernel
 
@@ -80,7 +79,9 @@ def _checked(rows: Any, lengths: Any) -> tuple[list[Any], Any, Arguments]:
         if not (jnp.issubdtype(leaf.dtype, jnp.number) or leaf.dtype == bool):
             raise ValueError(f"{name} must hold numbers or bools, got dtype {leaf.dtype}")
         array = check.array(name, leaf, "batch max_len", [leaf.dtype])
-        arrays.append(array.astype(jax.dtypes.canonicalize_dtype(array.dtype)))
+        arrays.append(narrowed := array.astype(jax.dtypes.canonicalize_dtype(array.dtype)))
+        if array.dtype != narrowed.dtype and array.dtype.kind in "iu" and (array != narrowed).any():
+            raise ValueError(f"{name} must fit in {narrowed.dtype} unless JAX has 64-bit types on")
     return arrays, check.indices("lengths", lengths, "batch", low=0, high=leaf.shape[1]), check
 
 
@@ -108,7 +109,8 @@ def _plans(
 
 
 def _fill_for(dtype: np.dtype, fill: Any) -> Any:
-    if not isinstance(fill, numbers.Real | np.bool_):
+    given = None if isinstance(fill, jax.Array) else on_host("fill", fill)
+    if given is None or given.ndim or not (given.dtype == bool or FINITE.admits(given.dtype)):
         raise refuse("fill", "a Python or NumPy number", fill)
     value = float(fill)
     if dtype == bool:  # noqa: E721 (it is a dtype)

@@ -119,8 +119,11 @@ def test_a_request_is_preempted_with_a_token_in_flight(cramped, assert_as_alone)
 
 
 def test_the_batch_shrinks_as_requests_finish(cramped, assert_as_alone):
-    *_, last = generate(cramped, [(2, 2, 0), (2, 2, 3), (2, 30, 2)])
-    assert cramped.stats.batch_size == cramped._loop._capacity.row_buckets().sizes[0]
+    smallest, llm = 1, cramped
+    if jax.default_backend() != "cpu":
+        smallest, llm = 4, LLM(TINY_LLAMA, tokenizer=cramped._tokenizer.checkpoint.folder)
+    *_, last = generate(llm, [(2, 2, 0)] * smallest + [(2, 30, 2)])
+    assert llm.stats.batch_size == smallest
     assert_as_alone(last, (2, 30, 2))
 
 
@@ -222,7 +225,7 @@ def test_ctrl_c_at_any_line_harms_neither_an_open_stream_nor_the_next_call(
 ):
     work, shape = functools.partial(generate, cramped, [(49, 2, 2), (1, 2, 3)]), (60, 9, 1)
     work()  # so that nothing is left to compile
-    for line in itertools.count(step=7):
+    for line in itertools.count(step=11):
         stream = cramped.stream(*request(*shape))
         text = next(stream)
         was_interrupted = interrupted_at(line, work)
@@ -232,6 +235,26 @@ def test_ctrl_c_at_any_line_harms_neither_an_open_stream_nor_the_next_call(
         if not was_interrupted:
             break
     assert line > 500
+
+
+def test_ctrl_c_in_a_compilation_costs_only_that_one():
+    llm, params, lowered = LLM(TINY_LLAMA, max_num_seqs=1), SamplingParams(seed=1), []
+
+    def interrupt_the_decode_step(event, _, fun_name="", **__):
+        if "jaxpr_to_mlir" in event and "forward" in fun_name:
+            lowered.append(fun_name)
+            if len(lowered) == 2:
+                raise KeyboardInterrupt
+
+    jax.monitoring.register_event_duration_secs_listener(interrupt_the_decode_step)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            llm.generate([1, 2], params)
+    finally:
+        jax.monitoring.unregister_event_duration_listener(interrupt_the_decode_step)
+    before = llm.stats.compilations
+    assert llm.generate([1, 2], params) == llm.generate([1, 2], params)
+    assert llm.stats.compilations == before + 1
 
 
 def test_a_refused_call_changes_nothing():

@@ -109,6 +109,7 @@ def test_a_second_run_compiles_nothing(with_tokenizer, tmp_path):
         (["hi", "--top-p", "2"], "top_p must be above 0 and at most 1, got 2.0"),
         (["hi", "--stop-token-id", "257"], "stop_token_ids must be"),
         (["hi", f"--compilation-cache={__file__}/x"], "compilation_cache cannot be written"),
+        (["hi", "--compilation-cache=x", "--no-compilation-cache"], "not allowed with"),
         ([], "required: PROMPT"),
         (["x" * 300], "prompt 0 is too long"),
     ],

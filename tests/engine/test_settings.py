@@ -143,9 +143,9 @@ def test_prompt_logprobs_hold_few_logits_at_a_time(tiny, monkeypatch):
     programs = tiny._loop._runner._programs
     score, sizes = programs.score, []
 
-    def watched(weights, hidden, *rest):
+    def watched(size, weights, hidden, *rest):
         sizes.append(len(hidden))
-        return score(weights, hidden, *rest)
+        return score(size, weights, hidden, *rest)
 
     monkeypatch.setattr(programs, "score", watched)
     tiny.generate([[1] * 200] * 2, greedy(prompt_logprobs=0, n=2))

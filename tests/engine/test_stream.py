@@ -1,4 +1,5 @@
 import gc
+import itertools
 import re
 
 import pytest
@@ -44,17 +45,28 @@ def by_exception(stream):
             raise ZeroDivisionError
 
 
+def by_close(stream):
+    for _ in stream:
+        stream.close()
+
+
+def by_slice(stream):
+    list(itertools.islice(stream, 1))
+
+
 def by_with(stream):
     with stream:
         next(stream)
 
 
-@pytest.mark.parametrize("leave", [by_break, by_exception, by_with])
+@pytest.mark.parametrize("leave", [by_break, by_exception, by_close, by_slice, by_with])
 def test_leaving_frees_the_request_though_the_stream_is_still_held(cramped, leave):
     before = cramped.stats.steps
     leave(stream := cramped.stream("x", LONG))
     assert (cramped.stats.running, cramped.stats.used_pages) == (0, 0)
-    assert (list(stream), stream.result) == ([], None)
+    assert stream.result is None
+    with pytest.raises(ValueError, match="this stream was cancelled"):
+        list(stream)
     assert cramped.stats.steps - before == 2
 
 

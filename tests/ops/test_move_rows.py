@@ -78,7 +78,8 @@ def test_large_arrays_in_place(implementation, batch, max_len):
 
 def test_a_pytree_of_several_dtypes(implementation):
     lengths, order = [3, 0, 5], [2, -1, 0]
-    rows = {name: filled(lengths, 7, name, fill=7) for name in ("uint8", "bfloat16", "float32")}
+    dtypes = ["uint8", "bfloat16", "float32", *["int16", "uint32", "float16"] * ON_HOPPER]
+    rows = {name: filled(lengths, 7, name, fill=7) for name in dtypes}
     rows["mask"] = filled(lengths, 7, bool, fill=0)
     inputs = jax.tree.map(jnp.array, rows)
     actual = permute_rows(inputs, lengths, order, fill=7, implementation=implementation)
@@ -130,6 +131,17 @@ def test_lowers_for_cuda(as_if_on_hopper, batch, dtype):
     assert lowered_kernels(swap_rows, rows, column, *[shaped((), "int32")] * 2) == 1
 
 
+@pytest.mark.kernel
+def test_the_kernel_refuses_entries_of_less_than_a_byte():
+    with pytest.raises(ValueError, match="not int4"):
+        swap_rows(jnp.zeros((2, 2), jnp.int4), [0, 0], 0, 1, implementation=KERNEL)
+
+
+def test_a_fill_may_be_a_scalar_of_the_rows_own_dtype():
+    lowest = jnp.finfo(jnp.bfloat16).min
+    assert permute_rows(jnp.ones((1, 1), jnp.bfloat16), [1], [-1], fill=lowest)[0] == lowest
+
+
 ROWS = filled([1, 2], 3)
 
 
@@ -141,6 +153,8 @@ ROWS = filled([1, 2], 3)
         (lambda: swap_rows(ROWS.tolist(), [1, 2], 0, 1), "rows must be an array or a pytree"),
         (lambda: swap_rows({"a": ROWS, "b": ROWS[:1]}, [1, 2], 0, 1), "rows['b'] must have shape"),
         (lambda: swap_rows(ROWS.astype("uint8"), [1, 2], 0, 1), "a value that uint8 can hold"),
+        (lambda: swap_rows(ROWS, [1, 2], 0, 1, fill=10**400), "fill must be a Python or NumPy"),
+        (lambda: swap_rows(np.full((2, 3), 2**40), [3, 3], 0, 1), "rows must fit in int32"),
         (lambda: permute_rows(ROWS, [1, 2], [0]), "order must have shape [batch=2], got [1]"),
         (lambda: permute_rows(ROWS, [1, 2], [0, 1], fill=None), "fill must be a Python or NumPy"),
         (lambda: merge_new_tokens([1], [2], [1]), "each of source_rows must be from -1 to 0"),
@@ -163,9 +177,14 @@ def test_minus_one_never_wraps():
 
 
 def test_a_numpy_buffer_may_be_rewritten_after_the_call():
-    ids, rows = np.arange(4096, dtype=np.int32), filled([4096] * 2, 4096)
-    expected = ids.copy(), rows[::-1].copy()
-    merged = merge_new_tokens(ids, [5], np.full_like(ids, -1))
-    swapped, _ = swap_rows(rows, [4096] * 2, 0, 1)
-    ids[:], rows[:] = 0, 0
-    chex.assert_trees_all_equal((merged, swapped), expected)
+    """JAX shares a buffer that is aligned, and reads it only once the other inputs are ready."""
+    memory = np.zeros(4096 + 16, np.int32)
+    ids = memory[-memory.ctypes.data % 64 // 4 :][:4096]
+    slow_zero = jax.jit(lambda x: jnp.linalg.matrix_power(x, 32)[0, 1:2].astype(jnp.int32))
+    identity, sources = jnp.eye(600), np.full(4096, -1)
+    for _ in range(3):  # the first round waits for the compiler
+        ids[:] = 7
+        merged = merge_new_tokens(ids, slow_zero(identity), sources)
+        kept, _ = permute_rows(ids[None], [4096], slow_zero(identity))
+        ids[:] = 0
+        assert (np.unique(merged).tolist(), np.unique(kept).tolist()) == ([7], [7])
