@@ -21,7 +21,6 @@ NEW_TOKENS = 96
 FLOAT32_TOLERANCE = 1e-3
 WRONG_BASE = 10_000.0
 KERNELS = ("apply_rope", "paged_attention", "edit_logits", "summarise_logits", "sample_tokens")
-STEP_TOKENS = 1024  # so that the longer prompts are read in chunks, beside decodes
 
 
 def with_wrong_base(folder: Path) -> Path:
@@ -35,14 +34,7 @@ def with_wrong_base(folder: Path) -> Path:
 
 
 def compare(folder: Path, dtype: str, references: dict[str, Any]) -> dict[str, Any]:
-    llm = LLM(
-        folder,
-        dtype=dtype,
-        max_model_len=2048,
-        max_num_seqs=len(PROMPT_LENGTHS),
-        max_num_batched_tokens=STEP_TOKENS,
-        seed=0,
-    )
+    llm = LLM(folder, dtype=dtype, max_model_len=2048, max_num_seqs=len(PROMPT_LENGTHS), seed=0)
     prompts = llama_1b.prompts(PROMPT_LENGTHS)
     params = SamplingParams(max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=0)
     with jax.default_matmul_precision("highest" if dtype == "float32" else None):

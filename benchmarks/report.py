@@ -96,7 +96,6 @@ def serving(results: dict[str, Any]) -> dict[str, str]:
                 + [mixed["compilations"]]
             ],
         ),
-        "queued": table(["requests", "seconds"], results["queued"].items()),
         "long_prompts": table(
             ["tokens", "ms to first token", "ms between tokens", "peak GB", "MB above rest"],
             (

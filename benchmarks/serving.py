@@ -101,11 +101,6 @@ def mixed(llm: LLM) -> dict[str, Any]:
     }
 
 
-def queued(llm: LLM, requests: int) -> float:
-    """With requests this short, the host sets the pace."""
-    return round(timed(llm, llama_1b.prompts([4] * requests), [asking(4)] * requests)[0], 2)
-
-
 def warmed_up(cache: str) -> tuple[LLM, dict[str, Any]]:
     llm = load(cache, max_num_seqs=256, max_num_batched_tokens=8192, max_model_len=4096)
     start = time.perf_counter()
@@ -123,7 +118,6 @@ def warm_start(cache: str) -> dict[str, Any]:
     results = {
         "cached_warmup": warmup,
         "mixed": mixed(llm),
-        "queued": {requests: queued(llm, requests) for requests in (1000, 10_000)},
         "single": uniform(llm, 1, 256),
         "batch": uniform(llm, 256, 128),
         "batch_waiting": waiting_after_each_step(llm),
