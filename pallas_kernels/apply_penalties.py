@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.apply_repetition_penalties import penalise
-from pallas_kernels.launch import Ref, at_row, launch, pad_rows
+from pallas_kernels.launch import Ref, at_row, ceil_div, launch, pad_rows
 from pallas_kernels.slots import Slots
 from pallas_kernels.tile import WORD_BITS, Tile
 
@@ -41,7 +40,7 @@ def for_tiles(tile: Tile, size: jax.Array) -> Callable[[Visit], None]:
     """Like `pl.loop`: calls `visit(places, inside)` for the tiles that cover `size` places."""
 
     def loop(visit: Visit) -> None:
-        @pl.loop(0, lax.div(size + (tile.size - 1), jnp.int32(tile.size)))
+        @pl.loop(0, ceil_div(size, tile.size))
         def _(index: jax.Array) -> None:
             places = index * tile.size + tile.places()
             visit(places, places < size)

@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.draw import Mark
-from pallas_kernels.launch import Ref
+from pallas_kernels.launch import Ref, ceil_div
 from pallas_kernels.summarise import Logits, Summary
 from pallas_kernels.tile import Tile
 
@@ -74,7 +74,7 @@ class Blocks:
 
         return Tokens(
             tile,
-            _tiles(self.count, rows),
+            ceil_div(self.count, rows),
             lambda index, raw: self.logits.changed(tile, blocks(index), raw),
             lambda index: self.logits.raw(tile, blocks(index)),
         )
@@ -109,7 +109,7 @@ class List(NamedTuple):
     def tokens(self, tile: Tile, size: jax.Array) -> Tokens:
         return Tokens(
             tile,
-            _tiles(size, tile.size),
+            ceil_div(size, tile.size),
             lambda index, _: self.at(tile, index * tile.size + tile.places(), size),
         )
 
@@ -118,10 +118,6 @@ class List(NamedTuple):
         rows = tile.shape[0]
         return Tokens(
             tile,
-            _tiles(size, rows),
+            ceil_div(size, rows),
             lambda index, _: self.at(tile, index * rows + tile.row(), size),
         )
-
-
-def _tiles(count: jax.Array, each: int) -> jax.Array:
-    return lax.div(count + (each - 1), jnp.int32(each))

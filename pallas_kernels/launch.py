@@ -82,6 +82,10 @@ def at_row(arrays_gmem: Any, row: jax.Array) -> Any:
     return jax.tree.map(lambda ref: ref.at[row] if ref.shape[1:] else ref[row], arrays_gmem)
 
 
+def ceil_div(x: jax.Array, y: int) -> jax.Array:
+    return lax.div(x + (y - 1), jnp.int32(y))
+
+
 def select(condition: jax.Array, if_true: Any, if_false: Any) -> Any:
     """`jnp.where` for pytrees."""
     return jax.tree.map(lambda x, y: jnp.where(condition, x, y), if_true, if_false)

@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.launch import Ref, at_row, launch, load, store
+from pallas_kernels.launch import Ref, at_row, ceil_div, launch, load, store
 from pallas_kernels.pages import (
     HEAD_DIMS,
     KEYS,
@@ -24,7 +24,6 @@ from pallas_kernels.pages import (
     History,
     Stream,
     across,
-    ceil_div,
     flat,
     full,
     iota,

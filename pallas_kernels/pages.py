@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.launch import Ref
+from pallas_kernels.launch import Ref, ceil_div
 
 HEAD_DIMS = (64, 128)
 PAGE = 64
@@ -39,10 +39,6 @@ def iota(shape: tuple[int, int], axis: int) -> jax.Array:
 
 def across(per_row: jax.Array, width: int) -> jax.Array:
     return lax.broadcast_in_dim(per_row, (len(per_row), width), (0,))
-
-
-def ceil_div(x: jax.Array, y: int) -> jax.Array:
-    return lax.div(x + (y - 1), jnp.int32(y))
 
 
 def flat(pages: jax.Array) -> jax.Array:
