@@ -1,7 +1,9 @@
 """The `jax-infer` command."""
 
 import argparse
+import contextlib
 import dataclasses
+import json
 import os
 import sys
 import time
@@ -59,6 +61,13 @@ def _parser() -> argparse.ArgumentParser:
     add("model", metavar="MODEL", help="a Hugging Face name, or a folder with safetensors")
     add("prompts", metavar="PROMPT", nargs="+", help="a text to continue")
     add("--chat", action="store_true", help="answer each prompt as a user's message")
+    add(
+        "--chat-template-kwargs",
+        type=_json_object,
+        metavar="JSON",
+        help="""with --chat, variables for the template, as in '{"enable_thinking": false}'""",
+    )
+    add("--revision", metavar="NAME", help="a branch, tag or commit of a model on the hub")
 
     add = generate.add_argument_group(
         "sampling", "What is not given comes from the model's generation_config.json."
@@ -89,6 +98,13 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _json_object(text: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise argparse.ArgumentTypeError(f"expected a JSON object, got {text!r}")
+
+
 def _version() -> str:
     try:
         return metadata.version("jax-infer")
@@ -110,17 +126,22 @@ def _keep_compilations(args: argparse.Namespace) -> None:
             print(f"jax-infer: warning: {error}", file=sys.stderr)
 
 
-def _write(llm: "LLM", prompts: list[Any], params: SamplingParams) -> list["CompletionOutput"]:
+def _write(
+    llm: "LLM", prompts: list[Any], params: SamplingParams, variables: dict[str, Any] | None
+) -> list["CompletionOutput"]:
     """Print what follows the texts or conversations."""
     if len(prompts) * params.n == 1:
-        stream = llm.stream(prompts[0], params)
+        stream = llm.stream(prompts[0], params, chat_template_kwargs=variables)
         try:
             for piece in stream:
                 print(piece, end="", flush=True)
         finally:
             print(flush=True)
         return stream.result.outputs if stream.result else []
-    results = (llm.generate if isinstance(prompts[0], str) else llm.chat)(prompts, params)
+    if isinstance(prompts[0], str):
+        results = llm.generate(prompts, params)
+    else:
+        results = llm.chat(prompts, params, chat_template_kwargs=variables)
     outputs = [output for result in results for output in result.outputs]
     print(*(output.text for output in outputs), sep="\n\n", flush=True)
     return outputs
@@ -136,6 +157,7 @@ def _generate(args: argparse.Namespace) -> int:
     _keep_compilations(args)
     llm = LLM(
         args.model,
+        revision=args.revision,
         dtype=args.dtype,
         max_model_len=args.max_model_len,
         max_num_seqs=min(max(len(args.prompts) * n, fewest), _MOST_OUTPUTS_AT_ONCE),
@@ -145,7 +167,7 @@ def _generate(args: argparse.Namespace) -> int:
     params = dataclasses.replace(llm.default_params, **settings)
     prompts = [[{"role": "user", "content": p}] if args.chat else p for p in args.prompts]
     start = time.perf_counter()
-    outputs = _write(llm, prompts, params)
+    outputs = _write(llm, prompts, params, args.chat_template_kwargs)
     seconds = time.perf_counter() - start - llm.stats.compile_seconds
 
     tokens = sum(len(output.token_ids) for output in outputs)
@@ -170,6 +192,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if unknown := [argument for argument in rest if argument.startswith("-")]:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     args.prompts += rest
+    if args.chat_template_kwargs is not None and not args.chat:
+        parser.error("--chat-template-kwargs needs --chat")
     if hasattr(sys.stdout, "reconfigure"):
         # Text that the terminal's encoding lacks is shown escaped rather than lost.
         sys.stdout.reconfigure(errors="backslashreplace")

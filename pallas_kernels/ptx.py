@@ -1,7 +1,7 @@
-"""What Pallas lacks: an address of its own for each entry of an array, and a prefix sum.
+"""What Pallas lacks: an address for each entry of an array, a prefix sum, and alternate entries.
 
-These functions build Mosaic GPU's IR, and run under `plgpu.inline_mgpu`. `tile.py` wraps them, and
-says in jnp what each one does.
+These functions build Mosaic GPU's IR, and run under `plgpu.inline_mgpu`. `tile.py` and `heads.py`
+wrap them, and say in jnp what each one does.
 """
 
 import itertools
@@ -101,6 +101,27 @@ def exclusive_sum(scratch: Value, x: Fragments) -> tuple[Fragments, Fragments]:
     return _like(x, registers), mgpu.FragmentedArray.splat(total, (), is_signed=True)
 
 
+def unzip(x: Fragments, layout: Any) -> tuple[Fragments, Fragments]:
+    """The even and the odd entries of each register. `layout` has registers half as long."""
+
+    def alternate(first: int) -> Fragments:
+        def pick(register: Value) -> Value:
+            return _vector(_entries(register)[first::2])
+
+        return _like(x, np.frompyfunc(pick, 1, 1)(x.registers), layout)
+
+    return alternate(0), alternate(1)
+
+
+def interleave(a: Fragments, b: Fragments, layout: Any) -> Fragments:
+    """The inverse of `unzip`."""
+
+    def merge(*registers: Value) -> Value:
+        return _vector([*itertools.chain(*zip(*map(_entries, registers), strict=True))])
+
+    return _like(a, np.frompyfunc(merge, 2, 1)(a.registers, b.registers), layout)
+
+
 class _Array:
     """A one-dimensional ref in global or shared memory."""
 
@@ -181,5 +202,10 @@ def _all_entries(x: Fragments) -> list[Value]:
     return [entry for register in x.registers.flat for entry in _entries(register)]
 
 
-def _like(x: Fragments, registers: np.ndarray) -> Fragments:
-    return mgpu.FragmentedArray(_registers=registers, _layout=x.layout, _is_signed=x.is_signed)
+def _vector(entries: list[Value]) -> Value:
+    return vector.from_elements(ir.VectorType.get([len(entries)], entries[0].type), entries)
+
+
+def _like(x: Fragments, registers: np.ndarray, layout: Any = None) -> Fragments:
+    layout = layout or x.layout
+    return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=x.is_signed)

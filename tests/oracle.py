@@ -85,6 +85,17 @@ def rope(x, positions, table, interleaved=False):
     return x
 
 
+def normed_qkv(qkv, positions, table, q_weight, k_weight, heads, eps):
+    x = wide(qkv).reshape(len(qkv), -1, len(q_weight))
+    q, (k, v) = x[:, :heads], np.split(x[:, heads:], 2, axis=1)
+
+    def prepare(x, weight):
+        root_mean_square = np.sqrt((x**2).mean(axis=2, keepdims=True) + eps)
+        return rope(x / root_mean_square * wide(weight), positions, table)
+
+    return prepare(q, q_weight), prepare(k, k_weight), v
+
+
 def attention(q, k, v, scale=None):
     """One token's `[heads, head_dim]` over `[tokens, kv_heads, head_dim]`."""
     q = wide(q)

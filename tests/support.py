@@ -13,7 +13,8 @@ from jax_infer.ops import implementation as dispatch
 
 ROOT = Path(__file__).parent.parent
 REFERENCE = ROOT / "tests" / "reference"
-TINY_LLAMA = REFERENCE / "tiny" / "llama"
+TINY = REFERENCE / "tiny"
+TINY_LLAMA = TINY / "llama"
 TINY_PAGE_BYTES = 49_152
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -98,8 +99,8 @@ def edit_json(path, **changes):
     Path(path).write_text(json.dumps(read_json(path) | changes))
 
 
-def tiny_cases():
-    return read_json(TINY_LLAMA / "expected.json")["cases"]
+def tiny_cases(name="llama"):
+    return read_json(TINY / name / "expected.json")["cases"]
 
 
 def chosen_logprobs(output):

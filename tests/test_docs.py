@@ -44,6 +44,20 @@ def test_the_decode_loop_example(capsys):
     assert set(rows["few words"].split()) <= {"the", "dog", "sat", "on"}
 
 
+def test_draft_and_verify_gives_the_targets_own_tokens(capsys):
+    example = runpy.run_path(str(ROOT / "examples" / "draft_and_verify.py"), run_name="__main__")
+    assert capsys.readouterr().out.splitlines()[-2:] == [
+        "the same as the target alone: True",
+        "the same as the target with the draft's table: False",
+    ]
+    new = example["LENGTH"] - len(example["PROMPT"])
+    assert new / (example["GUESSES"] + 1) + 1 < example["rounds"] < new  # some guesses are right
+    target, prompt = example["target"], example["prompt"]
+    tokens, rounds = example["draft_and_verify"](target, target, prompt)
+    assert tokens.tolist() == example["tokens"].tolist()
+    assert rounds == -(-new // (example["GUESSES"] + 1))
+
+
 def test_the_performance_page_is_made_from_the_results():
     assert report.PAGE.read_text("utf-8") == report.page()
 

@@ -89,7 +89,7 @@ def describe(name, thing):
         if any(field.startswith("_") for field in fields)
         else f"{name}{signature(thing.__init__)}"
     )
-    if thing is not models.Llama:  # only its constructor is public
+    if thing.__module__ != models.Llama.__module__:  # of a model, only the constructor is public
         for member in sorted(vars(thing).keys() - fields):
             if not member.startswith("_"):
                 value = getattr(thing, member)

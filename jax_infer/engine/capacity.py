@@ -6,10 +6,11 @@ from typing import Self
 import jax
 
 from jax_infer.buckets import Buckets
-from jax_infer.models import Llama
+from jax_infer.models.decoder import Decoder
 from jax_infer.ops.checks import integer
 from jax_infer.ops.implementation import default_device
 from jax_infer.ops.kv_cache import PAGE_SIZE
+from jax_infer.ops.rope_scalings import Lengths
 
 _MODEL_LEN = 8192
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 2048, 8192
@@ -17,11 +18,11 @@ _CPU_SEQS, _ACCELERATOR_SEQS = 16, 256
 _CPU_CACHE_BYTES = 2**30
 
 
-def model_len(max_model_len: int | None, max_positions: int) -> int:
+def model_len(max_model_len: int | None, lengths: Lengths) -> int:
     """The longest that a prompt and its output may be together."""
     if max_model_len is None:
-        return min(max_positions, _MODEL_LEN)
-    return integer("max_model_len", max_model_len, low=2, high=max_positions)
+        return min(lengths.usual, _MODEL_LEN)
+    return integer("max_model_len", max_model_len, low=2, high=lengths.longest)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,7 +36,7 @@ class Capacity:
     @classmethod
     def plan(
         cls,
-        model: Llama,
+        model: Decoder,
         max_model_len: int,
         max_num_seqs: int | None,
         max_num_batched_tokens: int | None,

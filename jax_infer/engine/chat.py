@@ -14,6 +14,9 @@ from jax_infer.engine.tokenizer import Tokenizer
 from jax_infer.ops.checks import refuse
 
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
+Variables: TypeAlias = Mapping[str, Any] | None
+
+_DEFAULTS = {"add_generation_prompt": True, "tools": None, "documents": None}
 
 
 class ChatTemplate:
@@ -30,15 +33,15 @@ class ChatTemplate:
         source = re.sub(r"({%[-+]?\s*)endgeneration\b", r"\1endif", source)
         try:
             self._template = _environment().from_string(source, globals=tokenizer.named_tokens())
-        except jinja2.TemplateError as error:
+        except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
             raise ValueError(f"{checkpoint.name} has a faulty chat template: {error}") from None
         self._tokenizer = tokenizer
         longest_first = sorted(tokenizer.aliases, key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
-    def encode(self, messages: Conversation) -> tuple[str, list[int]]:
-        """The prompt's text and ids. A special token inside a message stays plain text."""
-        _check(messages)
+    def encode(self, messages: Conversation, variables: Variables = None) -> tuple[str, list[int]]:
+        """The prompt's text and ids. A special token in a message or a variable stays text."""
+        _check(messages, variables := {} if variables is None else variables)
         # Such tokens sit out the rendering as markers, so those that remain are the template's.
         marker, hidden = uuid.uuid4().hex, []
 
@@ -49,22 +52,25 @@ class ChatTemplate:
         def reveal(text: str) -> str:
             return re.sub(rf"{marker}(\d+)_", lambda match: hidden[int(match[1])], text)
 
-        text = self._render(_map_strings(messages, lambda s: self._special.sub(hide, s)))
+        context = {**_DEFAULTS, **variables, "messages": messages}
+        text = self._render(_map_strings(context, lambda s: self._special.sub(hide, s)))
         if not hidden:
             return text, self._tokenizer.encode(text, add_special=False)
         aliased = self._special.sub(lambda match: self._tokenizer.aliases[match[0]], text)
         return reveal(text), self._tokenizer.encode_aliased(reveal(aliased))
 
-    def _render(self, messages: Conversation) -> str:
+    def _render(self, context: dict[str, Any]) -> str:
         try:
-            return self._template.render(
-                messages=messages, add_generation_prompt=True, tools=None, documents=None
-            )
-        except (jinja2.TemplateError, TypeError) as error:
+            return self._template.render(context)
+        except Exception as error:  # a template is a program, and can fail in any way
             raise ValueError(f"the chat template refused the messages: {error}") from None
 
 
-def _check(messages: Conversation) -> None:
+def _check(messages: Conversation, variables: Any) -> None:
+    if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
+        raise refuse("chat_template_kwargs", "a mapping from names to values", variables)
+    if "messages" in variables:
+        raise ValueError("chat_template_kwargs cannot set 'messages'")
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise refuse("messages", "a list of at least one message", messages)
     for message in messages:

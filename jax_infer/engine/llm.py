@@ -7,14 +7,14 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
 from jax.typing import DTypeLike
 from tqdm.auto import tqdm
 
 from jax_infer.engine.capacity import Capacity
-from jax_infer.engine.chat import ChatTemplate, Conversation
+from jax_infer.engine.chat import ChatTemplate, Conversation, Variables
 from jax_infer.engine.compilations import use_cache
 from jax_infer.engine.generation import Caller
+from jax_infer.engine.implementations import choose_all
 from jax_infer.engine.loading import load
 from jax_infer.engine.loop import Loop
 from jax_infer.engine.requests import Encoded, Intake
@@ -22,16 +22,14 @@ from jax_infer.engine.results import RequestOutput, Stats
 from jax_infer.engine.runner import Runner
 from jax_infer.engine.stream import Stream, stream_of
 from jax_infer.engine.tokenizer import Tokenizer
-from jax_infer.models import Llama
 from jax_infer.models.checkpoint import Checkpoint
+from jax_infer.models.decoder import Decoder
 from jax_infer.ops.checks import integer, length, refuse, token_id_set
-from jax_infer.ops.implementation import Implementation, choose, choose_where_possible
+from jax_infer.ops.implementation import Implementation, choose
 from jax_infer.sampling import Limits, SamplingParams
 from jax_infer.sampling.limits import checked_limits
 from jax_infer.sampling.params import one_each
 from jax_infer.sampling.row_format import RowFormat
-from pallas_kernels.move_rows import limit as moving_limit
-from pallas_kernels.slots import limit as sampling_limit
 
 Prompt: TypeAlias = str | Sequence[int]
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
@@ -45,7 +43,8 @@ class LLM:
     Calls from several threads are safe, and their requests share the batch.
 
     Args:
-        model: A Hugging Face name, a folder with safetensors, or a `jax_infer.models.Llama`.
+        model: A Hugging Face name, a folder with safetensors, or one of `jax_infer.models`.
+        revision: A branch, tag or commit of a model on the hub.
         dtype: "auto" is the checkpoint's on a GPU and float32 on a CPU.
         max_model_len: The most tokens of a prompt and its output together. By default, the
             model's own limit or 8,192, whichever is less.
@@ -64,8 +63,9 @@ class LLM:
 
     def __init__(
         self,
-        model: str | os.PathLike[str] | Llama,
+        model: str | os.PathLike[str] | Decoder,
         *,
+        revision: str | None = None,
         dtype: DTypeLike = "auto",
         max_model_len: int | None = None,
         max_num_seqs: int | None = None,
@@ -84,7 +84,7 @@ class LLM:
         checked_limits(limits)
         if compilation_cache is not None:
             use_cache(compilation_cache)
-        loaded = load(model, dtype, max_model_len)
+        loaded = load(model, dtype, max_model_len, revision)
 
         self._tokenizer = None
         if tokenizer is not None:
@@ -99,14 +99,7 @@ class LLM:
         capacity = Capacity.plan(
             loaded.model, loaded.max_model_len, max_num_seqs, max_num_batched_tokens, kv_cache_bytes
         )
-        history = capacity.max_num_seqs, capacity.max_model_len
-        obstacles = loaded.model.kernel_limits() | {
-            "sample_tokens": sampling_limit(vocab_size),
-            "permute_rows": moving_limit(history, np.dtype(np.int32), capacity.max_num_seqs),
-        }
-        self._implementations = {
-            op: choose_where_possible(op, implementation, limit) for op, limit in obstacles.items()
-        }
+        self._implementations = choose_all(implementation, loaded.model, capacity)
         self._intake = Intake(capacity, row_format, self._tokenizer, random.Random(seed))
         self._loop = Loop(
             Runner(loaded.model, self._implementations, capacity, row_format), capacity
@@ -146,18 +139,27 @@ class LLM:
         messages: Conversation | Sequence[Conversation],
         params: Params = None,
         *,
+        chat_template_kwargs: Variables = None,
         progress: bool = True,
     ) -> list[RequestOutput]:
         """Answer a conversation, or each of a list of them, through the model's chat template.
 
-        A conversation is a list of `{"role": ..., "content": ...}`.
+        A conversation is a list of `{"role": ..., "content": ...}`. `chat_template_kwargs` sets
+        variables of the template, such as Qwen3's `{"enable_thinking": False}`.
         """
         several = isinstance(messages, Sequence) and not isinstance(messages, str)
         several = several and all(isinstance(m, list | tuple) for m in messages)
         conversations: Sequence[Any] = messages if several else [messages]
-        return self._generate([self._encode_chat(c) for c in conversations], params, progress)
+        prompts = [self._encode_chat(c, chat_template_kwargs) for c in conversations]
+        return self._generate(prompts, params, progress)
 
-    def stream(self, prompt: Prompt | Conversation, params: SamplingParams | None = None) -> Stream:
+    def stream(
+        self,
+        prompt: Prompt | Conversation,
+        params: SamplingParams | None = None,
+        *,
+        chat_template_kwargs: Variables = None,
+    ) -> Stream:
         """Continue one prompt, or answer one conversation, a piece of text at a time.
 
         The pieces add up to the text that `generate` or `chat` would give. The request is checked
@@ -173,8 +175,13 @@ class LLM:
         first = prompt[0] if isinstance(prompt, list | tuple) and prompt else None
         if isinstance(first, str | list | tuple):
             raise refuse("prompt", "one text, list of token ids or conversation", prompt)
-        encode = self._encode_chat if isinstance(first, Mapping) else self._encode
-        (group,) = self._intake.groups([encode(prompt)], [params], Caller(streaming=True))
+        if isinstance(first, Mapping):
+            encoded = self._encode_chat(prompt, chat_template_kwargs)
+        elif chat_template_kwargs is None:
+            encoded = self._encode(prompt)
+        else:
+            raise refuse("prompt", "a conversation, to go with chat_template_kwargs", prompt)
+        (group,) = self._intake.groups([encoded], [params], Caller(streaming=True))
         return stream_of(group, self._loop)
 
     def warmup(self, *, progress: bool = True) -> None:
@@ -190,9 +197,9 @@ class LLM:
             return prompt, self._needs_tokenizer().encode(prompt)
         return None, prompt
 
-    def _encode_chat(self, conversation: Any) -> Encoded:
+    def _encode_chat(self, conversation: Any, variables: Variables) -> Encoded:
         with self._chat_lock:
-            return self._chat_template.encode(conversation)
+            return self._chat_template.encode(conversation, variables)
 
     @functools.cached_property
     def _chat_template(self) -> ChatTemplate:

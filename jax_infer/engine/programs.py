@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jax_infer.engine import step
-from jax_infer.models import Llama
+from jax_infer.models.decoder import Decoder
 from jax_infer.ops.implementation import Implementation
 from jax_infer.sampling import BatchState
 from jax_infer.sampling.logprobs import score
@@ -54,7 +54,7 @@ class Program:
 
 class Programs:
     def __init__(
-        self, model: Llama, implementations: dict[str, Implementation], max_alternatives: int
+        self, model: Decoder, implementations: dict[str, Implementation], max_alternatives: int
     ) -> None:
         graph, variables = nnx.split(model)
         # A flat list of arrays is much quicker to dispatch than the model's own tree.
@@ -70,7 +70,7 @@ class Programs:
         def staged(x: jax.Array, space: Any) -> jax.Array:
             return jax.device_put(x, space) if pinned else x
 
-        def merged(weights: list[jax.Array]) -> Llama:
+        def merged(weights: list[jax.Array]) -> Decoder:
             return nnx.merge(graph, jax.tree.unflatten(tree, weights))
 
         def forward(shape: step.Shape, weights: list[jax.Array], *arrays: Any) -> Any:

@@ -14,7 +14,7 @@ from jax_infer.engine.programs import Programs
 from jax_infer.engine.prompt_logprobs import POSITIONS_AT_A_TIME, PromptScores, is_scored
 from jax_infer.engine.scheduler import Chunk, Step
 from jax_infer.engine.step import Latest, Results, Shape
-from jax_infer.models import Llama
+from jax_infer.models.decoder import Decoder
 from jax_infer.ops.implementation import Implementation
 from jax_infer.sampling import BatchState
 from jax_infer.sampling.row_format import RowFormat
@@ -49,7 +49,7 @@ class Runner:
 
     def __init__(
         self,
-        model: Llama,
+        model: Decoder,
         implementations: dict[str, Implementation],
         capacity: Capacity,
         row_format: RowFormat,

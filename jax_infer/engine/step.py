@@ -14,8 +14,8 @@ import numpy as np
 from jax import lax
 
 from jax_infer import ops
-from jax_infer.models import Llama
 from jax_infer.models.batch import Batch
+from jax_infer.models.decoder import Decoder
 from jax_infer.ops.implementation import Implementation
 from jax_infer.ops.kv_cache import PAGE_SIZE
 from jax_infer.sampling import BatchState
@@ -87,7 +87,7 @@ class Results(NamedTuple):
 
 
 def forward(
-    model: Llama,
+    model: Decoder,
     caches: list[ops.KVCache],
     latest: Latest,
     packed: jax.Array,
@@ -129,7 +129,7 @@ def forward(
 
 
 def draw(
-    model: Llama, state: BatchState, latest: Latest, rows: int, implementation: Implementation
+    model: Decoder, state: BatchState, latest: Latest, rows: int, implementation: Implementation
 ) -> tuple[BatchState, Latest, jax.Array]:
     """Give each drawing row its next token. They all lie within the first `rows`."""
     with jax.named_scope("logits"):

@@ -1,5 +1,5 @@
 """Flax NNX models for `LLM`."""
 
-from jax_infer.models.llama import Llama
+from jax_infer.models.decoder import Llama, Qwen2, Qwen3
 
-__all__ = ["Llama"]
+__all__ = ["Llama", "Qwen2", "Qwen3"]

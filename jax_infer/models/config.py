@@ -4,7 +4,14 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Self
 
-from jax_infer.ops.checks import POSITIVE, integer, refuse, token_id_set
+from jax_infer.models.families import Family, identify
+from jax_infer.ops.checks import NOT_NEGATIVE, POSITIVE, integer, refuse, token_id_set
+from jax_infer.ops.rope_config import RopeConfig
+from jax_infer.ops.rope_scalings import Lengths, lengths
+
+MAX_LAYERS = 1024
+
+_QUANTISATION_KEYS = ("quantization_config", "quantization", "compression_config")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -16,50 +23,69 @@ class ModelConfig:
     num_heads: int
     num_kv_heads: int
     head_dim: int
-    max_positions: int
+    lengths: Lengths
     rms_norm_eps: float
     initializer_range: float
-    attention_bias: bool
+    qkv_bias: bool
+    output_bias: bool
     mlp_bias: bool
+    head_norms: bool
     tied_embeddings: bool
     eos_token_ids: tuple[int, ...]
 
     @classmethod
-    def parse(cls, config: Mapping[str, Any]) -> Self:
+    def parse(cls, config: Mapping[str, Any], family: Family) -> Self:
         """Read the mapping with transformers' defaults, and refuse what the model cannot honour."""
-        if not isinstance(config, Mapping):
-            raise refuse("config", "the mapping in config.json", config)
-        given = {key: value for key, value in config.items() if value is not None}
+        given = completed(config, family)
         _check_supported(given)
 
-        def size(key: str, default: int | None = None) -> int:
-            return integer(key, given.get(key, default), low=1)
+        def size(key: str, default: int | None = None, most: int = 2**31 - 1) -> int:
+            return integer(key, given.get(key, default), low=1, high=most)
 
-        def flag(key: str) -> bool:
-            if (value := given.get(key, False)) not in (True, False):
-                raise refuse(key, "true or false", value)
-            return bool(value)
+        def flag(key: bool | str) -> bool:
+            return key if isinstance(key, bool) else _flag(given, key)
 
         vocab, hidden, heads = size("vocab_size"), size("hidden_size"), size("num_attention_heads")
-        kv_heads = size("num_key_value_heads", heads)
+        kv_heads, head_dim = size("num_key_value_heads", heads), size("head_dim", hidden // heads)
         if heads % kv_heads:
             raise refuse("num_key_value_heads", f"a divisor of the {heads} heads", kv_heads)
+        rope = RopeConfig.parse(given)
+        if rope.width != head_dim:
+            raise ValueError(
+                f"{family.architecture} rotates whole heads of {head_dim}, but "
+                f"partial_rotary_factor or rotary_dim asks for {rope.width}"
+            )
+        layers, reach = size("num_hidden_layers", most=MAX_LAYERS), lengths(rope)
+        if "sliding_window" in family.defaults:
+            _check_no_window(given, layers, reach.longest)
+        spread = given.get("initializer_range", 0.02)
         return cls(
             vocab_size=vocab,
             hidden_size=hidden,
             intermediate_size=size("intermediate_size"),
-            num_layers=size("num_hidden_layers"),
+            num_layers=layers,
             num_heads=heads,
             num_kv_heads=kv_heads,
-            head_dim=size("head_dim", hidden // heads),
-            max_positions=size("max_position_embeddings", 2048),
+            head_dim=head_dim,
+            lengths=reach,
             rms_norm_eps=POSITIVE.scalar("rms_norm_eps", given.get("rms_norm_eps", 1e-6)),
-            initializer_range=given.get("initializer_range", 0.02),
-            attention_bias=flag("attention_bias"),
-            mlp_bias=flag("mlp_bias"),
+            initializer_range=NOT_NEGATIVE.scalar("initializer_range", spread),
+            qkv_bias=flag(family.qkv_bias),
+            output_bias=flag(family.output_bias),
+            mlp_bias=flag(family.mlp_bias),
+            head_norms=family.head_norms,
             tied_embeddings=flag("tie_word_embeddings"),
             eos_token_ids=eos_token_ids(given, vocab),
         )
+
+
+def completed(config: Mapping[str, Any], family: Family) -> dict[str, Any]:
+    """The config with its family's defaults, and without the keys that are null."""
+    if not isinstance(config, Mapping):
+        raise refuse("config", "the mapping in config.json", config)
+    identify(config, among=[family])
+    whole = {**family.defaults, **config, "model_type": family.model_type}
+    return {key: value for key, value in whole.items() if value is not None}
 
 
 def eos_token_ids(config: Mapping[str, Any], vocab_size: int) -> tuple[int, ...]:
@@ -69,11 +95,36 @@ def eos_token_ids(config: Mapping[str, Any], vocab_size: int) -> tuple[int, ...]
     return token_id_set("eos_token_id", ids, vocab_size)
 
 
+def _flag(config: Mapping[str, Any], key: str, default: bool = False) -> bool:
+    if (value := config.get(key, default)) not in (True, False):
+        raise refuse(key, "true or false", value)
+    return bool(value)
+
+
 def _check_supported(config: Mapping[str, Any]) -> None:
-    supported = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "hidden_act": "silu"}
-    for key, value in supported.items():
-        # Early conversions spell the architecture "LLaMAForCausalLM".
-        if str(config.get(key, value)).lower() != str(value).lower():
-            raise refuse(key, f"{value!r} (nothing else is supported yet)", config[key])
-    if "quantization_config" in config:
-        raise ValueError("quantised checkpoints (quantization_config) are not supported")
+    if str(activation := config.get("hidden_act", "silu")).lower() not in ("silu", "swish"):
+        raise refuse("hidden_act", "'silu'", activation)
+    if not _flag(config, "is_causal", True):
+        raise ValueError("attention that is not causal (is_causal) is not supported")
+    for key in _QUANTISATION_KEYS:
+        if config.get(key):
+            raise ValueError(f"quantised checkpoints ({key}) are not supported")
+
+
+def _check_no_window(config: Mapping[str, Any], layers: int, longest: int) -> None:
+    """Qwen's configs name a window even where no layer has one."""
+    window = config.get("sliding_window") if _flag(config, "use_sliding_window") else None
+    if window is not None and integer("sliding_window", window, low=1) >= longest:
+        return
+    if (key := "layer_types") in config:
+        if not isinstance(config[key], list | tuple):
+            raise refuse(key, "a list", config[key])
+        others = [kind for kind in config[key] if kind != "full_attention"]
+        if others and others[0] != "sliding_attention":
+            raise refuse(f"each of {key}", "'full_attention'", others[0])
+        sliding = bool(others)
+    else:
+        key, first = "use_sliding_window", config.get("max_window_layers")
+        sliding = window is not None and integer("max_window_layers", first, low=0) < layers
+    if sliding:
+        raise ValueError(f"a sliding window is in use ({key}), which is not supported")

@@ -28,9 +28,12 @@ class Projections(nnx.Linear):
         return tuple(jax.lax.split(self(x), [width for _, width in self.widths], axis=x.ndim - 1))
 
 
-def rms_norm(config: ModelConfig, dtype: jnp.dtype, rngs: nnx.Rngs) -> nnx.RMSNorm:
+def rms_norm(
+    config: ModelConfig, dtype: jnp.dtype, rngs: nnx.Rngs, width: int | None = None
+) -> nnx.RMSNorm:
+    width = width or config.hidden_size
     return nnx.RMSNorm(
-        config.hidden_size, epsilon=config.rms_norm_eps, dtype=dtype, param_dtype=dtype, rngs=rngs
+        width, epsilon=config.rms_norm_eps, dtype=dtype, param_dtype=dtype, rngs=rngs
     )
 
 
@@ -50,19 +53,25 @@ def _linear_options(
 
 class Attention(nnx.Module):
     def __init__(self, config: ModelConfig, dtype: jnp.dtype, rngs: nnx.Rngs) -> None:
-        options = _linear_options(config, config.attention_bias, dtype, rngs)
         q_width, kv_width = (n * config.head_dim for n in (config.num_heads, config.num_kv_heads))
         widths = {"q_proj": q_width, "k_proj": kv_width, "v_proj": kv_width}
-        self.head_dim = config.head_dim
+        self.config = config
+        options = _linear_options(config, config.qkv_bias, dtype, rngs)
         self.qkv_proj = Projections(config.hidden_size, widths, **options)
+        options = _linear_options(config, config.output_bias, dtype, rngs)
         self.o_proj = nnx.Linear(q_width, config.hidden_size, **options)
+
+    def heads(self, x: jax.Array, batch: Batch, rope: jax.Array) -> tuple[jax.Array, ...]:
+        """q, k and v, the first two rotated."""
+        q, k, v = (part.reshape(len(x), -1, self.config.head_dim) for part in self.qkv_proj.each(x))
+        using = batch.implementations["apply_rope"]
+        return *ops.apply_rope(q, k, batch.positions, rope, implementation=using), v
 
     def __call__(
         self, x: Float[Array, "tokens hidden"], batch: Batch, rope: jax.Array, cache: ops.KVCache
     ) -> tuple[Float[Array, "tokens hidden"], ops.KVCache]:
-        q, k, v = (part.reshape(len(x), -1, self.head_dim) for part in self.qkv_proj.each(x))
+        q, k, v = self.heads(x, batch, rope)
         using = batch.implementations
-        q, k = ops.apply_rope(q, k, batch.positions, rope, implementation=using["apply_rope"])
         cache = cache.write(k, v, batch.slots)
         paged = q, cache, batch.page_table, batch.seq_lens
         if batch.query_lens is None:
@@ -72,6 +81,27 @@ class Attention(nnx.Module):
                 *paged, batch.query_lens, implementation=using["ragged_paged_attention"]
             )
         return self.o_proj(out.reshape(len(x), -1)), cache
+
+
+class NormedAttention(Attention):
+    """Each head of q and k is normalised before it is rotated."""
+
+    def __init__(self, config: ModelConfig, dtype: jnp.dtype, rngs: nnx.Rngs) -> None:
+        super().__init__(config, dtype, rngs)
+        self.q_norm = rms_norm(config, dtype, rngs, config.head_dim)
+        self.k_norm = rms_norm(config, dtype, rngs, config.head_dim)
+
+    def heads(self, x: jax.Array, batch: Batch, rope: jax.Array) -> tuple[jax.Array, ...]:
+        return ops.split_qkv_rmsnorm_rope(
+            self.qkv_proj(x),
+            batch.positions,
+            rope,
+            *(norm.scale[...] for norm in (self.q_norm, self.k_norm) if norm.scale is not None),
+            num_heads=self.config.num_heads,
+            num_kv_heads=self.config.num_kv_heads,
+            eps=self.config.rms_norm_eps,
+            implementation=batch.implementations["split_qkv_rmsnorm_rope"],
+        )
 
 
 class GatedMLP(nnx.Module):
@@ -89,7 +119,7 @@ class GatedMLP(nnx.Module):
 class DecoderLayer(nnx.Module):
     def __init__(self, config: ModelConfig, dtype: jnp.dtype, rngs: nnx.Rngs) -> None:
         self.input_layernorm = rms_norm(config, dtype, rngs)
-        self.self_attn = Attention(config, dtype, rngs)
+        self.self_attn = (NormedAttention if config.head_norms else Attention)(config, dtype, rngs)
         self.post_attention_layernorm = rms_norm(config, dtype, rngs)
         self.mlp = GatedMLP(config, dtype, rngs)
 

@@ -1,90 +1,87 @@
-"""Filling a model from a checkpoint's safetensors."""
+"""Filling a model from a checkpoint: which tensors make each parameter."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from safetensors import SafetensorError, safe_open
 
 from jax_infer.models.checkpoint import Checkpoint
+from jax_infer.models.decoder import Decoder
 from jax_infer.models.layers import Projections
-from jax_infer.models.llama import Llama
+from jax_infer.models.tensors import Tensors
 
-Read = Callable[[str, tuple[int, ...]], np.ndarray]
-
-_FLOATS = ("F64", "F32", "F16", "BF16")
+_EMBEDDING, _HEAD = "model.embed_tokens", "lm_head"
 
 
-def load_llama(
-    checkpoint: Checkpoint, config: dict[str, Any], *, dtype: np.dtype, max_positions: int
-) -> Llama:
+class _Source(NamedTuple):
+    """A parameter is these tensors, one after another along their first axis."""
+
+    parameter: nnx.Param
+    shapes: dict[str, tuple[int, ...]]
+    transposed: bool = False
+
+
+def load_model(
+    kind: type[Decoder],
+    checkpoint: Checkpoint,
+    config: dict[str, Any],
+    *,
+    dtype: np.dtype,
+    max_positions: int,
+) -> Decoder:
+    """Every tensor is checked before any is read, and the host holds one parameter's at a time."""
     tables = []
 
-    def build() -> Llama:
-        model = Llama(config, rngs=nnx.Rngs(0), dtype=dtype, max_positions=max_positions)
+    def build() -> Decoder:
+        model = kind(config, rngs=nnx.Rngs(0), dtype=dtype, max_positions=max_positions)
         tables.append(model.rope.get_value())
         return model
 
     with checkpoint.reading("config.json"):
         model = nnx.eval_shape(build)
     model.rope.set_value(tables[0])
-    with _tensors(checkpoint) as read:
-        for path, module in nnx.iter_modules(model):
-            names = [str(part) for part in path]
-            prefix = names if names == ["lm_head"] else ["model", *names]
-            _fill(module, ".".join(prefix), read, dtype)
+    with contextlib.ExitStack() as closing:
+        tensors = Tensors(checkpoint, closing)
+        sources = list(_sources(model, tensors))
+        for source in sources:
+            for name, shape in source.shapes.items():
+                tensors.check(name, shape)
+        for parameter, names, transposed in sources:
+            value = _join([tensors.read(name) for name in names], dtype, transposed)
+            parameter.set_value(value.block_until_ready())
     return model
 
 
-def _fill(module: nnx.Module, name: str, read: Read, dtype: np.dtype) -> None:
-    """Replace the shapes that stand for a module's own parameters with their tensors."""
+@functools.partial(jax.jit, static_argnames=("dtype", "transposed"))
+def _join(parts: list[np.ndarray], dtype: np.dtype, transposed: bool) -> jax.Array:
+    whole = jnp.concatenate([part.astype(dtype) for part in parts])
+    return whole.T if transposed else whole
 
-    def tensor(name: str, *shape: int) -> jax.Array:
-        return jnp.asarray(read(name, shape)).astype(dtype)
 
+def _sources(model: Decoder, tensors: Tensors) -> Iterator[_Source]:
+    # Of two tensors that are tied, some tools save the one and some the other.
+    as_head = model.lm_head is None and f"{_EMBEDDING}.weight" not in tensors
+    renamed = {_EMBEDDING: _HEAD} if as_head and f"{_HEAD}.weight" in tensors else {}
+    for path, module in nnx.iter_modules(model):
+        name = _HEAD if module is model.lm_head else ".".join(["model", *map(str, path)])
+        yield from _own_sources(module, renamed.get(name, name))
+
+
+def _own_sources(module: nnx.Module, name: str) -> Iterator[_Source]:
     if isinstance(module, nnx.Embed):
-        module.embedding.set_value(tensor(f"{name}.weight", *module.embedding.shape))
+        yield _Source(module.embedding, {f"{name}.weight": module.embedding.shape})
     elif isinstance(module, nnx.RMSNorm) and module.scale is not None:
-        module.scale.set_value(tensor(f"{name}.weight", *module.scale.shape))
+        yield _Source(module.scale, {f"{name}.weight": module.scale.shape})
     elif isinstance(module, nnx.Linear):
-        parts = [(name, module.out_features)]
+        widths = {name: module.out_features}
         if isinstance(module, Projections):
-            parts = [(f"{name.rpartition('.')[0]}.{part}", n) for part, n in module.widths]
-        weights = [tensor(f"{part}.weight", width, module.in_features) for part, width in parts]
-        module.kernel.set_value(jnp.concatenate(weights).T)
+            widths = {f"{name.rpartition('.')[0]}.{part}": n for part, n in module.widths}
+        inputs = module.in_features
+        yield _Source(module.kernel, {f"{p}.weight": (n, inputs) for p, n in widths.items()}, True)
         if module.bias is not None:
-            module.bias.set_value(jnp.concatenate([tensor(f"{p}.bias", n) for p, n in parts]))
-
-
-@contextlib.contextmanager
-def _tensors(checkpoint: Checkpoint) -> Iterator[Read]:
-    """A function that reads one tensor, after checking its shape and dtype."""
-    files, index = checkpoint.weight_files()
-    with contextlib.ExitStack() as stack:
-        shards = {}
-        for file in files:
-            with checkpoint.reading(file):
-                try:
-                    shards[file] = stack.enter_context(safe_open(checkpoint.folder / file, "numpy"))
-                except SafetensorError as error:
-                    raise ValueError(f"truncated, or not safetensors: {error}") from None
-
-        def read(name: str, shape: tuple[int, ...]) -> np.ndarray:
-            file = index.get(name, files[0])
-            with checkpoint.reading(file if name in index or not index else "the index"):
-                if (index and name not in index) or name not in shards[file].keys():  # noqa: SIM118
-                    raise ValueError(f"the tensor {name} is missing")
-                stored = shards[file].get_slice(name)
-                if stored.get_dtype() not in _FLOATS:
-                    raise ValueError(f"{name} must hold floats, got {stored.get_dtype()}")
-                if tuple(stored.get_shape()) != shape:
-                    raise ValueError(
-                        f"{name} must have shape {list(shape)}, got {stored.get_shape()}"
-                    )
-                return shards[file].get_tensor(name)
-
-        yield read
+            yield _Source(module.bias, {f"{part}.bias": (n,) for part, n in widths.items()})

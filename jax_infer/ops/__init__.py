@@ -12,6 +12,7 @@ from jax_infer.ops.ragged_paged_attention import ragged_paged_attention
 from jax_infer.ops.rope_cache import rope_cache
 from jax_infer.ops.sample_tokens import sample_tokens
 from jax_infer.ops.segment_ids import segment_ids
+from jax_infer.ops.split_qkv_rmsnorm_rope import split_qkv_rmsnorm_rope
 
 __all__ = [
     "KVCache",
@@ -26,5 +27,6 @@ __all__ = [
     "rope_cache",
     "sample_tokens",
     "segment_ids",
+    "split_qkv_rmsnorm_rope",
     "swap_rows",
 ]

@@ -6,11 +6,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Float32, Int
 
-from jax_infer.ops.checks import Arguments, flag
+from jax_infer.ops.checks import Arguments, Checked, flag
 from jax_infer.ops.implementation import Choice, Implementation, choose, run
 from pallas_kernels import apply_rope as kernel
-
-kernel_limit = kernel.limit
+from pallas_kernels.heads import limit as kernel_limit
 
 
 def apply_rope(
@@ -36,21 +35,33 @@ def apply_rope(
     check = Arguments()
     q = check.array("q", q, "tokens heads head_dim")
     k = check.array("k", k, "tokens kv_heads head_dim")
-    cache = check.array("cos_sin_cache", cos_sin_cache, "max_positions rotary_dim", [jnp.float32])
     check.nonempty("q", "heads")
     check.nonempty("k", "kv_heads")
+    positions, cache = checked_lookup(check, positions, cos_sin_cache)
+    interleaved, head_dim = flag("interleaved", interleaved), q.shape[2]
+    faster = kernel_is_faster(head_dim, cache.shape[1], interleaved)
+    choice = choose("apply_rope", implementation, limit=kernel_limit(head_dim), faster=faster)
+    return _apply_rope(q, k, positions, cache, interleaved=interleaved, choice=choice)
+
+
+def checked_lookup(
+    check: Arguments, positions: ArrayLike, cos_sin_cache: ArrayLike
+) -> tuple[Checked, Checked]:
+    """The positions and their cache, for the `tokens` and the `head_dim` that `check` has seen."""
+    cache = check.array("cos_sin_cache", cos_sin_cache, "max_positions rotary_dim", [jnp.float32])
     check.nonempty("cos_sin_cache", "max_positions", "rotary_dim")
-    positions = check.indices("positions", positions, "tokens", low=-1, high=len(cache) - 1)
-    head_dim, rotary_dim = q.shape[2], cache.shape[1]
+    head_dim, rotary_dim = check.sizes["head_dim"], cache.shape[1]
     if rotary_dim % 2 or rotary_dim > head_dim:
         raise ValueError(
             f"cos_sin_cache must have an even width of at most head_dim={head_dim}, "
             f"got {rotary_dim}"
         )
-    interleaved = flag("interleaved", interleaved)
-    limit = kernel_limit(head_dim, rotary_dim, interleaved)
-    choice = choose("apply_rope", implementation, limit=limit)
-    return _apply_rope(q, k, positions, cache, interleaved=interleaved, choice=choice)
+    return check.indices("positions", positions, "tokens", low=-1, high=len(cache) - 1), cache
+
+
+def kernel_is_faster(head_dim: int, rotary_dim: int, interleaved: bool) -> bool:
+    """As far as is known: its other shapes have not been timed on a GPU."""
+    return head_dim in (64, 128) and rotary_dim == head_dim and not interleaved
 
 
 @functools.partial(jax.jit, static_argnames=("interleaved", "choice"))
@@ -63,22 +74,25 @@ def _apply_rope(
     interleaved: bool,
     choice: Choice,
 ) -> tuple[jax.Array, jax.Array]:
-    xla = functools.partial(_xla, interleaved=interleaved)
-    return run(choice, xla, kernel.apply_rope, (q, k, positions), (cache,))
+    xla, fused = (
+        functools.partial(f, interleaved=interleaved) for f in (rotate, kernel.apply_rope)
+    )
+    return run(choice, xla, fused, (q, k, positions), (cache,))
 
 
-def _xla(
-    q: jax.Array, k: jax.Array, positions: jax.Array, cache: jax.Array, *, interleaved: bool
+def rotate(
+    q: jax.Array, k: jax.Array, positions: jax.Array, cache: jax.Array, *, interleaved: bool = False
 ) -> tuple[jax.Array, jax.Array]:
+    """The op in jnp."""
     width = cache.shape[1]
     rows = cache.at[jnp.maximum(positions, 0), None].get(mode="fill", fill_value=jnp.nan)
     cos, sin = jnp.split(rows, 2, axis=-1)
 
-    def rotate(x: jax.Array) -> jax.Array:
+    def turn(x: jax.Array) -> jax.Array:
         part = x[..., :width].astype(jnp.float32)
         a, b = (part[..., ::2], part[..., 1::2]) if interleaved else jnp.split(part, 2, axis=-1)
         pairs = jnp.stack([a * cos - b * sin, b * cos + a * sin], axis=-1 if interleaved else -2)
         part = jnp.where(positions[:, None, None] < 0, part, pairs.reshape(part.shape))
         return jnp.concatenate([part.astype(x.dtype), x[..., width:]], axis=-1)
 
-    return rotate(q), rotate(k)
+    return turn(q), turn(k)

@@ -138,7 +138,7 @@ class Range:
 FINITE = Range("a finite number", np.isfinite)
 # XLA may read a subnormal number as 0.
 POSITIVE = Range("a finite number above 0", lambda x: x >= np.finfo(np.float32).tiny)
-TEMPERATURE = Range("a finite number of at least 0", lambda x: x >= 0)
+NOT_NEGATIVE = Range("a finite number of at least 0", lambda x: x >= 0)
 TOP_K = Range("an integer of at least -1", lambda x: x >= -1, np.int32)
 TOP_P = Range("above 0 and at most 1", lambda x: (x > 0) & (x <= 1))
 MIN_P = Range("from 0 to 1", lambda x: (x >= 0) & (x <= 1))

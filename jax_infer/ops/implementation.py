@@ -61,14 +61,6 @@ def choose(
     return "pallas_on_gpu" if faster and not (obstacle or limit) else "xla"
 
 
-def choose_where_possible(
-    op: str, requested: Implementation | None, limit: str | None
-) -> Implementation:
-    """As `choose`, for a whole model on one device: a kernel's limit is no error."""
-    choice = choose(op, requested)
-    return "xla" if limit else "pallas" if choice == "pallas_on_gpu" else choice
-
-
 @functools.cache
 def _say_once(message: str) -> None:
     logging.getLogger("jax_infer").warning(message)

@@ -56,7 +56,7 @@ def sample_tokens(
     return _sample_tokens(
         key,
         logits,
-        check.setting("temperature", temperature, checks.TEMPERATURE),
+        check.setting("temperature", temperature, checks.NOT_NEGATIVE),
         check.setting("top_k", top_k, checks.TOP_K),
         check.setting("top_p", top_p, checks.TOP_P),
         check.setting("min_p", min_p, checks.MIN_P),

@@ -14,7 +14,7 @@ MOST_SAMPLES = 16_384
 
 _PENALTY = checks.Range("from -2 to 2", lambda x: np.abs(x) <= 2)
 _REALS = {
-    "temperature": checks.TEMPERATURE,
+    "temperature": checks.NOT_NEGATIVE,
     "top_p": checks.TOP_P,
     "min_p": checks.MIN_P,
     "repetition_penalty": checks.POSITIVE,

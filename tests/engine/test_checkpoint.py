@@ -1,5 +1,8 @@
 import json
+import pickle
 import re
+import subprocess
+import sys
 
 import chex
 import jax
@@ -11,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 
 from jax_infer import LLM
 from jax_infer.engine.loading import load
-from tests.support import TINY_LLAMA, edit_json, read_json
+from tests.support import ROOT, TINY_LLAMA, edit_json, read_json
 
 TENSORS = load_file(TINY_LLAMA / "model.safetensors")
 NORM, HEAD, EMBEDDING = "model.norm.weight", "lm_head.weight", "model.embed_tokens.weight"
@@ -69,6 +72,9 @@ def test_tied_embeddings_serve_as_the_head(folder):
     save_file({k: v for k, v in TENSORS.items() if k != HEAD}, folder / "model.safetensors")
     edit_json(folder / "config.json", tie_word_embeddings=True)
     chex.assert_trees_all_equal(model(folder).logits(hidden), expected)
+    only_head = {k: v for k, v in TENSORS.items() if k != EMBEDDING} | {HEAD: TENSORS[EMBEDDING]}
+    save_file(only_head, folder / "model.safetensors")
+    chex.assert_trees_all_equal(model(folder).logits(hidden), expected)
 
 
 def test_biases_follow_their_projections(folder):
@@ -93,13 +99,15 @@ def test_biases_follow_their_projections(folder):
     [
         ({"model_type": "gpt2"}, "model_type must be 'llama'"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "architectures must be"),
-        ({"rotary_dim": 8}, "Llama rotates whole heads of 16"),
+        ({"rotary_dim": 8}, "LlamaForCausalLM rotates whole heads of 16"),
         ({"hidden_act": "gelu"}, "hidden_act must be 'silu'"),
         ({"quantization_config": {"bits": 4}}, "quantised checkpoints"),
         ({"vocab_size": None}, "vocab_size must be an integer"),
         ({"num_key_value_heads": 3}, "num_key_value_heads must be a divisor"),
         ({"tie_word_embeddings": "false"}, "tie_word_embeddings must be true or false"),
-        ({"rope_scaling": {"type": "yarn"}}, "rope_type must be 'default' or 'llama3', got 'yarn'"),
+        ({"rope_scaling": {"type": "ntk"}}, "rope_type must be one of 'default', "),
+        ({"quantization": {"bits": 4}}, "quantised checkpoints (quantization)"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers must be an integer from 1 to 1024"),
     ],
 )
 def test_a_config_that_cannot_be_honoured(folder, changes, message):
@@ -112,8 +120,9 @@ def test_a_config_that_cannot_be_honoured(folder, changes, message):
     ("tensor", "message"),
     [
         (None, f"the tensor {NORM} is missing"),
-        (np.ones(63, np.float32), f"{NORM} must have shape [64], got [63]"),
-        (np.ones(64, np.int8), f"{NORM} must hold floats, got I8"),
+        (np.ones(63, np.float32), f"{NORM} must have shape [64] by config.json, got [63]"),
+        (np.ones(64, np.int8), f"{NORM} must hold floats of 16 bits or more, got I8"),
+        (np.ones(64, jnp.float8_e4m3fn), f"{NORM} must hold floats of 16 bits or more, got F8"),
     ],
 )
 def test_a_bad_tensor(folder, tensor, message):
@@ -146,3 +155,64 @@ def test_an_index_cannot_point_outside(folder, file):
     edit_json(folder / "model.safetensors.index.json", weight_map=shard(folder) | {NORM: file})
     with pytest.raises(ValueError, match="not a file inside the checkpoint"):
         LLM(folder)
+
+
+def test_a_fault_among_shards_names_its_file(folder):
+    weight_map, index = shard(folder), folder / "model.safetensors.index.json"
+    (other,) = set(weight_map.values()) - {weight_map[NORM]}
+    edit_json(index, weight_map=weight_map | {NORM: other})
+    with pytest.raises(ValueError, match=f"{other}: the tensor {NORM} is missing"):
+        LLM(folder)
+    edit_json(index, weight_map={k: v for k, v in weight_map.items() if k != NORM})
+    with pytest.raises(ValueError, match=f"{index.name}: the tensor {NORM} is missing"):
+        LLM(folder)
+    (folder / other).unlink()
+    with pytest.raises(FileNotFoundError, match=f"has no {other}, which {index.name} names"):
+        LLM(folder)
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "tokenizer.json"])
+def test_a_clone_without_git_lfs(folder, file):
+    (folder / file).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n")
+    with pytest.raises(ValueError, match=f"{file}: this is only a Git LFS pointer"):
+        LLM(folder)
+
+
+def test_no_pickle_or_code_is_run(folder):
+    class Touch:
+        def __reduce__(self):
+            return (folder / "ran").touch, ()
+
+    (folder / "pytorch_model.bin").write_bytes(pickle.dumps(Touch()))
+    (folder / "custom.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
+    edit_json(folder / "config.json", auto_map={"AutoModelForCausalLM": "custom.Model"})
+    assert_same_model(folder)
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(FileNotFoundError, match="only safetensors are read"):
+        LLM(folder)
+    weight_map = dict.fromkeys(TENSORS, "pytorch_model.bin")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    with pytest.raises(ValueError, match=r"pytorch_model\.bin: truncated, or not safetensors"):
+        LLM(folder)
+    assert not (folder / "ran").exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+def test_reading_holds_one_tensor_at_a_time(tmp_path):
+    tensor = np.ones(2**21, np.float32)
+    save_file({str(i): tensor for i in range(16)}, tmp_path / "model.safetensors")
+    program = """
+import contextlib, re, sys
+from jax_infer.models.checkpoint import Checkpoint
+from jax_infer.models.tensors import Tensors
+
+def peak():
+    return 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+
+before, tensors = peak(), Tensors(Checkpoint(sys.argv[1]), contextlib.ExitStack())
+print(sum(int(tensors.read(str(i)).sum()) for i in range(16)), peak() - before)
+"""
+    output = subprocess.check_output([sys.executable, "-c", program, tmp_path], cwd=ROOT)
+    total, growth = map(int, output.split())
+    assert total == 16 * tensor.size
+    assert growth < 4 * tensor.nbytes

@@ -64,9 +64,12 @@ def test_an_output_that_failed_names_its_prompt(capsys, with_tokenizer, monkeypa
 
 
 def test_chat(capsys, with_tokenizer):
-    status, out, _ = run(capsys, with_tokenizer, "hi", "--chat", "--seed=1", "--max-tokens=9")
+    flags = "--chat", '--chat-template-kwargs={"bos_token": "so "}', "--seed=1", "--max-tokens=9"
+    status, out, _ = run(capsys, with_tokenizer, "hi", *flags)
     messages = [{"role": "user", "content": "hi"}]
-    (result,) = LLM(with_tokenizer).chat(messages, SamplingParams(seed=1, max_tokens=9))
+    (result,) = LLM(with_tokenizer).chat(
+        messages, SamplingParams(seed=1, max_tokens=9), chat_template_kwargs={"bos_token": "so "}
+    )
     assert (status, out) == (0, result.outputs[0].text + "\n")
 
 
@@ -110,6 +113,8 @@ def test_a_second_run_compiles_nothing(with_tokenizer, tmp_path):
         (["hi", "--stop-token-id", "257"], "stop_token_ids must be"),
         (["hi", f"--compilation-cache={__file__}/x"], "compilation_cache cannot be written"),
         (["hi", "--compilation-cache=x", "--no-compilation-cache"], "not allowed with"),
+        (["hi", "--chat", "--chat-template-kwargs=[]"], "expected a JSON object"),
+        (["hi", "--chat-template-kwargs={}"], "needs --chat"),
         ([], "required: PROMPT"),
         (["x" * 300], "prompt 0 is too long"),
     ],

@@ -70,8 +70,8 @@ def test_each_kernel_runs_and_agrees_with_xla(kernels_run, dtype, tolerance):
 
 @pytest.mark.kernel
 def test_only_kernels_that_admit_the_model_are_used():
-    expected = dict.fromkeys(["apply_rope", "paged_attention", "ragged_paged_attention"], "xla")
-    expected |= dict.fromkeys(["sample_tokens", "permute_rows"], KERNEL)
+    expected = dict.fromkeys(["paged_attention", "ragged_paged_attention"], "xla")
+    expected |= dict.fromkeys(["apply_rope", "sample_tokens", "permute_rows"], KERNEL)
     assert LLM(TINY_LLAMA, implementation=KERNEL).implementations == expected
 
 

@@ -3,7 +3,15 @@
 import pytest
 
 from jax_infer import LLM, SamplingParams
-from tests.support import REFERENCE, TINY_LLAMA, assert_reference, read_json, tiny_cases
+from tests.support import (
+    ON_HOPPER,
+    REFERENCE,
+    TINY,
+    TINY_LLAMA,
+    assert_reference,
+    read_json,
+    tiny_cases,
+)
 
 SMOLLM2_CASES = read_json(REFERENCE / "smollm2.json")["cases"]
 SMOLLM2_RUNS = [(case, run) for case in SMOLLM2_CASES for run in case["runs"]]
@@ -38,6 +46,16 @@ def test_tiny_llama_in_a_batch(limits):
     cases = tiny_cases() * 2
     prompts = [case["prompt_token_ids"] for case in cases]
     results = LLM(TINY_LLAMA, **limits).generate(prompts, [as_in(case) for case in cases])
+    for result, case in zip(results, cases, strict=True):
+        assert_reference(result, case)
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen3"])
+@pytest.mark.parametrize("implementation", [None] + ["pallas"] * ON_HOPPER)
+def test_tiny_qwens(name, implementation):
+    cases = tiny_cases(name)
+    llm = LLM(TINY / name, max_num_batched_tokens=64, implementation=implementation)
+    results = llm.generate([c["prompt_token_ids"] for c in cases], [as_in(c) for c in cases])
     for result, case in zip(results, cases, strict=True):
         assert_reference(result, case)
 

@@ -8,9 +8,9 @@ from tests.byte_tokenizer import BOS, EOS, ids
 from tests.support import TINY_LLAMA, edit_json, read_json
 
 
-def chat(folder, content, role="user"):
+def chat(folder, content, role="user", **variables):
     template = ChatTemplate(Tokenizer(Checkpoint(folder)))
-    return template.encode([{"role": role, "content": content}])
+    return template.encode([{"role": role, "content": content}], variables)
 
 
 def test_a_prompt_gets_its_bos_and_is_never_truncated(with_tokenizer):
@@ -62,6 +62,46 @@ def test_a_template_with_generation_tags(with_tokenizer):
     assert chat(with_tokenizer, "")[0] == "abc"
 
 
+def test_what_llama_3s_and_qwen3s_templates_use(with_tokenizer):
+    template = """
+        {%- set seen = namespace(last=-1) %}
+        {%- for m in messages[::-1] if m.content is string and not m.content.startswith('<') %}
+            {%- set seen.last = loop.index0 %}{% break %}
+        {%- endfor %}
+        {{- bos_token + (messages[seen.last].content.split('</think>')[-1] | trim) }}
+        {{- tools | tojson(indent=0) if tools is not none }}
+        {{- strftime_now('%Y') | length }}
+        {{- '-' if enable_thinking is defined and enable_thinking is false }}"""
+    edit_json(with_tokenizer / "tokenizer_config.json", chat_template=template)
+    assert chat(with_tokenizer, "<think>a</think> b </s>")[1] == [BOS, *ids("b </s>4")]
+    tokens = chat(with_tokenizer, "a", tools=["é</s>"], enable_thinking=False)[1]
+    assert tokens == [BOS, *ids('a[\n"é</s>"\n]4-')]
+
+
+def test_variables_reach_the_template(with_tokenizer):
+    llm, messages = LLM(with_tokenizer), [{"role": "user", "content": "hi"}]
+    params, options = SamplingParams(max_tokens=1), {"add_generation_prompt": False}
+    list(stream := llm.stream(messages, params, chat_template_kwargs=options))
+    (result,) = llm.chat(messages, params, chat_template_kwargs=options)
+    assert result.prompt == stream.result.prompt == "<s>hi</s>"
+    for bad in ("a", {1: 2}, {"messages": []}):
+        with pytest.raises(ValueError, match="chat_template_kwargs"):
+            llm.chat(messages, chat_template_kwargs=bad)
+    with pytest.raises(ValueError, match="prompt must be a conversation"):
+        llm.stream("hi", chat_template_kwargs=options)
+
+
+def test_tokens_that_only_the_tokenizers_config_adds(with_tokenizer):
+    added = {"261": {"content": "<end>", "special": True}, "260": {"content": "<think>"}}
+    added["1"] = {"content": "<s>", "special": True}
+    edit_json(with_tokenizer / "tokenizer_config.json", added_tokens_decoder=added)
+    assert chat(with_tokenizer, "<think><end>")[1] == [BOS, 260, *ids("<end>"), EOS, *ids(":")]
+    tokenizer = Tokenizer(Checkpoint(with_tokenizer))
+    assert tokenizer.encode("<end>") == [BOS, 261]
+    # Qwen's models have more rows than their tokenizers have tokens.
+    assert tokenizer.continuation(ids("a"), [260, 261, 300, *ids("b")]) == "<think>b"
+
+
 def test_one_conversation_or_several(with_tokenizer):
     llm, messages = LLM(with_tokenizer), [{"role": "user", "content": "hi"}]
     params = SamplingParams(temperature=0, max_tokens=2)
@@ -88,6 +128,11 @@ def test_where_templates_are_kept(with_tokenizer):
         ("{% if %}", "faulty chat template"),
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ messages.pop() }}", "unsafe"),
+        ("{% include 'config.json' %}", "no loader"),
+        ("{{ range(10**9) | list }}", "Range too big"),
+        ("{{ 1 // 0 }}", "by zero"),
+        ("{% break %}", "faulty chat template"),
     ],
 )
 def test_a_template_that_cannot_be_used(with_tokenizer, template, message):

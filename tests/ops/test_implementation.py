@@ -88,10 +88,28 @@ def test_the_default_penalty_is_xlas_where_the_kernel_could_be_slower(as_if_on_h
 
 
 @pytest.mark.kernel
+def test_rope_kernels_that_have_not_been_timed_are_not_the_default(as_if_on_hopper):
+    x, weight, table = normal(0, (1, 3, 64)), np.ones(64), ops.rope_cache({"head_dim": 64}, 4)
+    heads = {"num_heads": 1, "num_kv_heads": 1}
+    for call in (
+        functools.partial(ops.apply_rope, x, x, [1], table, interleaved=True),
+        functools.partial(ops.apply_rope, x, x, [1], table[:, :32]),
+        functools.partial(ops.apply_rope, x[..., :32], x[..., :32], [1], table[:, :32]),
+        functools.partial(
+            ops.split_qkv_rmsnorm_rope, x.reshape(1, -1), [1], table, weight, weight, **heads
+        ),
+    ):
+        assert lowered_kernels(call) == 0
+        assert lowered_kernels(functools.partial(call, implementation="pallas")) == 1
+
+
+@pytest.mark.kernel
 def test_a_limit_stops_a_kernel_that_was_asked_for(as_if_on_hopper):
-    x, table = normal(0, (1, 1, 80)), ops.rope_cache({"head_dim": 80}, 4)
+    x, table = normal(0, (1, 1, 81)), ops.rope_cache({"head_dim": 80}, 4)
     rope = functools.partial(ops.apply_rope, x, x, [1], table)
-    with pytest.raises(ValueError, match=r"cannot run apply_rope: .*\(64, 128\), not 80"):
+    with pytest.raises(
+        ValueError, match=r"cannot run apply_rope: it takes even head sizes .* not 81"
+    ):
         rope(implementation="pallas")
     assert lowered_kernels(rope) == 0
 

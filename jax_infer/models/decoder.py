@@ -1,7 +1,7 @@
-"""Llama, and the models that share its architecture."""
+"""Llama, Qwen2 and Qwen3: one decoder, which each family configures."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -9,25 +9,26 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
 
+from jax_infer.models import families
 from jax_infer.models.batch import Batch
-from jax_infer.models.config import ModelConfig
+from jax_infer.models.config import ModelConfig, completed
 from jax_infer.models.layers import DecoderLayer, RotaryTable, embedding, rms_norm
 from jax_infer.ops import KVCache, rope_cache
-from jax_infer.ops.apply_rope import kernel_limit as rope_limit
 from jax_infer.ops.checks import float_dtype, integer
-from jax_infer.ops.paged_attention import kernel_limit as attention_limit
-from jax_infer.ops.ragged_paged_attention import kernel_limit as ragged_limit
 
 
-class Llama(nnx.Module):
-    """A Llama with random weights, to pass to `LLM`. Only the constructor is a stable interface.
+class Decoder(nnx.Module):
+    """A model with random weights, to pass to `LLM`. Only the constructor is a stable interface.
 
     Args:
         config: The mapping in a config.json.
         rngs: The source of the weights.
         dtype: Of the weights, the activations and the KV cache.
-        max_positions: The length of the RoPE table, if less than the config allows.
+        max_positions: The length of the RoPE table. By default, the longest context that the
+            config allows, or for dynamic and longrope scaling, the longest that is not stretched.
     """
+
+    family: ClassVar[families.Family]
 
     def __init__(
         self,
@@ -37,18 +38,13 @@ class Llama(nnx.Module):
         dtype: DTypeLike = jnp.float32,
         max_positions: int | None = None,
     ) -> None:
-        self.config = sizes = ModelConfig.parse(config)
+        self.config = sizes = ModelConfig.parse(config, self.family)
         self.dtype = dtype = float_dtype("dtype", dtype)
-        positions = sizes.max_positions if max_positions is None else max_positions
-        self.max_positions = integer("max_positions", positions, low=1, high=sizes.max_positions)
+        positions = sizes.lengths.usual if max_positions is None else max_positions
+        self.max_positions = integer("max_positions", positions, low=1, high=sizes.lengths.longest)
         # The table is real even where the weights are only shapes, waiting for a checkpoint.
         with jax.ensure_compile_time_eval():
-            self.rope = RotaryTable(rope_cache(config, self.max_positions))
-        if (width := self.rope.shape[1]) != sizes.head_dim:
-            raise ValueError(
-                f"Llama rotates whole heads of {sizes.head_dim}, but partial_rotary_factor or "
-                f"rotary_dim asks for {width}"
-            )
+            self.rope = RotaryTable(rope_cache(completed(config, self.family), self.max_positions))
         self.embed_tokens = embedding(sizes, dtype, rngs)
         self.layers = nnx.List([DecoderLayer(sizes, dtype, rngs) for _ in range(sizes.num_layers)])
         self.norm = rms_norm(sizes, dtype, rngs)
@@ -73,11 +69,26 @@ class Llama(nnx.Module):
             KVCache.create(num_pages, kv_heads, head_dim, dtype=self.dtype) for _ in self.layers
         ]
 
-    def kernel_limits(self) -> dict[str, str | None]:
-        """For each op with a kernel, what keeps that kernel from this model's shapes."""
-        head_dim, group = self.config.head_dim, self.config.num_heads // self.config.num_kv_heads
-        return {
-            "apply_rope": rope_limit(head_dim, self.rope.shape[1], False),
-            "paged_attention": attention_limit(head_dim, group),
-            "ragged_paged_attention": ragged_limit(head_dim, group, self.dtype),
-        }
+
+class Llama(Decoder):
+    """`LlamaForCausalLM`, with random weights: `Llama(config, rngs=nnx.Rngs(0))`."""
+
+    family = families.LLAMA
+
+
+class Qwen2(Decoder):
+    """`Qwen2ForCausalLM`, which Qwen1.5 and Qwen2.5 are too: a Llama with biases on q, k and v."""
+
+    family = families.QWEN2
+
+
+class Qwen3(Decoder):
+    """`Qwen3ForCausalLM`: a Llama that normalises each head of q and k."""
+
+    family = families.QWEN3
+
+
+def decoder_for(config: Mapping[str, Any]) -> type[Decoder]:
+    kinds: list[type[Decoder]] = [Llama, Qwen2, Qwen3]
+    family = families.identify(config, among=[kind.family for kind in kinds])
+    return next(kind for kind in kinds if kind.family is family)

@@ -1,0 +1,127 @@
+"""Qwen2 and Qwen3, and what each family's config.json means."""
+
+import re
+import shutil
+
+import chex
+import numpy as np
+import pytest
+from flax import nnx
+
+from jax_infer import LLM, SamplingParams
+from jax_infer.engine.loading import load
+from jax_infer.models import Llama, Qwen2, Qwen3
+from jax_infer.ops import rope_cache
+from tests.support import KERNEL, TINY, edit_json, read_json
+
+SMALL = {
+    "vocab_size": 32,
+    "hidden_size": 64,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+WINDOW = {"use_sliding_window": True, "sliding_window": 64, "layer_types": None}
+
+
+def edited(name, tmp_path, **changes):
+    folder = shutil.copytree(TINY / name, tmp_path / name)
+    edit_json(folder / "config.json", **changes)
+    return folder
+
+
+def assert_is_tiny(name, folder):
+    models = (load(source, "float32", None).model for source in (folder, TINY / name))
+    chex.assert_trees_all_equal(*map(nnx.state, models))
+
+
+@pytest.mark.parametrize(
+    ("kind", "head_dim", "positions", "biases"),
+    [(Llama, 16, 2048, []), (Qwen2, 16, 32_768, ["qkv_proj"]), (Qwen3, 128, 32_768, [])],
+)
+def test_what_a_config_leaves_out(kind, head_dim, positions, biases):
+    model = kind(SMALL, rngs=nnx.Rngs(0))
+    chex.assert_shape(model.rope[...], (positions, head_dim))
+    paths = [path for path, _ in nnx.to_flat_state(nnx.state(model))]
+    assert [path[-2] for path in paths if path[-1] == "bias"] == biases
+
+
+def test_a_model_refuses_another_familys_config():
+    with pytest.raises(ValueError, match="model_type must be 'llama', got 'qwen3'"):
+        Llama(read_json(TINY / "qwen3" / "config.json"), rngs=nnx.Rngs(0))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"model_type": None},
+        {"architectures": None},
+        {"attention_bias": False, "mlp_bias": True, "quantization_config": None},
+        WINDOW | {"use_sliding_window": False, "max_window_layers": 1},
+        WINDOW | {"max_window_layers": 3},
+        WINDOW | {"max_window_layers": 1, "sliding_window": None},
+        WINDOW | {"max_window_layers": 1, "sliding_window": 256},
+        WINDOW | {"max_window_layers": 1, "layer_types": ["full_attention"] * 3},
+    ],
+    ids=str,
+)
+def test_keys_that_do_not_change_qwen2(tmp_path, changes):
+    assert_is_tiny("qwen2", edited("qwen2", tmp_path, **changes))
+
+
+def test_yarn_as_qwens_model_cards_add_it(tmp_path):
+    scaling = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+    old = {"rope_theta": 1000, "rope_scaling": scaling, "max_position_embeddings": 80}
+    assert_is_tiny("qwen3", edited("qwen3", tmp_path, rope_parameters=None, **old))
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen3"])
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (WINDOW | {"max_window_layers": 2}, "a sliding window is in use (use_sliding_window)"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "a sliding window is in use"),
+        ({"layer_types": ["linear_attention"]}, "each of layer_types must be 'full_attention'"),
+        ({"is_causal": False}, "attention that is not causal"),
+        ({"model_type": "qwen3_moe"}, "model_type must be 'llama' or 'qwen2' or 'qwen3', got"),
+        ({"architectures": ["LlamaForCausalLM"]}, "architectures must be ['Qwen"),
+    ],
+)
+def test_what_is_not_built_is_refused(tmp_path, name, changes, message):
+    with pytest.raises(ValueError, match=re.escape(f"config.json: {message}")):
+        LLM(edited(name, tmp_path, **changes))
+
+
+@pytest.mark.parametrize(
+    ("scaling", "usual", "longest"),
+    [
+        ({"type": "linear", "factor": 2}, 512, 512),
+        ({"type": "dynamic", "factor": 2}, 256, 512),
+        ({"type": "longrope", "short_factor": [1] * 6, "long_factor": [2] * 6}, 64, 256),
+    ],
+)
+def test_a_scaling_sets_the_lengths(tmp_path, scaling, usual, longest):
+    scaling = scaling | {"original_max_position_embeddings": 64}
+    folder = edited("qwen2", tmp_path, rope_parameters=scaling)
+    config = read_json(folder / "config.json")
+    for asked, length in ((None, usual), (longest, longest)):
+        table = load(folder, "float32", asked).model.rope[...]
+        chex.assert_trees_all_equal(table, rope_cache(config, length))
+    with pytest.raises(ValueError, match=f"max_model_len must be an integer from 2 to {longest}"):
+        LLM(folder, max_model_len=longest + 1)
+
+
+@pytest.mark.parametrize("kind", [Qwen2, Qwen3])
+def test_a_built_model_generates_in_bfloat16(kind):
+    llm = LLM(kind(SMALL, rngs=nnx.Rngs(0), dtype="bfloat16", max_positions=8))
+    (result,) = llm.generate([1, 2], SamplingParams(max_tokens=1, logprobs=0))
+    (chosen,) = result.outputs[0].logprobs[0].values()
+    assert chosen.logprob == pytest.approx(-np.log(32), abs=1)
+
+
+@pytest.mark.kernel
+def test_kernels_that_have_not_been_timed_run_only_on_request(as_if_on_hopper):
+    for name, op in (("qwen2", "apply_rope"), ("qwen3", "split_qkv_rmsnorm_rope")):
+        assert LLM(TINY / name).implementations[op] == "xla"
+        assert LLM(TINY / name, implementation=KERNEL).implementations[op] == KERNEL

@@ -1,0 +1,60 @@
+"""Models by name: revisions, and the hub's cache when there is no network."""
+
+import shutil
+
+import pytest
+from huggingface_hub import constants
+
+from jax_infer import LLM
+from jax_infer.cli import main
+from jax_infer.engine.loading import load
+from jax_infer.models import Llama, Qwen2
+from jax_infer.models.checkpoint import Checkpoint
+from tests.support import TINY, TINY_LLAMA
+
+NAME, NEW, OLD = "tests/tiny", "a" * 40, "b" * 40
+
+
+@pytest.fixture
+def cached(tmp_path, monkeypatch):
+    """An offline cache in the hub's layout, where `main` is a Llama and `v1` a Qwen2."""
+    repo = tmp_path / "models--tests--tiny"
+    (repo / "refs").mkdir(parents=True)
+    for ref, commit, name in (("main", NEW, "llama"), ("v1", OLD, "qwen2")):
+        (repo / "refs" / ref).write_text(commit)
+        (snapshot := repo / "snapshots" / commit).mkdir(parents=True)
+        for file in shutil.copytree(TINY / name, repo / "blobs" / name).iterdir():
+            (snapshot / file.name).symlink_to(file)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    return repo
+
+
+@pytest.mark.parametrize(("revision", "kind"), [(None, Llama), ("v1", Qwen2), (OLD, Qwen2)])
+def test_a_revision_from_the_cache(cached, revision, kind):
+    assert isinstance(load(NAME, "auto", None, revision).model, kind)
+
+
+def test_what_the_cache_lacks_is_named(cached, capsys):
+    assert main(["generate", NAME, "a", "--revision", "v2"]) == 1
+    assert "its revision 'v2'" in capsys.readouterr().err
+    (cached / "snapshots" / OLD / "model.safetensors").unlink()
+    with pytest.raises(FileNotFoundError, match=r"tests/tiny has no model\.safetensors"):
+        LLM(NAME, revision="v1")
+
+
+@pytest.mark.parametrize(
+    ("model", "revision", "message"),
+    [(TINY_LLAMA, "main", "is a folder"), (NAME, "", "revision must be"), (NAME, 3, "must be")],
+)
+def test_a_revision_that_cannot_apply(model, revision, message):
+    with pytest.raises(ValueError, match=message):
+        LLM(model, revision=revision)
+
+
+@pytest.mark.hub
+def test_a_real_download_by_its_commit_and_offline(smollm2, monkeypatch):
+    folder = Checkpoint(smollm2).folder
+    assert Checkpoint(smollm2, folder.name).folder == folder
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert Checkpoint(smollm2).weight_files() == (["model.safetensors"], {})
