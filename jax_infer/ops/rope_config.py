@@ -13,15 +13,18 @@ ORIGINAL_LENGTH = "original_max_position_embeddings"
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 _OTHER_NAMES = {
-    "head_dim": ("qk_rope_head_dim", "head_dim"),
+    "head_dim": ("head_dim", "attention_head_dim", "kv_channels"),
+    "rotary_dim": ("rotary_dim", "qk_rope_head_dim"),
     "rope_theta": ("rope_theta", "rotary_emb_base", "global_rope_theta"),
     "partial_rotary_factor": ("partial_rotary_factor", "rotary_pct"),
 }
 # What transformers takes for a key that a family's config leaves out.
 _IMPLIED: dict[str, dict[str, Any]] = {
     "head_dim": {"qwen3": 128} | dict.fromkeys(("gemma", "gemma2", "gemma3_text"), 256),
-    "partial_rotary_factor": dict.fromkeys(("gpt_neox", "qwen3_next", "stablelm"), 0.25)
-    | dict.fromkeys(("bamba", "glm", "glm4", "glm4_moe", "nemotron", "persimmon", "phi"), 0.5),
+    "partial_rotary_factor": dict.fromkeys(("gpt_neox", "stablelm"), 0.25)
+    | dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"), 0.25)
+    | dict.fromkeys(("persimmon", "phi", "recurrent_gemma"), 0.5)
+    | dict.fromkeys(("bamba", "glm", "glm4", "glm4_moe", "nemotron"), 0.5),
     # Dozens of families have a base of their own, so any other has to state it.
     "rope_theta": {"gemma3_text": 1e6}
     | dict.fromkeys(("", "bamba", "codegen", "falcon", "gemma", "gemma2", "gpt_neox", "gptj"), 1e4)

@@ -146,6 +146,8 @@ def test_phi3s_old_names_for_longrope(name):
         ({"rope_parameters": {"partial_rotary_factor": 0.75}}, 48),
         ({"head_dim": 80, "rotary_pct": 0.25}, 20),
         ({"rotary_dim": 16}, 16),
+        ({"kv_channels": 128}, 128),
+        ({"head_dim": 512, "qk_rope_head_dim": 64, "partial_rotary_factor": 0.125}, 64),
         ({"model_type": "bamba"}, 32),
         ({"model_type": "qwen3"}, 128),
     ],
