@@ -28,6 +28,8 @@ bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks.agreement
 	$(BIN)/python -m benchmarks.sampling
 	$(BIN)/python -m benchmarks.ops
+	$(BIN)/python -m benchmarks.rope
+	$(BIN)/python -m benchmarks.qwen3
 	$(BIN)/python -m benchmarks.generate
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.report

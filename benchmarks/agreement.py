@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks import llama_1b, random_llama, record
+from benchmarks import llama_1b, random_model, record
 from benchmarks.timer import trace
 from jax_infer import LLM, SamplingParams
 
@@ -20,7 +20,7 @@ PROMPT_LENGTHS = (1, 63, 64, 200, 256, 379, 700, 1500)
 NEW_TOKENS = 96
 FLOAT32_TOLERANCE = 1e-3
 WRONG_BASE = 10_000.0
-KERNELS = ("apply_rope", "paged_attention", "edit_logits", "summarise_logits", "sample_tokens")
+KERNELS = ("paged_attention", "edit_logits", "summarise_logits", "sample_tokens")
 
 
 def with_wrong_base(folder: Path) -> Path:
@@ -33,37 +33,42 @@ def with_wrong_base(folder: Path) -> Path:
     return wrong
 
 
-def compare(folder: Path, dtype: str, references: dict[str, Any]) -> dict[str, Any]:
-    llm = LLM(folder, dtype=dtype, max_model_len=2048, max_num_seqs=len(PROMPT_LENGTHS), seed=0)
+def compare(
+    folder: Path, dtype: str, references: dict[str, Any], kernels: list[str]
+) -> dict[str, Any]:
+    limits: dict[str, Any] = {"max_num_seqs": len(PROMPT_LENGTHS), "max_num_batched_tokens": 1024}
+    llm = LLM(folder, dtype=dtype, max_model_len=2048, seed=0, **limits)
     prompts = llama_1b.prompts(PROMPT_LENGTHS)
     params = SamplingParams(max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=0)
     with jax.default_matmul_precision("highest" if dtype == "float32" else None):
         results = llm.generate(prompts, params)
         launches = trace(lambda: llm.generate(prompts, SamplingParams(max_tokens=3)))
 
-    exact = random_llama.forced_logprobs(references["float32"], results)
-    ours = np.abs(random_llama.reported_logprobs(results) - exact)
+    exact = random_model.forced_logprobs(references["float32"], results)
+    ours = np.abs(random_model.reported_logprobs(results) - exact)
     row = {"dtype": dtype, "max_error": ours.max(), "mean_error": ours.mean()}
     if dtype == "float32":
         agrees = ours.max() <= FLOAT32_TOLERANCE
     else:
-        theirs = np.abs(random_llama.forced_logprobs(references[dtype], results) - exact)
+        theirs = np.abs(random_model.forced_logprobs(references[dtype], results) - exact)
         row |= {"transformers_max_error": theirs.max(), "transformers_mean_error": theirs.mean()}
         agrees = ours.max() <= 2 * theirs.max() and ours.mean() <= 2 * theirs.mean()
-    seen = [kernel for kernel in KERNELS if any(kernel in launch.name for launch in launches)]
+    seen = [kernel for kernel in kernels if any(kernel in launch.name for launch in launches)]
     return row | {"agrees": bool(agrees), "kernels_seen": seen}
 
 
-def measure() -> list[dict[str, Any]]:
-    rows = []
-    with random_llama.checkpoint() as folder:
-        references = {d: random_llama.in_transformers(folder, d) for d in ("float32", "bfloat16")}
+def measure(
+    config: dict[str, Any] = llama_1b.CONFIG, rope_kernel: str = "apply_rope"
+) -> list[dict[str, Any]]:
+    rows, kernels = [], [rope_kernel, *KERNELS]
+    with random_model.checkpoint(config) as folder:
+        references = {d: random_model.in_transformers(folder, d) for d in ("float32", "bfloat16")}
         for base, source in (("right", folder), ("wrong", with_wrong_base(folder))):
             for dtype in references:
-                rows.append({"rope_base": base} | compare(source, dtype, references))
+                rows.append({"rope_base": base} | compare(source, dtype, references, kernels))
                 print(rows[-1], flush=True)
     for row in rows:
-        if row["agrees"] != (row["rope_base"] == "right") or row["kernels_seen"] != list(KERNELS):
+        if row["agrees"] != (row["rope_base"] == "right") or row["kernels_seen"] != kernels:
             raise AssertionError(f"not as expected: {row}")
     return rows
 

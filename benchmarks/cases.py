@@ -63,7 +63,7 @@ def close_to(expected: Any, tolerance: float = 1e-5) -> Callable[[Any], bool]:
 
 
 def on_host(x: Any) -> np.ndarray:
-    return np.asarray(x.cpu() if isinstance(x, torch.Tensor) else x).astype(np.float32)
+    return np.asarray(x.float().cpu() if isinstance(x, torch.Tensor) else x).astype(np.float32)
 
 
 def normal(seed: int, *shape: int, dtype: Any = jnp.float32) -> jax.Array:
@@ -77,6 +77,14 @@ def histories(batch: int) -> np.ndarray:
 @functools.cache
 def jitted(function: Callable[..., Any], name: Implementation, *donated: int) -> Any:
     return jax.jit(functools.partial(function, implementation=name), donate_argnums=donated)
+
+
+def both(table: str, size: int, op: Callable[..., Any], *args: Any, tolerance: float) -> Case:
+    """The kernel beside XLA, whose result it has to give."""
+    variants: dict[str, Call] = {
+        n: functools.partial(jitted(op, n), *args) for n in IMPLEMENTATIONS
+    }
+    return Case(table, size, close_to(variants["xla"](), tolerance), variants)
 
 
 def donating(step: Callable[..., jax.Array], first: jax.Array, *rest: Any) -> Call:

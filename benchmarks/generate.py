@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks import llama_1b, random_llama, record
+from benchmarks import llama_1b, random_model, record
 from benchmarks.timer import trace
 from jax_infer import LLM, SamplingParams
 from jax_infer.ops.implementation import Implementation
@@ -41,8 +41,8 @@ def time_jax_infer(
         repetition_penalty=REPETITION_PENALTY, max_tokens=NEW_TOKENS, ignore_eos=True
     )
     checked = llm.generate(prompts, dataclasses.replace(params, logprobs=0))[:: PROMPTS // 4]
-    expected = random_llama.forced_logprobs(reference, checked)
-    error = np.abs(random_llama.reported_logprobs(checked) - expected).mean()
+    expected = random_model.forced_logprobs(reference, checked)
+    error = np.abs(random_model.reported_logprobs(checked) - expected).mean()
     if not error <= LOGPROB_TOLERANCE:
         raise AssertionError(f"logprobs are {error} from transformers' on average")
 
@@ -67,7 +67,7 @@ def time_jax_infer(
 
 
 def time_transformers(model: Any, prompts: list[list[int]]) -> dict[str, Any]:
-    ids = torch.tensor(prompts, device=random_llama.DEVICE)
+    ids = torch.tensor(prompts, device=random_model.DEVICE)
 
     def generate() -> int:
         out = model.generate(
@@ -87,8 +87,8 @@ def time_transformers(model: Any, prompts: list[list[int]]) -> dict[str, Any]:
 
 def measure() -> list[dict[str, Any]]:
     prompts, rows = llama_1b.prompts([PROMPT_TOKENS] * PROMPTS), []
-    with random_llama.checkpoint() as folder:
-        model = random_llama.in_transformers(folder, "bfloat16")
+    with random_model.checkpoint(llama_1b.CONFIG) as folder:
+        model = random_model.in_transformers(folder, "bfloat16")
         for implementation in (None, "xla"):
             rows.append(time_jax_infer(folder, model, prompts, implementation))
             print(rows[-1], flush=True)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 CONFIG: dict[str, Any] = {
+    "model_type": "llama",
     "vocab_size": 128_256,
     "hidden_size": 2048,
     "intermediate_size": 8192,

@@ -16,6 +16,7 @@ from benchmarks.cases import (
     VOCAB,
     Call,
     Case,
+    both,
     close_to,
     donating,
     histories,
@@ -56,14 +57,6 @@ def repetition_penalties(batch: int) -> Iterator[Case]:
         variants[f"PyTorch, {mode}"] = in_torch(function, *tensors)
     yield Case("repetition_in_place", batch, close_to(expected), variants)
     yield Case("repetition_kept", batch, close_to(expected), kept)
-
-
-def both(table: str, size: int, op: Callable[..., Any], *args: Any, tolerance: float) -> Case:
-    """The kernel beside XLA, whose result it has to give."""
-    variants: dict[str, Call] = {
-        n: functools.partial(jitted(op, n), *args) for n in IMPLEMENTATIONS
-    }
-    return Case(table, size, close_to(variants["xla"](), tolerance), variants)
 
 
 def rope(tokens: int) -> Iterator[Case]:

@@ -1,4 +1,4 @@
-"""A checkpoint of Llama-3.2-1B's shape with random weights, for both engines to load."""
+"""A checkpoint with random weights, for both engines to load."""
 
 import contextlib
 import tempfile
@@ -10,26 +10,27 @@ import numpy as np
 import torch
 import transformers
 
-from benchmarks.llama_1b import CONFIG
 from jax_infer.engine import RequestOutput
 
 DEVICE = "cuda"
 
 
 @contextlib.contextmanager
-def checkpoint() -> Iterator[Path]:
+def checkpoint(config: dict[str, Any]) -> Iterator[Path]:
     """A temporary folder with bfloat16 weights, as transformers initialises them."""
     transformers.utils.logging.disable_progress_bar()
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder:
         with torch.device(DEVICE):
-            config = transformers.LlamaConfig(**CONFIG)
-            transformers.LlamaForCausalLM(config).to(torch.bfloat16).save_pretrained(folder)
+            parsed = transformers.AutoConfig.for_model(**config)
+            model = transformers.AutoModelForCausalLM.from_config(parsed)
+        model.to(torch.bfloat16).save_pretrained(folder)
+        del model
         yield Path(folder)
 
 
 def in_transformers(folder: Path, dtype: str) -> Any:
-    return transformers.LlamaForCausalLM.from_pretrained(folder, dtype=dtype).to(DEVICE).eval()
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(DEVICE).eval()
 
 
 def reported_logprobs(results: Sequence[RequestOutput]) -> np.ndarray:
