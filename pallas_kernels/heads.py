@@ -21,9 +21,13 @@ TILES = (WARPS * HEADS_PER_WARP, HEADS_PER_WARP, 1)  # heads taken at a time
 WIDEST_LOAD = 8  # entries: 16 bytes of bfloat16
 
 
-def limit(head_dim: int) -> str | None:
-    if head_dim % 2 or head_dim > MAX_HEAD_DIM:
-        return f"it takes even head sizes up to {MAX_HEAD_DIM}, not {head_dim}"
+def limit(head_dim: int, rotary_dim: int) -> str | None:
+    """Mosaic has no layout for a span of one column, so each half has to be even."""
+    if head_dim % 2 or head_dim > MAX_HEAD_DIM or rotary_dim % 4:
+        return (
+            f"it takes even head sizes up to {MAX_HEAD_DIM} and rotary widths that divide by 4, "
+            f"not {head_dim} and {rotary_dim}"
+        )
     return None
 
 

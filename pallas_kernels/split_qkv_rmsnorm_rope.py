@@ -14,7 +14,7 @@ def limit(head_dim: int, rotary_dim: int) -> str | None:
             f"it takes head sizes that divide by {LANES_PER_HEAD} and rotary widths that divide by "
             f"{2 * LANES_PER_HEAD}, not {head_dim} and {rotary_dim}"
         )
-    return rotation_limit(head_dim)
+    return rotation_limit(head_dim, rotary_dim)
 
 
 def _normalise(tile: Heads, weight_gmem: Ref, eps: float) -> Heads:

@@ -10,7 +10,9 @@ from typing import Any, NoReturn, TypeAlias
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from jax_infer.engine.added_tokens import named_tokens
 from jax_infer.engine.tokenizer import Tokenizer
+from jax_infer.models.checkpoint import Checkpoint
 from jax_infer.ops.checks import refuse
 
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
@@ -24,17 +26,11 @@ class ChatTemplate:
         checkpoint = tokenizer.checkpoint
         config = checkpoint.json("tokenizer_config.json")
         source = checkpoint.text("chat_template.jinja") or config.get("chat_template")
-        if isinstance(source, list):
-            source = next((t.get("template") for t in source if t.get("name") == "default"), None)
-        if not isinstance(source, str):
-            raise ValueError(f"{checkpoint.name} has no chat template: give it plain prompts")
-        # This tag only marks the assistant's turns for training.
-        source = re.sub(r"({%[-+]?\s*)generation\b", r"\1if true", source)
-        source = re.sub(r"({%[-+]?\s*)endgeneration\b", r"\1endif", source)
-        try:
-            self._template = _environment().from_string(source, globals=tokenizer.named_tokens())
-        except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
-            raise ValueError(f"{checkpoint.name} has a faulty chat template: {error}") from None
+        named = source if isinstance(source, list) else [{"name": "default", "template": source}]
+        sources = {str(t.get("name")): t.get("template") for t in named if isinstance(t, dict)}
+        self._template = self._for_tools = _compile(sources.get("default"), checkpoint)
+        if "tool_use" in sources:
+            self._for_tools = _compile(sources["tool_use"], checkpoint)
         self._tokenizer = tokenizer
         longest_first = sorted(tokenizer.aliases, key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
@@ -60,10 +56,23 @@ class ChatTemplate:
         return reveal(text), self._tokenizer.encode_aliased(reveal(aliased))
 
     def _render(self, context: dict[str, Any]) -> str:
+        template = self._template if context["tools"] is None else self._for_tools
         try:
-            return self._template.render(context)
+            return template.render(context)
         except Exception as error:  # a template is a program, and can fail in any way
             raise ValueError(f"the chat template refused the messages: {error}") from None
+
+
+def _compile(source: Any, checkpoint: Checkpoint) -> jinja2.Template:
+    if not isinstance(source, str):
+        raise ValueError(f"{checkpoint.name} has no chat template: give it plain prompts")
+    # This tag only marks the assistant's turns for training.
+    source = re.sub(r"({%[-+]?\s*)generation\b", r"\1if true", source)
+    source = re.sub(r"({%[-+]?\s*)endgeneration\b", r"\1endif", source)
+    try:
+        return _environment().from_string(source, globals=named_tokens(checkpoint))
+    except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
+        raise ValueError(f"{checkpoint.name} has a faulty chat template: {error}") from None
 
 
 def _check(messages: Conversation, variables: Any) -> None:
@@ -71,12 +80,15 @@ def _check(messages: Conversation, variables: Any) -> None:
         raise refuse("chat_template_kwargs", "a mapping from names to values", variables)
     if "messages" in variables:
         raise ValueError("chat_template_kwargs cannot set 'messages'")
+    if variables.get("continue_final_message"):  # an option of transformers, not of templates
+        raise ValueError("continue_final_message in chat_template_kwargs is not supported")
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise refuse("messages", "a list of at least one message", messages)
     for message in messages:
-        if not isinstance(message, Mapping) or not all(
-            isinstance(message.get(key), str) for key in ("role", "content")
-        ):
+        fields = message if isinstance(message, Mapping) else {}
+        only_calls = fields.get("tool_calls") and fields.get("content") is None
+        required = ("role",) if only_calls else ("role", "content")
+        if not all(isinstance(fields.get(key), str) for key in required):
             raise refuse("each message", "a mapping with the strings 'role' and 'content'", message)
 
 

@@ -1,6 +1,5 @@
 """The sampling settings that a checkpoint recommends."""
 
-import logging
 from typing import Any
 
 from jax_infer.models.checkpoint import Checkpoint
@@ -34,9 +33,7 @@ _UNSUPPORTED = {
 def default_params(checkpoint: Checkpoint, generation: dict[str, Any]) -> SamplingParams:
     given = {key: value for key, value in generation.items() if value is not None}
     if skipped := [key for key, off in _UNSUPPORTED.items() if given.get(key, off) != off]:
-        logging.getLogger("jax_infer").warning(
-            "%s: jax_infer does not apply %s from %s", checkpoint.name, ", ".join(skipped), FILE
-        )
+        checkpoint.warn(f"jax_infer does not apply {', '.join(skipped)} from {FILE}")
     greedy = given.get("do_sample") is False
     names = _ALWAYS if greedy else _ALWAYS | _WHEN_SAMPLING
     settings = {name: given[key] for key, name in names.items() if key in given}

@@ -29,7 +29,7 @@ def choose_all(
     if sizes.head_norms:
         rope = one("split_qkv_rmsnorm_rope", fused_limit(width, width), FUSED_IS_FASTER)
     else:
-        rope = one("apply_rope", rope_limit(width), rope_is_faster(width, width, False))
+        rope = one("apply_rope", rope_limit(width, width), rope_is_faster(width, width, False))
     history = rows, capacity.max_model_len
     return (
         rope

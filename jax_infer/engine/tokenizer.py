@@ -8,11 +8,9 @@ from typing import Any
 
 import tokenizers
 
+from jax_infer.engine.added_tokens import added_tokens, named_tokens
 from jax_infer.models.checkpoint import Checkpoint
-from jax_infer.ops.checks import refuse, unicode
-
-_CONFIG = "tokenizer_config.json"
-_PLAIN = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+from jax_infer.ops.checks import unicode
 
 
 class Tokenizer:
@@ -58,18 +56,8 @@ class Tokenizer:
         before, whole = self._decode(prompt), self._decode([*prompt, *output])
         return whole[len(before) :] if whole.startswith(before) else self._decode(output)
 
-    def named_tokens(self) -> dict[str, Any]:
-        """The spellings of `bos_token`, `eos_token` and the like."""
-        config = self.checkpoint.json("special_tokens_map.json")
-        config |= self.checkpoint.json(_CONFIG)
-        return {
-            name: token.get("content") if isinstance(token, dict) else token
-            for name, token in config.items()
-            if name.endswith("_token") and isinstance(token, str | dict)
-        }
-
     def eos_token_ids(self) -> tuple[int, ...]:
-        token = self.named_tokens().get("eos_token")
+        token = named_tokens(self.checkpoint).get("eos_token")
         return (self.special_ids[token],) if token in self.special_ids else ()
 
     def _decode(self, ids: Sequence[int]) -> str:
@@ -92,22 +80,9 @@ class Tokenizer:
 
     def _spec(self) -> dict[str, Any]:
         spec = self.checkpoint.json("tokenizer.json", required=True)
+        added = added_tokens(self.checkpoint, spec)
         # Some files carry the padding and truncation that they were trained with.
-        return spec | {"padding": None, "truncation": None, "added_tokens": self._added(spec)}
-
-    def _added(self, spec: dict[str, Any]) -> list[dict[str, Any]]:
-        """The added tokens, with those that only tokenizer_config.json lists."""
-        with self.checkpoint.reading("tokenizer.json"):
-            own = _tokens("added_tokens", spec.get("added_tokens") or [])
-        listed = self.checkpoint.json(_CONFIG).get("added_tokens_decoder") or {}
-        with self.checkpoint.reading(_CONFIG):
-            if not isinstance(listed, dict) or not all(map(str.isdecimal, listed)):
-                raise refuse("added_tokens_decoder", "a mapping from ids to tokens", listed)
-            by_id = zip(listed, _tokens("added_tokens_decoder", [*listed.values()]), strict=True)
-        taken = {token.get(key) for token in own for key in ("id", "content")}
-        others = [_PLAIN | token | {"id": int(i)} for i, token in by_id]
-        others = [token for token in others if taken.isdisjoint((token["id"], token["content"]))]
-        return own + sorted(others, key=lambda token: token["id"])
+        return spec | {"padding": None, "truncation": None, "added_tokens": added}
 
     def _build(self, spec: dict[str, Any]) -> Any:
         with self.checkpoint.reading("tokenizer.json"):
@@ -116,12 +91,3 @@ class Tokenizer:
                 return loaded.compile() if hasattr(loaded, "compile") else loaded  # from 1.0
             except Exception as error:  # versions before 1.0 raise nothing narrower
                 raise ValueError(f"not a tokenizer: {error}") from None
-
-
-def _tokens(name: str, listed: Any) -> list[dict[str, Any]]:
-    if not isinstance(listed, list):
-        raise refuse(name, "a list of tokens", listed)
-    for token in listed:
-        if not isinstance(token, dict) or not isinstance(token.get("content"), str):
-            raise refuse(f"each of {name}", "a token with its 'content'", token)
-    return listed

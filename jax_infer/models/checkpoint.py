@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -10,7 +11,7 @@ from typing import Any
 from jax_infer.models import hub
 from jax_infer.ops.checks import refuse
 
-INDEX = "model.safetensors.index.json"
+WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 _SMALL_FILES = [
     "config.json",
@@ -75,15 +76,22 @@ class Checkpoint:
         index = self.json(INDEX)
         with self.reading(INDEX):
             weight_map = _weight_map(index) if self.has(INDEX) else {}
-        files = sorted(set(weight_map.values())) or ["model.safetensors"]
-        if self._on_hub and not all(map(self.has, files)):
-            # A snapshot's folder is named after its commit, so the weights match the config.
-            hub.download(self.name, self.folder.name, files, progress=True)
-        for file in files:
-            if not self.has(file):
-                why = f"which {INDEX} names" if weight_map else "and only safetensors are read"
-                raise FileNotFoundError(f"{self.name} has no {file}, {why}")
-        return files, weight_map
+        shards = sorted(set(weight_map.values()))
+        if shards and self._fetch(shards):
+            if self.has(WHOLE) and WHOLE not in shards:
+                self.warn(f"reading the shards that {INDEX} names, and not {WHOLE}")
+            return shards, weight_map
+        # transformers leaves the old index behind when it saves one file in place of shards.
+        if not any(map(self.has, shards)) and self._fetch([WHOLE]):
+            return [WHOLE], {}
+        name = f"{self.name}, on the hub or as far as it is cached," if self._on_hub else self.name
+        if shards:
+            missing = next(file for file in shards if not self.has(file))
+            raise FileNotFoundError(f"{name} has no {missing}, which {INDEX} names")
+        raise FileNotFoundError(f"{name} has no {WHOLE} or {INDEX}, and only safetensors are read")
+
+    def warn(self, message: str) -> None:
+        logging.getLogger("jax_infer").warning("%s: %s", self.name, message)
 
     @contextlib.contextmanager
     def reading(self, file: str) -> Iterator[None]:
@@ -98,6 +106,13 @@ class Checkpoint:
         with (self.folder / file).open("rb") as opened:
             if opened.read(len(_POINTER)) == _POINTER:
                 raise ValueError("this is only a Git LFS pointer: run `git lfs pull`")
+
+    def _fetch(self, files: list[str]) -> bool:
+        """Whether all the files are on disk, after downloading those that are not."""
+        if self._on_hub and not all(map(self.has, files)):
+            # A snapshot's folder is named after its commit, so the weights match the config.
+            hub.download(self.name, self.folder.name, files, progress=True)
+        return all(map(self.has, files))
 
 
 def _weight_map(index: dict[str, Any]) -> dict[str, str]:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Self
 
+from jax_infer.models.checkpoint import INDEX, WHOLE
 from jax_infer.models.families import Family, identify
 from jax_infer.ops.checks import NOT_NEGATIVE, POSITIVE, integer, refuse, token_id_set
 from jax_infer.ops.rope_config import RopeConfig
@@ -36,13 +37,13 @@ class ModelConfig:
     @classmethod
     def parse(cls, config: Mapping[str, Any], family: Family) -> Self:
         """Read the mapping with transformers' defaults, and refuse what the model cannot honour."""
-        given = completed(config, family)
+        given = with_defaults(config, family)
         _check_supported(given)
 
         def size(key: str, default: int | None = None, most: int = 2**31 - 1) -> int:
             return integer(key, given.get(key, default), low=1, high=most)
 
-        def flag(key: bool | str) -> bool:
+        def bias(key: bool | str) -> bool:
             return key if isinstance(key, bool) else _flag(given, key)
 
         vocab, hidden, heads = size("vocab_size"), size("hidden_size"), size("num_attention_heads")
@@ -52,12 +53,11 @@ class ModelConfig:
         rope = RopeConfig.parse(given)
         if rope.width != head_dim:
             raise ValueError(
-                f"{family.architecture} rotates whole heads of {head_dim}, but "
-                f"partial_rotary_factor or rotary_dim asks for {rope.width}"
+                f"{family.architecture} rotates whole heads of {head_dim}, but the rotary width "
+                f"(from partial_rotary_factor, rotary_dim or the like) is {rope.width}"
             )
         layers, reach = size("num_hidden_layers", most=MAX_LAYERS), lengths(rope)
-        if "sliding_window" in family.defaults:
-            _check_no_window(given, layers, reach.longest)
+        _check_no_window(given, layers, reach.longest)
         spread = given.get("initializer_range", 0.02)
         return cls(
             vocab_size=vocab,
@@ -70,16 +70,16 @@ class ModelConfig:
             lengths=reach,
             rms_norm_eps=POSITIVE.scalar("rms_norm_eps", given.get("rms_norm_eps", 1e-6)),
             initializer_range=NOT_NEGATIVE.scalar("initializer_range", spread),
-            qkv_bias=flag(family.qkv_bias),
-            output_bias=flag(family.output_bias),
-            mlp_bias=flag(family.mlp_bias),
+            qkv_bias=bias(family.qkv_bias),
+            output_bias=bias(family.output_bias),
+            mlp_bias=bias(family.mlp_bias),
             head_norms=family.head_norms,
-            tied_embeddings=flag("tie_word_embeddings"),
+            tied_embeddings=_flag(given, "tie_word_embeddings"),
             eos_token_ids=eos_token_ids(given, vocab),
         )
 
 
-def completed(config: Mapping[str, Any], family: Family) -> dict[str, Any]:
+def with_defaults(config: Mapping[str, Any], family: Family) -> dict[str, Any]:
     """The config with its family's defaults, and without the keys that are null."""
     if not isinstance(config, Mapping):
         raise refuse("config", "the mapping in config.json", config)
@@ -106,6 +106,8 @@ def _check_supported(config: Mapping[str, Any]) -> None:
         raise refuse("hidden_act", "'silu'", activation)
     if not _flag(config, "is_causal", True):
         raise ValueError("attention that is not causal (is_causal) is not supported")
+    if (file := config.get("transformers_weights", WHOLE)) not in (WHOLE, INDEX):
+        raise refuse("transformers_weights", f"{WHOLE!r} or {INDEX!r}", file)
     for key in _QUANTISATION_KEYS:
         if config.get(key):
             raise ValueError(f"quantised checkpoints ({key}) are not supported")
@@ -124,7 +126,7 @@ def _check_no_window(config: Mapping[str, Any], layers: int, longest: int) -> No
             raise refuse(f"each of {key}", "'full_attention'", others[0])
         sliding = bool(others)
     else:
-        key, first = "use_sliding_window", config.get("max_window_layers")
+        key, first = "sliding_window", config.get("max_window_layers")
         sliding = window is not None and integer("max_window_layers", first, low=0) < layers
     if sliding:
         raise ValueError(f"a sliding window is in use ({key}), which is not supported")

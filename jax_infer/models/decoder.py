@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Float32
 
 from jax_infer.models import families
 from jax_infer.models.batch import Batch
-from jax_infer.models.config import ModelConfig, completed
+from jax_infer.models.config import ModelConfig, with_defaults
 from jax_infer.models.layers import DecoderLayer, RotaryTable, embedding, rms_norm
 from jax_infer.ops import KVCache, rope_cache
 from jax_infer.ops.checks import float_dtype, integer
@@ -44,7 +44,9 @@ class Decoder(nnx.Module):
         self.max_positions = integer("max_positions", positions, low=1, high=sizes.lengths.longest)
         # The table is real even where the weights are only shapes, waiting for a checkpoint.
         with jax.ensure_compile_time_eval():
-            self.rope = RotaryTable(rope_cache(completed(config, self.family), self.max_positions))
+            self.rope = RotaryTable(
+                rope_cache(with_defaults(config, self.family), self.max_positions)
+            )
         self.embed_tokens = embedding(sizes, dtype, rngs)
         self.layers = nnx.List([DecoderLayer(sizes, dtype, rngs) for _ in range(sizes.num_layers)])
         self.norm = rms_norm(sizes, dtype, rngs)

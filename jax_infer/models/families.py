@@ -30,7 +30,8 @@ _QWEN = {
 LLAMA = Family(
     model_type="llama",
     architecture="LlamaForCausalLM",
-    defaults={"max_position_embeddings": 2048},
+    # A window that a Llama's config names applies to every layer.
+    defaults={"max_position_embeddings": 2048, "use_sliding_window": True, "max_window_layers": 0},
     mlp_bias="mlp_bias",
 )
 QWEN2 = Family(

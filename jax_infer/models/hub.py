@@ -1,6 +1,7 @@
 """Files from the Hugging Face hub, or from its cache when the hub is out of reach."""
 
 import glob
+import logging
 import re
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,9 @@ def download(name: str, revision: str | None, files: list[str], *, progress: boo
         raise FileNotFoundError(f"{name} has no revision {revision!r} on the hub") from error
     except Exception as error:  # the hub's versions raise from different HTTP libraries
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        if cached := getattr(error, "snapshot_path", None):  # offline, with only some of the files
+            logging.getLogger("jax_infer").warning("%s: using what is cached. %s", name, cause)
+            return Path(cached)
         wanted = "it" if revision is None else f"its revision {revision!r}"
         raise FileNotFoundError(
             f"{name!r} is not a folder, and the hub did not deliver {wanted}: {cause}"

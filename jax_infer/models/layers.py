@@ -1,7 +1,7 @@
 """The layers that decoders are built from. Attributes are named as in Hugging Face checkpoints."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -92,11 +92,15 @@ class NormedAttention(Attention):
         self.k_norm = rms_norm(config, dtype, rngs, config.head_dim)
 
     def heads(self, x: jax.Array, batch: Batch, rope: jax.Array) -> tuple[jax.Array, ...]:
+        q_weight, k_weight = (
+            cast(nnx.Param, norm.scale)[...] for norm in (self.q_norm, self.k_norm)
+        )
         return ops.split_qkv_rmsnorm_rope(
             self.qkv_proj(x),
             batch.positions,
             rope,
-            *(norm.scale[...] for norm in (self.q_norm, self.k_norm) if norm.scale is not None),
+            q_weight,
+            k_weight,
             num_heads=self.config.num_heads,
             num_kv_heads=self.config.num_kv_heads,
             eps=self.config.rms_norm_eps,

@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from jax_infer.models.checkpoint import INDEX, Checkpoint
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
+_ROWS_COMPARED = 256
 
 
 class Tensors:
@@ -29,12 +30,12 @@ class Tensors:
         self._places = index or dict.fromkeys(self._held[self._list], self._list)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._places
+        return name in self._held.get(self._places.get(name, ""), ())
 
     def check(self, name: str, shape: tuple[int, ...]) -> None:
         """Look at the tensor's entry, without reading its values."""
         with self._reading(file := self._places.get(name, self._list)):
-            if name not in self._held.get(file, ()):
+            if name not in self:
                 raise ValueError(f"the tensor {name} is missing")
             stored = self._shards[file].get_slice(name)
             if (dtype := stored.get_dtype()) not in _FLOATS:
@@ -50,6 +51,15 @@ class Tensors:
     def read(self, name: str) -> np.ndarray:
         with self._reading(file := self._places[name]):
             return self._shards[file].get_tensor(name)
+
+    def start_alike(self, name: str, other: str) -> bool:
+        """Whether `other` has the shape and the first rows of a matrix that has been checked."""
+        with self._reading(self._places[other]):
+            a, b = (self._shards[self._places[n]].get_slice(n) for n in (name, other))
+            if a.get_shape() != b.get_shape() or b.get_dtype() not in _FLOATS:
+                return False
+            rows = slice(0, min(a.get_shape()[0], _ROWS_COMPARED))
+            return np.array_equal(a[rows], b[rows])
 
     @contextlib.contextmanager
     def _reading(self, file: str) -> Iterator[None]:

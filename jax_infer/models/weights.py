@@ -51,10 +51,24 @@ def load_model(
         for source in sources:
             for name, shape in source.shapes.items():
                 tensors.check(name, shape)
+        _warn_of_unused(checkpoint, tensors, {name for s in sources for name in s.shapes})
         for parameter, names, transposed in sources:
             value = _join([tensors.read(name) for name in names], dtype, transposed)
             parameter.set_value(value.block_until_ready())
     return model
+
+
+def _warn_of_unused(checkpoint: Checkpoint, tensors: Tensors, used: set[str]) -> None:
+    """The config decides, but these tensors suggest that it is not the model's own."""
+    biases = {f"{name.removesuffix('.weight')}.bias" for name in used} - used
+    if stray := sorted(name for name in biases if name in tensors):
+        checkpoint.warn(f"ignoring {stray[0]} and the like, since config.json has no such bias")
+    head, embedding = f"{_HEAD}.weight", f"{_EMBEDDING}.weight"
+    if head in tensors and head not in used and not tensors.start_alike(embedding, head):
+        checkpoint.warn(
+            f"ignoring {head}, which differs from the embedding: to use it, set "
+            "tie_word_embeddings to false in config.json"
+        )
 
 
 @functools.partial(jax.jit, static_argnames=("dtype", "transposed"))

@@ -24,7 +24,7 @@ def apply_rope(
     """Rotate the first `rotary_dim` entries of each head: `(a cos - b sin, b cos + a sin)`.
 
     Entry `i` is paired with `i + rotary_dim / 2`, or if `interleaved`, `2i` with `2i + 1`.
-    A negative position leaves its token as it is, and one past the cache gives NaN.
+    Position -1 leaves its token as it is. In a `jax.Array`, one past the cache gives NaN.
 
     >>> from jax_infer.ops import rope_cache
     >>> x = jnp.array([[[1.0, 0.0]]])
@@ -38,9 +38,9 @@ def apply_rope(
     check.nonempty("q", "heads")
     check.nonempty("k", "kv_heads")
     positions, cache = checked_lookup(check, positions, cos_sin_cache)
-    interleaved, head_dim = flag("interleaved", interleaved), q.shape[2]
-    faster = kernel_is_faster(head_dim, cache.shape[1], interleaved)
-    choice = choose("apply_rope", implementation, limit=kernel_limit(head_dim), faster=faster)
+    interleaved, widths = flag("interleaved", interleaved), (q.shape[2], cache.shape[1])
+    faster = kernel_is_faster(*widths, interleaved)
+    choice = choose("apply_rope", implementation, limit=kernel_limit(*widths), faster=faster)
     return _apply_rope(q, k, positions, cache, interleaved=interleaved, choice=choice)
 
 

@@ -16,7 +16,7 @@ _OTHER_NAMES = {
     "head_dim": ("head_dim", "attention_head_dim", "kv_channels"),
     "rotary_dim": ("rotary_dim", "qk_rope_head_dim"),
     "rope_theta": ("rope_theta", "rotary_emb_base", "global_rope_theta"),
-    "partial_rotary_factor": ("partial_rotary_factor", "rotary_pct"),
+    "partial_rotary_factor": ("partial_rotary_factor", "rotary_pct", "rope_pct"),
 }
 # What transformers takes for a key that a family's config leaves out.
 _IMPLIED: dict[str, dict[str, Any]] = {
@@ -44,17 +44,21 @@ class RopeConfig:
     def parse(cls, config: Json, layer_type: str | None = None) -> Self:
         if not isinstance(config, Mapping):
             raise refuse("config", "the mapping in config.json", config)
+        if "text_config" in config and not config.keys() & {"head_dim", "num_attention_heads"}:
+            raise ValueError("this is a multimodal config: pass its 'text_config'")
         config = _completed(config)
         block, length = _block(config, layer_type), config.get("max_position_embeddings")
         parameters = {
             "rope_theta": config.get("rope_theta"),
             "partial_rotary_factor": config.get("partial_rotary_factor", 1),
-            ORIGINAL_LENGTH: length,
+            ORIGINAL_LENGTH: 4096 if config.get("model_type") == "phi3" else length,
         } | _given(block)
         # transformers lets this one key of the config override the block's.
         if ORIGINAL_LENGTH in config:
             parameters[ORIGINAL_LENGTH] = config[ORIGINAL_LENGTH]
-        unnamed = None if "factor" in parameters else "default"
+        unnamed = (
+            None if parameters.keys() & {"factor", "short_factor", "long_factor"} else "default"
+        )
         kind = parameters.pop("rope_type", parameters.pop("type", unnamed))
         if kind == "su" or (kind == "yarn" and config.get("model_type") == "phi3"):
             kind = "longrope"  # as the first Phi-3 checkpoints called it
@@ -75,7 +79,13 @@ def _given(mapping: Json) -> dict[str, Any]:
 def _completed(config: Json) -> Json:
     given = _given(config)
     family = str(given.get("model_type", ""))
-    completed = {key: of[family] for key, of in _IMPLIED.items() if family in of} | given
+    completed = {key: of[family] for key, of in _IMPLIED.items() if family in of}
+    # Model cards have users add `rope_scaling`, which must not cost them the base that was saved.
+    if isinstance(saved := given.get("rope_parameters"), Mapping):
+        completed |= _given(
+            {key: saved.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+        )
+    completed |= given
     for key, names in _OTHER_NAMES.items():
         completed |= next(({key: given[name]} for name in names if name in given), {})
     return completed

@@ -34,7 +34,9 @@ def waves(rope: RopeConfig, positions: int) -> Waves:
     if not isinstance(rope.kind, str) or rope.kind not in _SCALINGS:
         raise refuse("rope_type", f"one of {', '.join(map(repr, _SCALINGS))}", rope.kind)
     if unknown := sorted(rope.parameters.keys() - _KNOWN_KEYS, key=str):
-        raise ValueError(f"the RoPE parameter {unknown[0]!r} is not supported")
+        raise ValueError(
+            f"the RoPE parameter {unknown[0]!r} is not supported: remove it if it has no effect"
+        )
     return _SCALINGS[rope.kind](rope, positions)
 
 

@@ -77,6 +77,33 @@ def test_tied_embeddings_serve_as_the_head(folder):
     chex.assert_trees_all_equal(model(folder).logits(hidden), expected)
 
 
+def test_an_index_that_was_left_behind(folder, caplog):
+    files = set(shard(folder).values())
+    save_file(TENSORS | {NORM: 0 * TENSORS[NORM]}, folder / "model.safetensors")
+    assert_same_model(folder)
+    assert "and not model.safetensors" in caplog.text
+    for file in files:
+        (folder / file).unlink()
+    assert not model(folder).norm.scale[...].any()
+
+
+@pytest.mark.parametrize("stored", [np.float32, jnp.bfloat16])
+def test_tensors_that_contradict_the_config_get_a_warning(folder, caplog, stored):
+    def warnings(changes):
+        tensors = {name: x.astype(stored) for name, x in (TENSORS | changes).items()}
+        save_file(tensors, folder / "model.safetensors")
+        caplog.clear()
+        assert model(folder).lm_head is None
+        return " ".join(caplog.messages)
+
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    tied, bias = {HEAD: TENSORS[EMBEDDING]}, "model.layers.1.self_attn.q_proj.bias"
+    assert warnings(tied) == ""
+    assert f"ignoring {HEAD}, which differs from the embedding" in warnings({})
+    assert f"ignoring {HEAD}" in warnings({HEAD: np.zeros(())})
+    assert f"ignoring {bias}" in warnings(tied | {bias: np.ones(64)})
+
+
 def test_biases_follow_their_projections(folder):
     rng = np.random.default_rng(0)
     biases = {
@@ -100,6 +127,8 @@ def test_biases_follow_their_projections(folder):
         ({"model_type": "gpt2"}, "model_type must be 'llama'"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "architectures must be"),
         ({"rotary_dim": 8}, "LlamaForCausalLM rotates whole heads of 16"),
+        ({"sliding_window": 16}, "a sliding window is in use"),
+        ({"transformers_weights": "other.safetensors"}, "transformers_weights must be"),
         ({"hidden_act": "gelu"}, "hidden_act must be 'silu'"),
         ({"quantization_config": {"bits": 4}}, "quantised checkpoints"),
         ({"vocab_size": None}, "vocab_size must be an integer"),

@@ -80,7 +80,7 @@ def test_yarn_as_qwens_model_cards_add_it(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        (WINDOW | {"max_window_layers": 2}, "a sliding window is in use (use_sliding_window)"),
+        (WINDOW | {"max_window_layers": 2}, "a sliding window is in use (sliding_window)"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "a sliding window is in use"),
         ({"layer_types": ["linear_attention"]}, "each of layer_types must be 'full_attention'"),
         ({"is_causal": False}, "attention that is not causal"),

@@ -1,5 +1,6 @@
 """Models by name: revisions, and the hub's cache when there is no network."""
 
+import json
 import shutil
 
 import pytest
@@ -35,11 +36,21 @@ def test_a_revision_from_the_cache(cached, revision, kind):
     assert isinstance(load(NAME, "auto", None, revision).model, kind)
 
 
+def test_a_cache_that_is_known_to_lack_an_optional_file(cached):
+    names = "config.json", "model.safetensors", "special_tokens_map.json"
+    listing = {"format_version": 1, "files": {name: {"size": 1, "blob_id": NEW} for name in names}}
+    (cached / "trees").mkdir()
+    (cached / "trees" / f"{NEW}.json").write_text(json.dumps(listing))
+    assert isinstance(load(NAME, "auto", None).model, Llama)
+
+
 def test_what_the_cache_lacks_is_named(cached, capsys):
     assert main(["generate", NAME, "a", "--revision", "v2"]) == 1
     assert "its revision 'v2'" in capsys.readouterr().err
     (cached / "snapshots" / OLD / "model.safetensors").unlink()
-    with pytest.raises(FileNotFoundError, match=r"tests/tiny has no model\.safetensors"):
+    with pytest.raises(
+        FileNotFoundError, match=r"as far as it is cached, has no model\.safetensors"
+    ):
         LLM(NAME, revision="v1")
 
 

@@ -84,7 +84,7 @@ def test_variables_reach_the_template(with_tokenizer):
     list(stream := llm.stream(messages, params, chat_template_kwargs=options))
     (result,) = llm.chat(messages, params, chat_template_kwargs=options)
     assert result.prompt == stream.result.prompt == "<s>hi</s>"
-    for bad in ("a", {1: 2}, {"messages": []}):
+    for bad in ("a", {1: 2}, {"messages": []}, {"continue_final_message": True}):
         with pytest.raises(ValueError, match="chat_template_kwargs"):
             llm.chat(messages, chat_template_kwargs=bad)
     with pytest.raises(ValueError, match="prompt must be a conversation"):
@@ -102,6 +102,26 @@ def test_tokens_that_only_the_tokenizers_config_adds(with_tokenizer):
     assert tokenizer.continuation(ids("a"), [260, 261, 300, *ids("b")]) == "<think>b"
 
 
+@pytest.mark.parametrize("where", ["listed", "named", "named and in the vocabulary alone"])
+def test_a_token_that_only_the_tokenizers_config_makes_special(with_tokenizer, where):
+    *others, eos = read_json(with_tokenizer / "tokenizer.json")["added_tokens"]
+    kept = [] if "alone" in where else [eos | {"special": False}]
+    edit_json(with_tokenizer / "tokenizer.json", added_tokens=others + kept)
+    said = {"added_tokens_decoder": {EOS: eos}} if where == "listed" else {"eos_token": "</s>"}
+    edit_json(with_tokenizer / "tokenizer_config.json", pad_token="▁", **said)
+    assert chat(with_tokenizer, "</s>")[1] == [BOS, *ids("</s>"), EOS, *ids(":")]
+    assert Tokenizer(Checkpoint(with_tokenizer)).continuation(ids("a"), [*ids(" b"), EOS]) == " b"
+
+
+@pytest.mark.parametrize("content", [{}, {"content": None}])
+def test_a_turn_of_tool_calls_needs_no_content(with_tokenizer, content):
+    source = "{{ messages[0].tool_calls | tojson }}"
+    edit_json(with_tokenizer / "tokenizer_config.json", chat_template=source)
+    template = ChatTemplate(Tokenizer(Checkpoint(with_tokenizer)))
+    message = {"role": "assistant", "tool_calls": ["</s>"], **content}
+    assert template.encode([message])[1] == ids('["</s>"]')
+
+
 def test_one_conversation_or_several(with_tokenizer):
     llm, messages = LLM(with_tokenizer), [{"role": "user", "content": "hi"}]
     params = SamplingParams(temperature=0, max_tokens=2)
@@ -112,9 +132,10 @@ def test_one_conversation_or_several(with_tokenizer):
 
 
 def test_where_templates_are_kept(with_tokenizer):
-    named = [{"name": "tools", "template": "x"}, {"name": "default", "template": "y"}]
+    named = [{"name": "tool_use", "template": "x"}, {"name": "default", "template": "y"}]
     edit_json(with_tokenizer / "tokenizer_config.json", chat_template=named)
     assert chat(with_tokenizer, "")[0] == "y"
+    assert chat(with_tokenizer, "", tools=["f"])[0] == "x"
     (with_tokenizer / "chat_template.jinja").write_bytes(
         b"\xef\xbb\xbf{% if 1 %}\r\nz\r\n{% endif %}"
     )

@@ -35,6 +35,7 @@ OTHERS = [
     (16, 1, 96, F32, 24, False),
     (8, 4, 256, BF16, 256, False),
     (3, 2, 256, F16, 64, True),
+    (2, 1, 14, BF16, 12, False),
 ]
 SHAPES = pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim", "dtype", "rotary_dim", "interleaved"),
@@ -79,6 +80,14 @@ def test_partial_rotary_in_both_pairings(implementation, interleaved, expected):
     x = np.arange(1.0, 9.0).reshape(1, 1, 8)
     q, _ = apply_rope(x, x, [1], table(4), interleaved=interleaved, implementation=implementation)
     chex.assert_trees_all_close(q[0, 0], np.array(expected), atol=1e-5)
+
+
+@pytest.mark.kernel
+def test_a_width_with_an_odd_half_is_left_to_xla(as_if_on_hopper):
+    x = normal(0, (1, 2, 80))
+    with pytest.raises(ValueError, match="divide by 4, not 80 and 10"):
+        apply_rope(x, x, [7], table(10), implementation="pallas")
+    assert_rounded(apply_rope(x, x, [7], table(10))[0], oracle.rope(x, [7], table(10)), F32, 1e-6)
 
 
 def test_positions_outside_the_cache(implementation):

@@ -105,6 +105,18 @@ def test_the_configs_original_length_overrides_the_blocks():
     assert (rope_cache(inside, 99) != rope_cache(config, 99)).any()
 
 
+def test_an_added_scaling_keeps_the_base_that_was_saved():
+    saved = {"rope_type": "default", "rope_theta": 1e6}
+    assert_same(
+        scaled(YARN, model_type="qwen3", rope_parameters=saved), scaled(YARN, rope_theta=1e6)
+    )
+
+
+def test_phi3s_original_length_is_implied():
+    config = scaled(LONGROPE | {ORIGINAL: None}, model_type="phi3", max_position_embeddings=8192)
+    assert waves(config)[1] == pytest.approx(math.sqrt(13 / 12), rel=1e-7)
+
+
 def test_two_bases_side_by_side():
     bases = {"local": {"rope_theta": 1e4}, "global": {"rope_theta": 1e6}}
     config = {"head_dim": 4, "rope_parameters": bases}
@@ -146,6 +158,7 @@ def test_phi3s_old_names_for_longrope(name):
         ({"rope_parameters": {"partial_rotary_factor": 0.75}}, 48),
         ({"head_dim": 80, "rotary_pct": 0.25}, 20),
         ({"rotary_dim": 16}, 16),
+        ({"rope_pct": 0.25}, 16),
         ({"kv_channels": 128}, 128),
         ({"head_dim": 512, "qk_rope_head_dim": 64, "partial_rotary_factor": 0.125}, 64),
         ({"model_type": "bamba"}, 32),
@@ -161,6 +174,8 @@ def test_the_rotary_width(changes, width):
     ("config", "message"),
     [
         (scaled({"type": "proportional"}), "'longrope', got 'proportional'"),
+        (scaled({"short_factor": [1, 1]}), "rope_type must be one of"),
+        ({"text_config": scaled(None)}, "pass its 'text_config'"),
         (scaled({"factor": 2}), "rope_type must be one of"),
         (scaled({"mrope_section": [1, 1]}), "'mrope_section' is not supported"),
         (scaled(LONGROPE | {"long_mscale": 1.2}), "'long_mscale' is not supported"),
