@@ -25,7 +25,7 @@ BAD_CALLS = {
     "interleaved must be True or False": lambda: ops.apply_rope(
         HEADS, HEADS, [0, 1], TABLE, interleaved="no"
     ),
-    "rope_type must be 'default' or 'llama3', got None": lambda: ops.rope_cache(
+    "'yarn', 'longrope', got None": lambda: ops.rope_cache(
         {"head_dim": 4, "rope_scaling": {"factor": 4}}, 1
     ),
     "logits must have shape [batch, vocab], got [5]": lambda: ops.sample_tokens(KEY, LOGITS[0]),
@@ -85,7 +85,9 @@ BAD_CALLS = {
     "cos_sin_cache must have an even width of at most head_dim=4, got 6": lambda: ops.apply_rope(
         HEADS, HEADS, [0, 1], TABLE.T
     ),
-    "max_positions must be an integer from 1 to 16777216, got 0": lambda: ops.rope_cache({}, 0),
+    "max_positions must be an integer from 1 to 16777216, got 0": lambda: ops.rope_cache(
+        {"head_dim": 8}, 0
+    ),
     "hidden_size must be an integer of at least 1, got None": lambda: ops.rope_cache({}, 1),
     "factor must be a finite number above 0, got None": lambda: ops.rope_cache(
         {"head_dim": 4, "rope_scaling": {"type": "llama3"}}, 1
