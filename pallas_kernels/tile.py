@@ -20,6 +20,12 @@ from pallas_kernels import ptx
 from pallas_kernels.launch import THREADS, Layout, Ref
 
 WORD_BITS = 32  # tokens in each int32 of a bitmask
+WIDE_ROWS, WIDE_COLUMNS = 16, 32  # what a block's threads cover with four entries each
+
+
+def wide_layout() -> Layout:
+    tiling = plgpu.Tiling(((WIDE_ROWS, WIDE_COLUMNS), (4, WIDE_COLUMNS), (4,)))
+    return plgpu.Layout.TILED(tiling, (-5,), (-3, -2), -1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +54,7 @@ class Tile:
     @property
     def layout(self) -> Layout:
         if self.wide:
-            return plgpu.Layout.TILED(plgpu.Tiling(((16, 32), (4, 32), (4,))), (-5,), (-3, -2), -1)
+            return wide_layout()
         line = (THREADS,) if self.rows is None else (1, THREADS)
         return plgpu.Layout.TILED(plgpu.Tiling((line, (32,), (1,))), (-3,), (-2,), -1)
 

@@ -104,3 +104,39 @@ def attention(q, k, v, scale=None):
     k, v = (np.repeat(wide(x), len(q) // x.shape[1], axis=1) for x in (k, v))
     scores = np.einsum("hd,thd->ht", q, k) * (scale or q.shape[1] ** -0.5)
     return np.einsum("ht,thd->hd", softmax(scores), v)
+
+
+def _each_sequence(states, lengths, slots, resume, advance, y):
+    """Run `advance(state, token) -> (state, output)` over every sequence's tokens in turn."""
+    states, start = np.array(states).astype(np.float64), 0
+    for length, slot, resumes in zip(lengths, slots, resume, strict=True):
+        if slot >= 0 and length:
+            state = states[slot] if resumes else np.zeros_like(states[slot])
+            for token in range(start, start + length):
+                state, y[token] = advance(state, token)
+            states[slot] = state
+        start += length
+    return y, states
+
+
+def causal_conv(x, weight, bias, states, lengths, slots, resume):
+    x, weight, bias = (np.asarray(v).astype(np.float64) for v in (x, weight, bias))
+
+    def advance(state, t):
+        window = np.vstack([state, x[t]])
+        return window[1:], (window * weight).sum(axis=0) + bias
+
+    return _each_sequence(states, lengths, slots, resume, advance, np.zeros(x.shape))
+
+
+def mamba2_scan(x, dt, a, b, c, d, states, lengths, slots, resume):
+    x, dt, a, b, c, d = (np.asarray(v).astype(np.float64) for v in (x, dt, a, b, c, d))
+    group = np.arange(len(a)) * b.shape[1] // len(a)
+
+    def advance(h, t):
+        h = np.exp(dt[t] * a)[:, None, None] * h + np.einsum(
+            "h,hp,hn->hpn", dt[t], x[t], b[t, group]
+        )
+        return h, np.einsum("hpn,hn->hp", h, c[t, group]) + d[:, None] * x[t]
+
+    return _each_sequence(states, lengths, slots, resume, advance, np.zeros(x.shape))

@@ -3,7 +3,9 @@
 from jax_infer.ops.apply_penalties import apply_penalties
 from jax_infer.ops.apply_repetition_penalties import apply_repetition_penalties
 from jax_infer.ops.apply_rope import apply_rope
+from jax_infer.ops.causal_conv import causal_conv
 from jax_infer.ops.kv_cache import KVCache
+from jax_infer.ops.mamba2_scan import mamba2_scan
 from jax_infer.ops.merge_new_tokens import merge_new_tokens
 from jax_infer.ops.move_rows import permute_rows, swap_rows
 from jax_infer.ops.paged_attention import paged_attention
@@ -11,7 +13,7 @@ from jax_infer.ops.prefill_attention import prefill_attention
 from jax_infer.ops.ragged_paged_attention import ragged_paged_attention
 from jax_infer.ops.rope_cache import rope_cache
 from jax_infer.ops.sample_tokens import sample_tokens
-from jax_infer.ops.segment_ids import segment_ids
+from jax_infer.ops.segment_ids import segment_ids, segment_positions
 from jax_infer.ops.split_qkv_rmsnorm_rope import split_qkv_rmsnorm_rope
 
 __all__ = [
@@ -19,6 +21,8 @@ __all__ = [
     "apply_penalties",
     "apply_repetition_penalties",
     "apply_rope",
+    "causal_conv",
+    "mamba2_scan",
     "merge_new_tokens",
     "paged_attention",
     "permute_rows",
@@ -27,6 +31,7 @@ __all__ = [
     "rope_cache",
     "sample_tokens",
     "segment_ids",
+    "segment_positions",
     "split_qkv_rmsnorm_rope",
     "swap_rows",
 ]

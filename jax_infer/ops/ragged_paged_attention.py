@@ -12,6 +12,7 @@ from jax_infer.ops.attention import group_size, score_scale
 from jax_infer.ops.checks import Arguments
 from jax_infer.ops.implementation import Choice, Implementation, choose, run
 from jax_infer.ops.kv_cache import PAGE_SIZE, KVCache
+from jax_infer.ops.packing import checked_lengths, spans
 from jax_infer.ops.paged_attention import _paged_attention, attend_to_pages, checked
 from pallas_kernels import ragged_paged_attention as kernel
 from pallas_kernels.ragged_paged_attention import Sequences
@@ -48,15 +49,13 @@ def ragged_paged_attention(
     q, pages, table, seq_lens = checked(check, q, "tokens", cache, page_table, seq_lens)
     check.nonempty("q", "tokens")
     check.nonempty("page_table", "batch")
-    counts = check.indices("query_lens", query_lens, "batch", low=0)
-    if isinstance(counts, np.ndarray):
-        if (total := counts.sum(dtype=np.int64)) > len(q):
-            raise ValueError(f"query_lens must sum to at most tokens={len(q)}, got {total}")
-        if isinstance(seq_lens, np.ndarray) and (longer := counts > seq_lens).any():
-            raise ValueError(
-                f"query_lens must be at most seq_lens, got {counts[longer][0]} "
-                f"and {seq_lens[longer][0]}"
-            )
+    counts = checked_lengths(check, "query_lens", query_lens, "batch", tokens=len(q))
+    on_host = isinstance(counts, np.ndarray) and isinstance(seq_lens, np.ndarray)
+    if on_host and (longer := counts > seq_lens).any():
+        raise ValueError(
+            f"query_lens must be at most seq_lens, got {counts[longer][0]} "
+            f"and {seq_lens[longer][0]}"
+        )
     limit = kernel_limit(q.shape[2], group_size(q.shape[1], pages.shape[1]), q.dtype)
     choice = choose("ragged_paged_attention", implementation, limit=limit)
     scale = score_scale(scale, q.shape[2])
@@ -76,10 +75,8 @@ def _ragged_paged_attention(
 ) -> jax.Array:
     tokens, _, head_dim = q.shape
     seq_lens = jnp.clip(seq_lens, 0, table.shape[1] * PAGE_SIZE)
-    ends = jnp.minimum(jnp.cumsum(jnp.clip(counts, 0, tokens), dtype=jnp.int32), tokens)
-    counts = jnp.diff(ends, prepend=jnp.int32(0))
-    # A single query would waste most of a tile, so those take the decode path.
-    starts, single = ends - counts, counts == 1
+    starts, counts = spans(counts, tokens)
+    single = counts == 1  # which would waste most of a tile, and so takes the decode path
     sequences = Sequences(starts, jnp.where(single, 0, counts), seq_lens, table)
     grouped = q.reshape(tokens, pages.shape[1], -1, head_dim)
     xla, pallas = (functools.partial(f, scale=scale) for f in (_xla, kernel.ragged_paged_attention))
