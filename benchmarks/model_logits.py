@@ -47,6 +47,7 @@ def _compute() -> np.ndarray:
             page_table=jnp.arange(pages)[None],
             seq_lens=lengths,
             query_lens=lengths,
+            state_slots=jnp.arange(1),
             implementations=dict.fromkeys(llm.implementations, "xla"),
         )
         hidden, _ = model(batch, model.create_caches(pages))

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _MOST_OUTPUTS_AT_ONCE = 256
 _FEWEST_ROWS_ON_A_GPU = 4  # which run faster than 1
+_DTYPES = "float32", "bfloat16", "float16"
 _SAMPLING_FLAGS = {
     "temperature": (float, "0 is greedy"),
     "top_k": (int, "keep this many tokens; 0 keeps all"),
@@ -84,9 +85,10 @@ def _parser() -> argparse.ArgumentParser:
 
     engine = generate.add_argument_group("engine")
     add = engine.add_argument
-    add("--dtype", default="auto", choices=["auto", "float32", "bfloat16", "float16"])
+    add("--dtype", default="auto", choices=["auto", *_DTYPES])
+    add("--state-dtype", choices=_DTYPES, help="of Mamba2's states; default: float32")
     add("--max-model-len", type=int, metavar="N", help="most tokens of prompt and output together")
-    add("--kv-cache-bytes", type=int, metavar="N", help="most memory for the KV cache")
+    add("--kv-cache-bytes", type=int, metavar="N", help="most memory for the KV cache and states")
     add("--implementation", choices=get_args(Implementation), help="default: the fastest here")
     add = engine.add_mutually_exclusive_group().add_argument
     add(
@@ -159,6 +161,7 @@ def _generate(args: argparse.Namespace) -> int:
         args.model,
         revision=args.revision,
         dtype=args.dtype,
+        state_dtype=args.state_dtype,
         max_model_len=args.max_model_len,
         max_num_seqs=min(max(len(args.prompts) * n, fewest), _MOST_OUTPUTS_AT_ONCE),
         kv_cache_bytes=args.kv_cache_bytes,

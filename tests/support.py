@@ -1,14 +1,18 @@
 """Inputs and comparisons that several test files use."""
 
 import json
+import shutil
 from pathlib import Path
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from scipy import stats
 
+from jax_infer import SamplingParams
+from jax_infer.engine.loading import load
 from jax_infer.ops import implementation as dispatch
 
 ROOT = Path(__file__).parent.parent
@@ -99,8 +103,34 @@ def edit_json(path, **changes):
     Path(path).write_text(json.dumps(read_json(path) | changes))
 
 
+def edited(name, tmp_path, **changes):
+    """A copy of a tiny checkpoint, with changes to its config."""
+    folder = shutil.copytree(TINY / name, tmp_path / name)
+    edit_json(folder / "config.json", **changes)
+    return folder
+
+
+def assert_is_tiny(name, folder):
+    models = (load(source, "float32", None).model for source in (folder, TINY / name))
+    chex.assert_trees_all_equal(*map(nnx.state, models))
+
+
 def tiny_cases(name="llama"):
-    return read_json(TINY / name / "expected.json")["cases"]
+    """Where Mamba2's norm can be taken two ways, the cases that take it by group."""
+    expected = read_json(TINY / name / "expected.json")
+    return expected.get("cases_grouped_norm", expected["cases"])
+
+
+def as_in(run, **changes):
+    """The settings of a reference run."""
+    settings = {
+        "temperature": 0,
+        "max_tokens": len(run["token_ids"]),
+        "repetition_penalty": run.get("repetition_penalty", 1),
+        "ignore_eos": True,
+        "logprobs": 0,
+    }
+    return SamplingParams(**settings | changes)
 
 
 def chosen_logprobs(output):

@@ -1,13 +1,15 @@
 """How much the engine takes on at once, from the user's limits and the device."""
 
 import dataclasses
+import logging
 from typing import Self
 
-import jax
+import numpy as np
 
 from jax_infer.buckets import Buckets
+from jax_infer.engine.memory import Memory
 from jax_infer.models.decoder import Decoder
-from jax_infer.ops.checks import integer
+from jax_infer.ops.checks import integer, refuse
 from jax_infer.ops.implementation import default_device
 from jax_infer.ops.kv_cache import PAGE_SIZE
 from jax_infer.ops.rope_scalings import Lengths
@@ -15,7 +17,6 @@ from jax_infer.ops.rope_scalings import Lengths
 _MODEL_LEN = 8192
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 2048, 8192
 _CPU_SEQS, _ACCELERATOR_SEQS = 16, 256
-_CPU_CACHE_BYTES = 2**30
 
 
 def model_len(max_model_len: int | None, lengths: Lengths) -> int:
@@ -31,6 +32,8 @@ class Capacity:
     max_num_seqs: int
     max_num_batched_tokens: int
     num_pages: int
+    has_kv_cache: bool
+    state_dtype: np.dtype
     on_cpu: bool
 
     @classmethod
@@ -41,9 +44,12 @@ class Capacity:
         max_num_seqs: int | None,
         max_num_batched_tokens: int | None,
         kv_cache_bytes: int | None,
+        state_dtype: np.dtype | None,
     ) -> Self:
-        device = default_device()
-        on_cpu = device.platform == "cpu"
+        if state_dtype is not None and not model.config.mamba:
+            raise refuse("state_dtype", "None for a model without Mamba2 layers", state_dtype.name)
+        state_dtype = np.dtype(np.float32 if state_dtype is None else state_dtype)
+        on_cpu, rows_were_asked_for = default_device().platform == "cpu", max_num_seqs is not None
         if max_num_seqs is None:
             max_num_seqs = _CPU_SEQS if on_cpu else _ACCELERATOR_SEQS
         if max_num_batched_tokens is None:
@@ -51,22 +57,36 @@ class Capacity:
         step_tokens = integer("max_num_batched_tokens", max_num_batched_tokens, low=1)
         rows = min(integer("max_num_seqs", max_num_seqs, low=1), step_tokens)
 
-        page = jax.tree.leaves(jax.eval_shape(lambda: model.create_caches(1)))
-        page_bytes = sum(layer.size * layer.dtype.itemsize for layer in page)
-        if kv_cache_bytes is None:
-            # Half of what is free leaves room for the step's own arrays, and for a trainer.
-            memory = device.memory_stats() or {}
-            free = memory.get("bytes_limit", 2 * _CPU_CACHE_BYTES) - memory.get("bytes_in_use", 0)
-            kv_cache_bytes = max(free // 2, page_bytes)
-        affordable = integer("kv_cache_bytes", kv_cache_bytes, low=page_bytes) // page_bytes
-        pages = min(affordable, rows * pages_for(max_model_len))
+        memory = Memory.of(model, state_dtype, kv_cache_bytes)
+        wanted, rows = rows, memory.rows(rows, pages_for(max_model_len))
+        if rows < wanted:
+            logging.getLogger("jax_infer").log(
+                logging.WARNING if rows_were_asked_for else logging.INFO,
+                f"running {rows} requests at once, not {wanted}, since each has {memory.states} "
+                f"bytes of state: raise kv_cache_bytes from {memory.total}, or narrow state_dtype",
+            )
+        if memory.page:
+            pages = memory.pages(rows, pages_for(max_model_len))
+            most_tokens = pages * PAGE_SIZE
+        else:  # with pages to spare, since the scheduler holds some back
+            pages, most_tokens = 2 * rows, rows * max_model_len
         return cls(
             max_model_len=max_model_len,
             max_num_seqs=rows,
-            max_num_batched_tokens=min(step_tokens, pages * PAGE_SIZE),
+            max_num_batched_tokens=min(step_tokens, most_tokens),
             num_pages=pages,
+            has_kv_cache=memory.page > 0,
+            state_dtype=state_dtype,
             on_cpu=on_cpu,
         )
+
+    @property
+    def page_size(self) -> int:
+        """Without a KV cache, a page costs nothing and one is enough for any request."""
+        return PAGE_SIZE if self.has_kv_cache else self.max_model_len
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
 
     def max_tokens(self, index: int, prompt_len: int, max_tokens: int | None) -> int:
         """How many tokens a request may generate, or an error if it could never run."""
@@ -80,7 +100,7 @@ class Capacity:
             )
         max_tokens = min(max_tokens or room, room)
         # The last token is never fed back, so it needs no slot.
-        if pages_for(prompt_len + max_tokens - 1) > self.num_pages:
+        if self.pages_for(prompt_len + max_tokens - 1) > self.num_pages:
             raise ValueError(
                 f"{name} and its output need {prompt_len + max_tokens - 1} tokens of KV cache, "
                 f"which holds {self.num_pages * PAGE_SIZE}: lower max_tokens or raise "

@@ -24,7 +24,7 @@ from jax_infer.engine.stream import Stream, stream_of
 from jax_infer.engine.tokenizer import Tokenizer
 from jax_infer.models.checkpoint import Checkpoint
 from jax_infer.models.decoder import Decoder
-from jax_infer.ops.checks import integer, length, refuse, token_id_set
+from jax_infer.ops.checks import float_dtype, integer, length, refuse, token_id_set
 from jax_infer.ops.implementation import Implementation, choose
 from jax_infer.sampling import Limits, SamplingParams
 from jax_infer.sampling.limits import checked_limits
@@ -46,13 +46,14 @@ class LLM:
         model: A Hugging Face name, a folder with safetensors, or one of `jax_infer.models`.
         revision: A branch, tag or commit of a model on the hub.
         dtype: "auto" is the checkpoint's on a GPU and float32 on a CPU.
+        state_dtype: Of the states that Mamba2 layers keep: float32 by default.
         max_model_len: The most tokens of a prompt and its output together. By default, the
             model's own limit or 8,192, whichever is less.
         max_num_seqs: The most requests that run at once: 256 on a GPU, 16 on a CPU.
         max_num_batched_tokens: The most tokens in a step: 8,192 on a GPU, 2,048 on a CPU. A longer
             prompt is read in chunks.
-        kv_cache_bytes: The most memory for the KV cache: half of what is free on a GPU, 1 GiB on
-            a CPU.
+        kv_cache_bytes: The most memory for the KV cache and Mamba2's states together: half of what
+            is free on a GPU, 1 GiB on a CPU. Fewer requests run at once if their states need more.
         tokenizer: A name or folder to take the tokenizer from, in place of the model's.
         seed: Makes requests without a seed of their own repeat from run to run.
         limits: How much one request's settings may hold.
@@ -67,6 +68,7 @@ class LLM:
         *,
         revision: str | None = None,
         dtype: DTypeLike = "auto",
+        state_dtype: DTypeLike | None = None,
         max_model_len: int | None = None,
         max_num_seqs: int | None = None,
         max_num_batched_tokens: int | None = None,
@@ -82,6 +84,7 @@ class LLM:
         if not isinstance(tokenizer, str | os.PathLike | None):
             raise refuse("tokenizer", "a hub name or a folder", tokenizer)
         checked_limits(limits)
+        states = None if state_dtype is None else float_dtype("state_dtype", state_dtype)
         if compilation_cache is not None:
             use_cache(compilation_cache)
         loaded = load(model, dtype, max_model_len, revision)
@@ -97,7 +100,12 @@ class LLM:
         eos = token_id_set("eos_token_ids", eos, vocab_size)
         row_format = RowFormat(vocab_size, loaded.max_model_len, limits, eos)
         capacity = Capacity.plan(
-            loaded.model, loaded.max_model_len, max_num_seqs, max_num_batched_tokens, kv_cache_bytes
+            loaded.model,
+            loaded.max_model_len,
+            max_num_seqs,
+            max_num_batched_tokens,
+            kv_cache_bytes,
+            states,
         )
         self._implementations = choose_all(implementation, loaded.model, capacity)
         self._intake = Intake(capacity, row_format, self._tokenizer, random.Random(seed))

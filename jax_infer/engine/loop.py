@@ -18,7 +18,6 @@ from jax_infer.engine.generation import Caller, Generation
 from jax_infer.engine.results import Stats
 from jax_infer.engine.runner import Launched, Runner
 from jax_infer.engine.scheduler import Scheduler
-from jax_infer.ops.kv_cache import PAGE_SIZE
 
 _PATIENCE_SECONDS = 0.005  # until a waiting thread looks whether it has to take the turns
 
@@ -75,13 +74,14 @@ class Loop:
 
     def stats(self) -> Stats:
         self._tidy()
+        pages = self._capacity.num_pages if self._capacity.has_kv_cache else 0
         return Stats(
             compilations=self._meter.compilations,
             compile_seconds=self._meter.seconds,
             running=len(self._scheduler.running),
             waiting=len(self._scheduler.waiting),
-            used_pages=self._capacity.num_pages - len(self._scheduler.free_pages),
-            total_pages=self._capacity.num_pages,
+            used_pages=pages and pages - len(self._scheduler.free_pages),
+            total_pages=pages,
             **self._counts,
         )
 
@@ -159,5 +159,5 @@ class Loop:
             sizes=self._capacity.row_buckets().sizes,
             step_tokens=self._capacity.max_num_batched_tokens,
             pages=self._capacity.num_pages,
-            page_size=PAGE_SIZE,
+            page_size=self._capacity.page_size,
         )

@@ -73,7 +73,7 @@ class Stats:
         waiting: Requests that do not yet, or no longer.
         batch_size: The bucket of rows that the last step ran in.
         used_pages: Of the KV cache.
-        total_pages: Each holds 64 tokens.
+        total_pages: Each holds 64 tokens. A model without attention has none.
     """
 
     compilations: int = 0

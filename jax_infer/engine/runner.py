@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jax_infer.buckets import Buckets
-from jax_infer.engine.capacity import Capacity, pages_for
+from jax_infer.engine.capacity import Capacity
 from jax_infer.engine.generation import Generation
 from jax_infer.engine.programs import Programs
 from jax_infer.engine.prompt_logprobs import POSITIONS_AT_A_TIME, PromptScores, is_scored
@@ -58,7 +58,7 @@ class Runner:
         self._programs = Programs(model, implementations, row_format.limits.logprobs)
         self._device, self._weights = self._programs.device, self._programs.weights
 
-        self._rows, self._pages = capacity.max_num_seqs, pages_for(capacity.max_model_len)
+        self._rows, self._pages = capacity.max_num_seqs, capacity.pages_for(capacity.max_model_len)
         self._token_buckets, self._draw_buckets = capacity.token_buckets(), capacity.row_buckets()
         if implementations["sample_tokens"] != "xla":
             small, large = _KERNEL_DRAW_SIZES
@@ -75,17 +75,22 @@ class Runner:
         for array in jax.tree.leaves(self._caches):  # a traceback may still hold them
             array.delete()
         with jax.default_device(self._device):
-            caches = self._model.create_caches(self._capacity.num_pages)
+            caches = self._model.create_caches(
+                self._capacity.num_pages, self._rows, self._capacity.state_dtype
+            )
         state = BatchState(self._format.build([], [], self._rows), None, self._format)
         token_ids = np.full(self._rows, -1, np.int32)
         latest = Latest(self._hidden(self._rows), np.zeros(self._rows, bool), token_ids)
         arrays = jax.block_until_ready(jax.device_put((caches, state, latest), self._device))
         self._caches, self._state, self._latest = arrays
         self._page_table = np.zeros((self._rows, self._pages), np.int32)
+        self._state_slots = np.arange(self._rows)  # a state stays where it is when its row moves
 
     def launch(self, step: Step[Generation]) -> Launched:
         if step.moves:
             self._permute(self._order(step.moves))
+            old, new = list(step.moves), list(step.moves.values())
+            self._state_slots[old + new] = self._state_slots[new + old]
         most = self._insert_buckets.sizes[-1]
         for first in range(0, len(step.started), most):
             started = step.started[first : first + most]
@@ -114,6 +119,7 @@ class Runner:
 
         packed, inputs = shape.idle()
         inputs.query_lens[rows], inputs.seq_lens[rows], inputs.draws[rows] = counts, stops, draws
+        inputs.state_slots[rows] = self._state_slots[rows]
         inputs.page_table[: step.size] = self._page_table[: step.size]
         places = np.arange(shape.rows)
         if shape.tokens is not None:

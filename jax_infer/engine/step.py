@@ -15,7 +15,7 @@ from jax import lax
 
 from jax_infer import ops
 from jax_infer.models.batch import Batch
-from jax_infer.models.decoder import Decoder
+from jax_infer.models.decoder import Cache, Decoder
 from jax_infer.ops.implementation import Implementation
 from jax_infer.ops.kv_cache import PAGE_SIZE
 from jax_infer.sampling import BatchState
@@ -30,6 +30,7 @@ class Inputs(NamedTuple):
     query_lens: Any  # [rows]
     seq_lens: Any  # [rows]
     draws: Any  # [rows]
+    state_slots: Any  # [rows]
     page_table: Any  # [rows, pages]
 
 
@@ -43,7 +44,7 @@ class Shape:
 
     @property
     def sizes(self) -> list[int]:
-        return [self.tokens or self.rows] * 2 + [self.rows] * 3 + [self.rows * self.pages]
+        return [self.tokens or self.rows] * 2 + [self.rows] * 4 + [self.rows * self.pages]
 
     def unpack(self, packed: Any) -> Inputs:
         """For a NumPy array, these are views."""
@@ -54,7 +55,7 @@ class Shape:
     def idle(self) -> tuple[np.ndarray, Inputs]:
         """Inputs with no token in them. The array is new, since JAX may still read the last one."""
         inputs = self.unpack(packed := np.zeros(sum(self.sizes), np.int32))
-        inputs.source_rows[:] = -1
+        inputs.source_rows[:] = inputs.state_slots[:] = -1
         return packed, inputs
 
 
@@ -88,16 +89,16 @@ class Results(NamedTuple):
 
 def forward(
     model: Decoder,
-    caches: list[ops.KVCache],
+    caches: list[Cache],
     latest: Latest,
     packed: jax.Array,
     shape: Shape,
     implementations: dict[str, Implementation],
-) -> tuple[list[ops.KVCache], Latest, jax.Array | None]:
+) -> tuple[list[Cache], Latest, jax.Array | None]:
     """A mixed step also returns every token's hidden state.
 
     The host hears of a stop one step late, so a row may be finished and its new token -1. It still
-    owns its pages, and the sampler leaves it alone.
+    owns its pages and its slot, and the sampler leaves it alone.
     """
     inputs = shape.unpack(packed)
     with jax.named_scope("inputs"):
@@ -105,10 +106,11 @@ def forward(
         if shape.tokens is None:
             rows, positions = jnp.arange(shape.rows, dtype=jnp.int32), inputs.seq_lens - 1
         else:
-            rows = ops.segment_ids(inputs.query_lens, shape.tokens)
-            ends = jnp.cumsum(inputs.query_lens, dtype=jnp.int32)
-            places = jnp.arange(shape.tokens, dtype=jnp.int32)
-            positions = jnp.where(rows < 0, -1, places + (inputs.seq_lens - ends)[rows])
+            lengths, using = inputs.query_lens, implementations["segment_ids"]
+            rows = ops.segment_ids(lengths, shape.tokens, implementation=using)
+            positions = ops.segment_positions(
+                lengths, shape.tokens, cached=inputs.seq_lens - lengths, implementation=using
+            )
         page, offset = jnp.divmod(positions, PAGE_SIZE)
         slots = inputs.page_table[rows, page] * PAGE_SIZE + offset
         batch = Batch(
@@ -118,11 +120,12 @@ def forward(
             page_table=inputs.page_table,
             seq_lens=inputs.seq_lens,
             query_lens=None if shape.tokens is None else inputs.query_lens,
+            state_slots=inputs.state_slots,
             implementations=implementations,
         )
     with jax.named_scope("model"):
         hidden, caches = model(batch, caches)
-    last = hidden if shape.tokens is None else hidden[ends - 1]
+    last = hidden if shape.tokens is None else hidden[jnp.cumsum(inputs.query_lens) - 1]
     draws = jnp.pad(inputs.draws > 0, (0, len(latest.draws) - shape.rows))
     latest = Latest(latest.hidden.at[: shape.rows].set(last), draws, latest.token_ids)
     return caches, latest, None if shape.tokens is None else hidden

@@ -1,5 +1,5 @@
 """Flax NNX models for `LLM`."""
 
-from jax_infer.models.decoder import Llama, Qwen2, Qwen3
+from jax_infer.models.decoder import Bamba, Llama, Mamba2, Qwen2, Qwen3
 
-__all__ = ["Llama", "Qwen2", "Qwen3"]
+__all__ = ["Bamba", "Llama", "Mamba2", "Qwen2", "Qwen3"]

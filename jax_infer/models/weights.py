@@ -13,9 +13,10 @@ from flax import nnx
 from jax_infer.models.checkpoint import Checkpoint
 from jax_infer.models.decoder import Decoder
 from jax_infer.models.layers import Projections
+from jax_infer.models.mamba import Mamba
 from jax_infer.models.tensors import Tensors
 
-_EMBEDDING, _HEAD = "model.embed_tokens", "lm_head"
+_HEAD = "lm_head"
 
 
 class _Source(NamedTuple):
@@ -47,23 +48,27 @@ def load_model(
     model.rope.set_value(tables[0])
     with contextlib.ExitStack() as closing:
         tensors = Tensors(checkpoint, closing)
-        sources = list(_sources(model, tensors))
+        embedding = _embedding_name(model, tensors)
+        sources = list(_sources(model, embedding))
         for source in sources:
             for name, shape in source.shapes.items():
                 tensors.check(name, shape)
-        _warn_of_unused(checkpoint, tensors, {name for s in sources for name in s.shapes})
+        used = {name for source in sources for name in source.shapes}
+        _warn_of_unused(checkpoint, tensors, used, f"{embedding}.weight")
         for parameter, names, transposed in sources:
-            value = _join([tensors.read(name) for name in names], dtype, transposed)
+            value = _join([tensors.read(name) for name in names], parameter.dtype, transposed)
             parameter.set_value(value.block_until_ready())
     return model
 
 
-def _warn_of_unused(checkpoint: Checkpoint, tensors: Tensors, used: set[str]) -> None:
+def _warn_of_unused(
+    checkpoint: Checkpoint, tensors: Tensors, used: set[str], embedding: str
+) -> None:
     """The config decides, but these tensors suggest that it is not the model's own."""
     biases = {f"{name.removesuffix('.weight')}.bias" for name in used} - used
     if stray := sorted(name for name in biases if name in tensors):
         checkpoint.warn(f"ignoring {stray[0]} and the like, since config.json has no such bias")
-    head, embedding = f"{_HEAD}.weight", f"{_EMBEDDING}.weight"
+    head = f"{_HEAD}.weight"
     if head in tensors and head not in used and not tensors.start_alike(embedding, head):
         checkpoint.warn(
             f"ignoring {head}, which differs from the embedding: to use it, set "
@@ -77,13 +82,25 @@ def _join(parts: list[np.ndarray], dtype: np.dtype, transposed: bool) -> jax.Arr
     return whole.T if transposed else whole
 
 
-def _sources(model: Decoder, tensors: Tensors) -> Iterator[_Source]:
-    # Of two tensors that are tied, some tools save the one and some the other.
-    as_head = model.lm_head is None and f"{_EMBEDDING}.weight" not in tensors
-    renamed = {_EMBEDDING: _HEAD} if as_head and f"{_HEAD}.weight" in tensors else {}
+def _stored_name(model: Decoder, *path: object) -> str:
+    name = ".".join(["model", *map(str, path)])
+    for ours, theirs in model.family.renamed.items():
+        name = name.replace(ours, theirs)
+    return name
+
+
+def _embedding_name(model: Decoder, tensors: Tensors) -> str:
+    usual = _stored_name(model, "embed_tokens")
+    # Early Mamba2 conversions keep mamba_ssm's singular. Of two tensors that are tied, some tools
+    # save the one and some the other.
+    names = [usual, usual.replace("embeddings", "embedding"), *[_HEAD] * (model.lm_head is None)]
+    return next((name for name in names if f"{name}.weight" in tensors), usual)
+
+
+def _sources(model: Decoder, embedding: str) -> Iterator[_Source]:
+    outside: dict[Any, str] = {("embed_tokens",): embedding, ("lm_head",): _HEAD}
     for path, module in nnx.iter_modules(model):
-        name = _HEAD if module is model.lm_head else ".".join(["model", *map(str, path)])
-        yield from _own_sources(module, renamed.get(name, name))
+        yield from _own_sources(module, outside.get(path) or _stored_name(model, *path))
 
 
 def _own_sources(module: nnx.Module, name: str) -> Iterator[_Source]:
@@ -91,6 +108,13 @@ def _own_sources(module: nnx.Module, name: str) -> Iterator[_Source]:
         yield _Source(module.embedding, {f"{name}.weight": module.embedding.shape})
     elif isinstance(module, nnx.RMSNorm) and module.scale is not None:
         yield _Source(module.scale, {f"{name}.weight": module.scale.shape})
+    elif isinstance(module, Mamba):
+        for part in ("A_log", "D", "dt_bias"):
+            yield _Source(getattr(module, part), {f"{name}.{part}": (module.sizes.num_heads,)})
+    elif isinstance(module, nnx.Conv):
+        yield _Source(module.kernel, {f"{name}.weight": module.kernel.shape[::-1]}, True)
+        if module.bias is not None:
+            yield _Source(module.bias, {f"{name}.bias": module.bias.shape})
     elif isinstance(module, nnx.Linear):
         widths = {name: module.out_features}
         if isinstance(module, Projections):

@@ -1,7 +1,6 @@
 """Qwen2 and Qwen3, and what each family's config.json means."""
 
 import re
-import shutil
 
 import chex
 import numpy as np
@@ -12,7 +11,7 @@ from jax_infer import LLM, SamplingParams
 from jax_infer.engine.loading import load
 from jax_infer.models import Llama, Qwen2, Qwen3
 from jax_infer.ops import rope_cache
-from tests.support import KERNEL, TINY, edit_json, read_json
+from tests.support import KERNEL, TINY, assert_is_tiny, edited, read_json
 
 SMALL = {
     "vocab_size": 32,
@@ -23,17 +22,6 @@ SMALL = {
     "num_key_value_heads": 2,
 }
 WINDOW = {"use_sliding_window": True, "sliding_window": 64, "layer_types": None}
-
-
-def edited(name, tmp_path, **changes):
-    folder = shutil.copytree(TINY / name, tmp_path / name)
-    edit_json(folder / "config.json", **changes)
-    return folder
-
-
-def assert_is_tiny(name, folder):
-    models = (load(source, "float32", None).model for source in (folder, TINY / name))
-    chex.assert_trees_all_equal(*map(nnx.state, models))
 
 
 @pytest.mark.parametrize(
@@ -84,7 +72,7 @@ def test_yarn_as_qwens_model_cards_add_it(tmp_path):
         ({"layer_types": ["full_attention", "sliding_attention"]}, "a sliding window is in use"),
         ({"layer_types": ["linear_attention"]}, "each of layer_types must be 'full_attention'"),
         ({"is_causal": False}, "attention that is not causal"),
-        ({"model_type": "qwen3_moe"}, "model_type must be 'llama' or 'qwen2' or 'qwen3', got"),
+        ({"model_type": "qwen3_moe"}, "model_type must be 'llama' or 'qwen2' or 'qwen3' or "),
         ({"architectures": ["LlamaForCausalLM"]}, "architectures must be ['Qwen"),
     ],
 )

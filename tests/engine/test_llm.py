@@ -61,7 +61,11 @@ def test_each_kernel_runs_and_agrees_with_xla(kernels_run, dtype, tolerance):
     through_xla = {"ragged_paged_attention"}
     if dtype != "float32":
         kernels, through_xla = {*kernels, *through_xla, "join_attention"}, set()
-    assert kernels_run() == kernels | ({"move_rows"} if ON_HOPPER else set())
+    if ON_HOPPER:  # by default
+        kernels, through_xla = kernels | {"move_rows"}, through_xla | {"segment_ids"}
+    else:
+        kernels |= {"segment_ids", "segment_positions"}
+    assert kernels_run() == kernels
     assert {op for op, used in llm.implementations.items() if used != KERNEL} == through_xla
     for one, other in zip(actual, expected, strict=True):
         assert one.token_ids == other.token_ids
@@ -71,7 +75,9 @@ def test_each_kernel_runs_and_agrees_with_xla(kernels_run, dtype, tolerance):
 @pytest.mark.kernel
 def test_only_kernels_that_admit_the_model_are_used():
     expected = dict.fromkeys(["paged_attention", "ragged_paged_attention"], "xla")
-    expected |= dict.fromkeys(["apply_rope", "sample_tokens", "permute_rows"], KERNEL)
+    expected |= dict.fromkeys(
+        ["segment_ids", "apply_rope", "sample_tokens", "permute_rows"], KERNEL
+    )
     assert LLM(TINY_LLAMA, implementation=KERNEL).implementations == expected
 
 

@@ -2,12 +2,13 @@
 
 import pytest
 
-from jax_infer import LLM, SamplingParams
+from jax_infer import LLM
 from tests.support import (
     ON_HOPPER,
     REFERENCE,
     TINY,
     TINY_LLAMA,
+    as_in,
     assert_reference,
     read_json,
     tiny_cases,
@@ -15,17 +16,6 @@ from tests.support import (
 
 SMOLLM2_CASES = read_json(REFERENCE / "smollm2.json")["cases"]
 SMOLLM2_RUNS = [(case, run) for case in SMOLLM2_CASES for run in case["runs"]]
-
-
-def as_in(run, **changes):
-    settings = {
-        "temperature": 0,
-        "max_tokens": len(run["token_ids"]),
-        "repetition_penalty": run.get("repetition_penalty", 1),
-        "ignore_eos": True,
-        "logprobs": 0,
-    }
-    return SamplingParams(**settings | changes)
 
 
 def test_tiny_llama_alone(tiny):
