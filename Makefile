@@ -30,6 +30,8 @@ bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks.ops
 	$(BIN)/python -m benchmarks.rope
 	$(BIN)/python -m benchmarks.qwen3
+	$(BIN)/python -m benchmarks.mamba2
+	$(BIN)/python -m benchmarks.bamba
 	$(BIN)/python -m benchmarks.generate
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.report

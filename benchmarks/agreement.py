@@ -6,6 +6,7 @@ the engine runs again with a wrong RoPE base, and has to fail.
 """
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +16,18 @@ import numpy as np
 from benchmarks import llama_1b, random_model, record
 from benchmarks.timer import trace
 from jax_infer import LLM, SamplingParams
+from jax_infer.ops.implementation import Implementation
 
 PROMPT_LENGTHS = (1, 63, 64, 200, 256, 379, 700, 1500)
 NEW_TOKENS = 96
 FLOAT32_TOLERANCE = 1e-3
-WRONG_BASE = 10_000.0
+BASE_TOO_SMALL_BY = 50
 KERNELS = ("paged_attention", "edit_logits", "summarise_logits", "sample_tokens")
 
 
 def with_wrong_base(folder: Path) -> Path:
     config, wrong = json.loads((folder / "config.json").read_text()), folder / "wrong_base"
-    config["rope_parameters"]["rope_theta"] = WRONG_BASE
+    config["rope_parameters"]["rope_theta"] /= BASE_TOO_SMALL_BY
     wrong.mkdir()
     (wrong / "config.json").write_text(json.dumps(config))
     for file in folder.glob("model*"):
@@ -34,10 +36,16 @@ def with_wrong_base(folder: Path) -> Path:
 
 
 def compare(
-    folder: Path, dtype: str, references: dict[str, Any], kernels: list[str]
+    folder: Path,
+    dtype: str,
+    references: dict[str, Any],
+    kernels: list[str],
+    implementation: Implementation | None,
 ) -> dict[str, Any]:
     limits: dict[str, Any] = {"max_num_seqs": len(PROMPT_LENGTHS), "max_num_batched_tokens": 1024}
-    llm = LLM(folder, dtype=dtype, max_model_len=2048, seed=0, **limits)
+    llm = LLM(
+        folder, dtype=dtype, max_model_len=2048, seed=0, implementation=implementation, **limits
+    )
     prompts = llama_1b.prompts(PROMPT_LENGTHS)
     params = SamplingParams(max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=0)
     with jax.default_matmul_precision("highest" if dtype == "float32" else None):
@@ -58,14 +66,17 @@ def compare(
 
 
 def measure(
-    config: dict[str, Any] = llama_1b.CONFIG, rope_kernel: str = "apply_rope"
+    config: dict[str, Any] = llama_1b.CONFIG,
+    own_kernels: Sequence[str] = ("apply_rope",),
+    implementation: Implementation | None = None,
 ) -> list[dict[str, Any]]:
-    rows, kernels = [], [rope_kernel, *KERNELS]
+    rows, kernels = [], [*own_kernels, *KERNELS]
     with random_model.checkpoint(config) as folder:
         references = {d: random_model.in_transformers(folder, d) for d in ("float32", "bfloat16")}
         for base, source in (("right", folder), ("wrong", with_wrong_base(folder))):
             for dtype in references:
-                rows.append({"rope_base": base} | compare(source, dtype, references, kernels))
+                row = compare(source, dtype, references, kernels, implementation)
+                rows.append({"rope_base": base} | row)
                 print(rows[-1], flush=True)
     for row in rows:
         if row["agrees"] != (row["rope_base"] == "right") or row["kernels_seen"] != kernels:

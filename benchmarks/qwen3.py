@@ -45,7 +45,7 @@ def decode_steps(model: Qwen3, *, on: bool) -> dict[str, Any]:
 
 def measure() -> dict[str, Any]:
     with fused_kernel(on=True):
-        agreed = agreement.measure(CONFIG, FUSED)
+        agreed = agreement.measure(CONFIG, [FUSED])
     model = Qwen3(CONFIG, rngs=nnx.Rngs(0), dtype=jnp.bfloat16)
     return {"agreement": agreed, "steps": [decode_steps(model, on=on) for on in (True, False)]}
 

@@ -82,8 +82,14 @@ def mixed(llm: LLM) -> dict[str, Any]:
     lengths = np.random.default_rng(0).lognormal(np.log([[256], [128]]), 1, (2, MIXED_REQUESTS))
     ins, outs = np.clip(lengths, 1, [[3072], [1024]]).astype(int).tolist()
     params = [asking(n, **MIXED_SETTINGS[i % len(MIXED_SETTINGS)]) for i, n in enumerate(outs)]
+    return under_load(llm, ins, params)
+
+
+def under_load(llm: LLM, ins: Sequence[int], params: Sequence[SamplingParams]) -> dict[str, Any]:
+    """All the requests arrive at once. Latencies are the median and the 99th percentile."""
     before = llm.stats.compilations
     seconds, outputs = timed(llm, llama_1b.prompts(ins), params)
+    outs = [len(output.token_ids) for output in outputs]
 
     def milliseconds(times: Any) -> list[float]:
         return np.round(1e3 * np.percentile(times, [50, 99]), 1).tolist()
