@@ -7,7 +7,7 @@ a step's prompts and its single tokens alike.
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -43,12 +43,16 @@ def mamba2_scan(
     a: jax.Array,
     d: jax.Array,
     states: jax.Array,
-    packing: Sequence[jax.Array],
+    packing: Sequence[Any],
     *,
     interpret: bool,
 ) -> tuple[jax.Array, jax.Array]:
-    """`packing` is the starts, lengths, slots and resume flags. Padding in `y` is not written."""
-    _, heads, head_dim, state_size = states.shape
+    """`packing` is the starts, lengths, slots (or None) and resume flags.
+
+    Padding in `y` is not written.
+    """
+    pool, heads, head_dim, state_size = states.shape
+    packing = [jnp.arange(pool) if column is None else column for column in packing]
     shape, layout = (math.gcd(head_dim, MOST_ROWS), state_size), wide_layout()
 
     def along(axis: int, ref: Ref) -> jax.Array:

@@ -1,6 +1,8 @@
 """Inputs and comparisons that several test files use."""
 
 import json
+import math
+import re
 import shutil
 from pathlib import Path
 
@@ -89,6 +91,20 @@ def lowered_kernels(function, *args):
     """How many Mosaic GPU kernels `function` holds, once lowered for CUDA."""
     text = jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
     return text.count("custom_call @mosaic_gpu")
+
+
+def mesh_of(size, auto=False):
+    """Of CPU devices, which every machine has."""
+    kind = jax.sharding.AxisType.Auto if auto else jax.sharding.AxisType.Explicit
+    return jax.sharding.Mesh(jax.devices("cpu")[:size], ("devices",), axis_types=(kind,))
+
+
+def collectives(compiled):
+    """The kind of each transfer between devices, and the entries in the largest of its arrays."""
+    kinds = "all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter"
+    for arrays, kind in re.findall(rf"= (.*) ({kinds})(?:-start)?\(", compiled.as_text()):
+        shapes = (re.findall(r"\d+", shape) for shape in re.findall(r"\[(.*?)\]", arrays))
+        yield kind, max(math.prod(map(int, shape)) for shape in shapes)
 
 
 def shaped(shape, dtype):

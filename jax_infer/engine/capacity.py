@@ -62,8 +62,8 @@ class Capacity:
         if rows < wanted:
             logging.getLogger("jax_infer").log(
                 logging.WARNING if rows_were_asked_for else logging.INFO,
-                f"running {rows} requests at once, not {wanted}, since each has {memory.states} "
-                f"bytes of state: raise kv_cache_bytes from {memory.total}, or narrow state_dtype",
+                f"running {rows} of up to {wanted} requests at once, since each has "
+                f"{memory.states} bytes of state: raise kv_cache_bytes from {memory.total}",
             )
         if memory.page:
             pages = memory.pages(rows, pages_for(max_model_len))
@@ -85,8 +85,9 @@ class Capacity:
         """Without a KV cache, a page costs nothing and one is enough for any request."""
         return PAGE_SIZE if self.has_kv_cache else self.max_model_len
 
-    def pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_size)
+    @property
+    def pages_a_row(self) -> int:
+        return -(-self.max_model_len // self.page_size)
 
     def max_tokens(self, index: int, prompt_len: int, max_tokens: int | None) -> int:
         """How many tokens a request may generate, or an error if it could never run."""
@@ -100,7 +101,7 @@ class Capacity:
             )
         max_tokens = min(max_tokens or room, room)
         # The last token is never fed back, so it needs no slot.
-        if self.pages_for(prompt_len + max_tokens - 1) > self.num_pages:
+        if prompt_len + max_tokens - 1 > self.num_pages * self.page_size:
             raise ValueError(
                 f"{name} and its output need {prompt_len + max_tokens - 1} tokens of KV cache, "
                 f"which holds {self.num_pages * PAGE_SIZE}: lower max_tokens or raise "

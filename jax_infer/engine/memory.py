@@ -38,10 +38,12 @@ class Memory(NamedTuple):
         return cls(integer("kv_cache_bytes", kv_cache_bytes, low=page + states), page, states)
 
     def rows(self, wanted: int, pages_each: int) -> int:
-        """How many requests can have states at once."""
+        """How many requests can have states at once, and leave pages for the longest one."""
         if not self.states:
             return wanted
-        kept = max(min(self.total // _PARTS, wanted * pages_each * self.page), self.page)
+        kept = max(
+            min(self.total // _PARTS, wanted * pages_each * self.page), pages_each * self.page
+        )
         return min(max((self.total - kept) // self.states, 1), wanted)
 
     def pages(self, rows: int, pages_each: int) -> int:

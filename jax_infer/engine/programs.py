@@ -95,7 +95,7 @@ class Programs:
             return with_rows(state, index, rows)
 
         def permute(_: int, state: BatchState, order: jax.Array) -> BatchState:
-            return permuted(state, order, implementations["permute_rows"])
+            return permuted(state, order, implementation=implementations["permute_rows"])
 
         # An argument that is only overwritten has to be kept, or its buffer would not be reused.
         self.forward = Program(forward, donate_argnums=(1, 2), keep_unused=True)

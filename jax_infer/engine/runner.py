@@ -58,7 +58,7 @@ class Runner:
         self._programs = Programs(model, implementations, row_format.limits.logprobs)
         self._device, self._weights = self._programs.device, self._programs.weights
 
-        self._rows, self._pages = capacity.max_num_seqs, capacity.pages_for(capacity.max_model_len)
+        self._rows, self._pages = capacity.max_num_seqs, capacity.pages_a_row
         self._token_buckets, self._draw_buckets = capacity.token_buckets(), capacity.row_buckets()
         if implementations["sample_tokens"] != "xla":
             small, large = _KERNEL_DRAW_SIZES

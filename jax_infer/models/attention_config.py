@@ -37,6 +37,9 @@ class AttentionConfig:
                 f"of {head_dim}, but the rotary width (from partial_rotary_factor, rotary_dim or "
                 f"the like) is {rope.width}"
             )
+        # Bamba's first configs have this key, which some engines read and transformers does not.
+        if (stated := keys.get("attn_rotary_emb", rope.width)) != rope.width:
+            raise refuse("attn_rotary_emb", f"the rotary width, {rope.width}", stated)
         reach = lengths(rope)
         if family.mamba is None:  # a hybrid's layer_types tells its two kinds of layer apart
             _check_no_window(keys, reach.longest)

@@ -1,6 +1,5 @@
 """What the attention ops share: their checks, and a softmax taken a chunk of keys at a time."""
 
-import functools
 from collections.abc import Callable
 
 import jax
@@ -33,25 +32,37 @@ def attend_in_chunks(
     chunks: jax.Array,
     read: Callable[[jax.Array], Chunk],
     scale: float,
-) -> Float[Array, "batch kv_heads group queries head_dim"]:
+) -> tuple[Float[Array, "batch kv_heads group queries head_dim"], jax.Array]:
     """Attention over the keys, values and visibility of `read(0)` to `read(chunks - 1)`.
 
-    A query that sees no key gives zeros.
+    A query that sees no key gives zeros. Also gives the logarithm of each softmax's denominator.
     """
-    precision = lax.Precision.HIGHEST if q.dtype == jnp.float32 else None
-    einsum = functools.partial(jnp.einsum, precision=precision, preferred_element_type=jnp.float32)
 
     def attend(index: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         out, peak, mass = carry
         k, v, visible = read(index)
-        scores = einsum("bhgqd,bhkd->bhgqk", q, k) * scale
-        scores = jnp.where(visible[:, None, None], scores, -jnp.inf)
+        scores = masked_scores(q, k, visible, scale)
         new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-        out = out * decay + einsum("bhgqk,bhkd->bhgqd", weights.astype(v.dtype), v)
+        out = out * decay + weighted(weights, v)
         return out, new_peak, mass * decay + weights.sum(axis=-1, keepdims=True)
 
     zeros = jnp.zeros(q.shape, jnp.float32)
     start = zeros, zeros[..., :1] + jnp.finfo(jnp.float32).min, zeros[..., :1]
-    out, _, mass = lax.fori_loop(jnp.int32(0), chunks, attend, start)
-    return (out / jnp.where(mass == 0, 1, mass)).astype(q.dtype)
+    out, peak, mass = lax.fori_loop(jnp.int32(0), chunks, attend, start)
+    mass = jnp.where(mass == 0, 1, mass)
+    return (out / mass).astype(q.dtype), peak + jnp.log(mass)
+
+
+def masked_scores(q: jax.Array, k: jax.Array, visible: jax.Array, scale: float) -> jax.Array:
+    scores = _product("bhgqd,bhkd->bhgqk", q, k) * scale
+    return jnp.where(visible[:, None, None], scores, -jnp.inf)
+
+
+def weighted(weights: jax.Array, v: jax.Array) -> jax.Array:
+    return _product("bhgqk,bhkd->bhgqd", weights.astype(v.dtype), v)
+
+
+def _product(axes: str, x: jax.Array, y: jax.Array) -> jax.Array:
+    precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
+    return jnp.einsum(axes, x, y, precision=precision, preferred_element_type=jnp.float32)

@@ -1,6 +1,8 @@
 """Mamba2's short convolution along each sequence of a packed run."""
 
 import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +10,14 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jax_infer.ops.checks import Arguments, flag
-from jax_infer.ops.packing import Packing, checked_sequences
+from jax_infer.ops.devices import on_each_device
+from jax_infer.ops.packing import Packing, Sequences, where_rows
+
+
+class _Windows(NamedTuple):
+    seen: Sequence[jax.Array]  # what each tap multiplies, for every token
+    live: jax.Array  # whether a token is more than padding
+    kept: jax.Array  # each sequence's new state
 
 
 def causal_conv(
@@ -40,25 +49,45 @@ def causal_conv(
     check.sizes["memory"] = len(weight) - 1
     states = check.array("states", states, "slots memory channels")
     bias = None if bias is None else check.array("bias", bias, "channels")
-    sequences = checked_sequences(check, lengths, slots, resume)
-    return _causal_conv(x, weight, bias, states, sequences, silu=flag("silu", silu))
+    sequences = Sequences.checked(check, lengths, slots, resume)
+    return _causal_conv((x, states, sequences), (weight, bias), silu=flag("silu", silu))
 
 
 @functools.partial(jax.jit, static_argnames="silu")
-def _causal_conv(
+def _causal_conv(own: tuple[Any, ...], shared: tuple[Any, ...], *, silu: bool) -> Any:
+    per_row, shared = (own, shared) if own[2].are_rows else ((), (*own, *shared))
+    return on_each_device(functools.partial(_convolve, silu=silu), per_row, shared)
+
+
+def _convolve(
     x: jax.Array,
+    states: jax.Array,
+    sequences: Sequences,
     weight: jax.Array,
     bias: jax.Array | None,
-    states: jax.Array,
-    sequences: tuple[jax.Array | None, jax.Array, jax.Array],
     *,
     silu: bool,
 ) -> tuple[jax.Array, jax.Array]:
-    tokens, memory = len(x), len(weight) - 1
-    packing = Packing.of(*sequences, tokens, len(states))
-    if not (tokens and len(packing.slots)):
+    if not (len(x) and len(sequences.resume)):
         return jnp.zeros_like(x), states
-    inputs = jnp.concatenate([x.astype(jnp.float32), lax.collapse(packing.read(states), 0, 2)])
+    packing = Packing.of(sequences, len(x), len(states))
+    windows = _single_windows if sequences.is_decode else _packed_windows
+    seen, live, kept = windows(x.astype(jnp.float32), packing.read(states), packing)
+    y = jnp.zeros((1, 1), jnp.float32) if bias is None else bias[None].astype(jnp.float32)
+    for taps, inputs in zip(weight.astype(jnp.float32), seen, strict=True):
+        y += taps[None] * where_rows(live, inputs)
+    y = where_rows(live, jax.nn.silu(y) if silu else y)
+    return y.astype(x.dtype), packing.write(states, kept)
+
+
+def _single_windows(x: jax.Array, earlier: jax.Array, packing: Packing) -> _Windows:
+    window = jnp.concatenate([earlier, x[:, None]], axis=1)
+    return _Windows(jnp.unstack(window, axis=1), packing.lengths > 0, window[:, 1:])
+
+
+def _packed_windows(x: jax.Array, earlier: jax.Array, packing: Packing) -> _Windows:
+    tokens, (sequences, memory, _) = len(x), earlier.shape
+    inputs = jnp.concatenate([x, lax.collapse(earlier, 0, 2)])
 
     def seen_by(sequence: jax.Array, place: jax.Array) -> jax.Array:
         """The input at a place in the run, or from the state if that is before the sequence."""
@@ -67,12 +96,7 @@ def _causal_conv(
 
     owner, live = packing.owners(tokens)
     places = jnp.arange(tokens, dtype=jnp.int32)
-    y = jnp.zeros((1, 1), jnp.float32) if bias is None else bias[None].astype(jnp.float32)
-    for lag, taps in enumerate(weight[::-1].astype(jnp.float32)):
-        y += taps[None] * seen_by(owner, places - lag)
-    y = jnp.where(live[:, None], jax.nn.silu(y) if silu else y, 0)
-
-    each = jnp.arange(len(packing.slots), dtype=jnp.int32)[:, None]
-    ends = packing.starts + packing.lengths
+    seen = [seen_by(owner, places + offset) for offset in range(-memory, 1)]
+    each, ends = jnp.arange(sequences, dtype=jnp.int32)[:, None], packing.starts + packing.lengths
     last = ends[each] + jnp.arange(-memory, 0, dtype=jnp.int32)[None]
-    return y.astype(x.dtype), packing.write(states, seen_by(each, last))
+    return _Windows(seen, live, seen_by(each, last))

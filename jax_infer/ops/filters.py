@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_infer.ops.devices import has_auto_axes
 from pallas_kernels import draw
 from pallas_kernels.draw import BLOCK, Mark, Row
 
@@ -19,7 +20,10 @@ def likeliest(x: jax.Array, k: int) -> jax.Array:
     """
 
     def top(x: jax.Array, k: int) -> jax.Array:
-        return lax.top_k(jnp.where(x == 0, 0.0, x), k)[1]  # it would rank -0.0 below 0.0
+        x = jnp.where(x == 0, 0.0, x)  # or -0.0 would rank below 0.0
+        if has_auto_axes(x):  # XLA gathers the rows of a top-k, and not those of a sort
+            return jnp.argsort(-x, stable=True)[:k].astype(jnp.int32)
+        return lax.top_k(x, k)[1]
 
     blocks = in_blocks(jnp.pad(x, (0, max(k - len(x), 0)), constant_values=-jnp.inf))
     best = jnp.sort(top(blocks.max(axis=1), min(k, len(blocks))))

@@ -11,6 +11,7 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 
 from jax_infer.ops.checks import refuse
+from jax_infer.ops.devices import has_auto_axes, on_each_device
 
 Implementation: TypeAlias = Literal["xla", "pallas", "interpret"]
 # "pallas_on_gpu" is the default's choice: arrays on the CPU of a GPU machine still get XLA.
@@ -78,6 +79,27 @@ def run(
     The arrays of `per_row` and the results have a leading axis of independent rows. `vmap` folds
     its own axis into that one, or loops if there are none. Derivatives are those of `xla`.
     """
+
+    def on_one_device(*arrays: Any) -> Any:
+        return _run(choice, xla, kernel, arrays[: len(per_row)], arrays[len(per_row) :])
+
+    return on_each_device(on_one_device, per_row, shared)
+
+
+def _run(
+    choice: Choice,
+    xla: Callable[..., Any],
+    kernel: Callable[..., Any],
+    per_row: tuple[Any, ...],
+    shared: tuple[Any, ...],
+) -> Any:
+    if choice != "xla" and has_auto_axes((per_row, shared)):
+        if choice != "pallas_on_gpu":
+            raise ValueError(
+                f"implementation={choice!r} cannot tell how these arrays are sharded: call it "
+                "inside jax.shard_map, or for rows that are independent, use Explicit mesh axes"
+            )
+        choice = "xla"
     if choice == "xla" or (per_row and not len(per_row[0])):
         return xla(*per_row, *shared)
 
@@ -99,7 +121,7 @@ def run(
             out = lax.map(lambda args: launch(*args), (per_row, shared))
         else:
             rows = per_row[0].shape[:2]
-            out = run(choice, xla, kernel, jax.tree.map(_fold, per_row), shared)
+            out = _run(choice, xla, kernel, jax.tree.map(_fold, per_row), shared)
             out = jax.tree.map(lambda x: x.reshape(*rows, *x.shape[1:]), out)
         return out, jax.tree.map(lambda _: True, out)
 

@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import ArrayLike, Float, Int
 
 from jax_infer.ops.checks import INT32_MAX, Arguments, float_dtype, integer
+from jax_infer.ops.devices import moving_rows
 from pallas_kernels.pages import PAGE
 
 PAGE_SIZE = PAGE
@@ -52,6 +53,7 @@ class KVCache:
 
 
 @jax.jit
+@moving_rows
 def _write(pages: jax.Array, k: jax.Array, v: jax.Array, slots: jax.Array) -> jax.Array:
     # Scattering whole rows of a 2-D view keeps XLA from transposing the cache.
     rows = pages.reshape(-1, pages.shape[-1])

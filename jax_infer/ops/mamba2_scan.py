@@ -1,6 +1,7 @@
 """Mamba2's selective state-space scan over each sequence of a packed run."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +9,9 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jax_infer.ops import ssd
 from jax_infer.ops.checks import Arguments, integer
+from jax_infer.ops.devices import on_each_device
 from jax_infer.ops.implementation import Choice, Implementation, choose, run
-from jax_infer.ops.packing import Packing, checked_sequences
+from jax_infer.ops.packing import Packing, Sequences
 from pallas_kernels import mamba2_scan as kernel
 
 kernel_limit = kernel.limit
@@ -67,31 +69,36 @@ def mamba2_scan(
     (_, heads, head_dim), (_, groups, state_size) = x.shape, b.shape
     if heads % groups:
         raise ValueError(f"the groups of b and c must divide the {heads} heads, got {groups}")
-    sequences = checked_sequences(check, lengths, slots, resume)
+    sequences = Sequences.checked(check, lengths, slots, resume)
     chunk_size = integer("chunk_size", chunk_size, low=1, high=MAX_CHUNK_SIZE)
     limit = kernel_limit(head_dim, state_size)
     choice = choose("mamba2_scan", implementation, limit=limit, faster=KERNEL_IS_FASTER)
-    return _mamba2_scan(
-        kernel.Tokens._make([x, dt, b, c]), a, d, states, sequences, chunk_size, choice
-    )
+    own = kernel.Tokens._make([x, dt, b, c]), states, sequences
+    return _mamba2_scan(own, (a, d), chunk_size=chunk_size, choice=choice)
 
 
 @functools.partial(jax.jit, static_argnames=("chunk_size", "choice"))
-def _mamba2_scan(
+def _mamba2_scan(own: tuple[Any, ...], shared: tuple[Any, ...], **static: Any) -> Any:
+    per_row, shared = (own, shared) if own[2].are_rows else ((), (*own, *shared))
+    return on_each_device(functools.partial(_scan, **static), per_row, shared)
+
+
+def _scan(
     tokens: kernel.Tokens,
+    states: jax.Array,
+    sequences: Sequences,
     a: jax.Array,
     d: jax.Array | None,
-    states: jax.Array,
-    sequences: tuple[jax.Array | None, jax.Array, jax.Array],
+    *,
     chunk_size: int,
     choice: Choice,
 ) -> tuple[jax.Array, jax.Array]:
-    packing = Packing.of(*sequences, len(tokens.x), len(states))
-    if not (len(tokens.x) and len(packing.slots)):
+    if not (len(tokens.x) and len(sequences.resume)):
         return jnp.zeros_like(tokens.x), states
+    packing = Packing.of(sequences, len(tokens.x), len(states))
     a = a.astype(jnp.float32)
     d = jnp.zeros_like(a) if d is None else d.astype(jnp.float32)
-    xla = ssd.step if sequences[0] is None else functools.partial(ssd.scan, chunk_size=chunk_size)
+    xla = ssd.step if sequences.is_decode else functools.partial(ssd.scan, chunk_size=chunk_size)
     y, states = run(choice, xla, kernel.mamba2_scan, (), (tokens, a, d, states, packing))
-    _, live = packing.owners(len(y))
+    live = packing.lengths > 0 if sequences.is_decode else packing.owners(len(y))[1]
     return jnp.where(live[:, None, None], y, 0), states

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int, Int32
 
 from jax_infer.ops.checks import Arguments
+from jax_infer.ops.devices import moving_rows
 
 
 def merge_new_tokens(
@@ -29,6 +30,7 @@ def merge_new_tokens(
 
 
 @jax.jit
+@moving_rows
 def _merge_new_tokens(input_ids: jax.Array, new_tokens: jax.Array, sources: jax.Array) -> jax.Array:
     if not len(new_tokens):
         return input_ids

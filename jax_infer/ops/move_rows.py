@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Int, Int32
 
 from jax_infer.ops.checks import FINITE, Arguments, on_host, refuse
+from jax_infer.ops.devices import moving_rows
 from jax_infer.ops.implementation import Choice, Implementation, choose, run
 from pallas_kernels import move_rows as kernel
 
@@ -40,7 +41,7 @@ def swap_rows(
     pair = [check.indices(name, x, "", low=-1, high=high) for name, x in (("i", i), ("j", j))]
     plans = _plans("swap_rows", arrays, 2, fill, implementation)
     moved, new_lengths = _move(
-        arrays, lengths, *pair, versions=(_swap, kernel.swap_rows), plans=plans
+        (arrays, lengths), *pair, versions=(_swap, kernel.swap_rows), plans=plans
     )
     return jax.tree.unflatten(jax.tree.structure(rows), moved), new_lengths
 
@@ -66,7 +67,7 @@ def permute_rows(
     order = check.indices("order", order, "batch", low=-1, high=len(lengths) - 1)
     plans = _plans("permute_rows", arrays, len(lengths), fill, implementation)
     versions = _permute, kernel.permute_rows
-    moved, new_lengths = _move(arrays, lengths, order, versions=versions, plans=plans)
+    moved, new_lengths = _move((arrays, lengths), order, versions=versions, plans=plans)
     return jax.tree.unflatten(jax.tree.structure(rows), moved), new_lengths
 
 
@@ -123,13 +124,14 @@ def _fill_for(dtype: np.dtype, fill: Any) -> Any:
 
 
 @functools.partial(jax.jit, static_argnames=("versions", "plans"))
+@moving_rows
 def _move(
-    arrays: list[jax.Array],
-    lengths: jax.Array,
+    rows: tuple[list[jax.Array], jax.Array],
     *indices: jax.Array,
     versions: tuple[Callable[..., Any], Callable[..., Any]],
     plans: tuple[_Plan, ...],
 ) -> tuple[list[jax.Array], jax.Array]:
+    arrays, lengths = rows
     if not len(lengths):
         return arrays, lengths
     results = []

@@ -9,12 +9,12 @@ import numpy as np
 from jax_infer.ops.checks import Arguments, Checked, refuse
 
 
-def checked_lengths(check: Arguments, name: str, value: Any, axis: str, **room: int) -> Checked:
-    """Lengths that fit in the one size that `room` names."""
-    ((size, most),) = room.items()
+def checked_lengths(
+    check: Arguments, name: str, value: Any, axis: str, room_name: str, room: int
+) -> Checked:
     lengths = check.indices(name, value, axis, low=0)
-    if isinstance(lengths, np.ndarray) and (tokens := lengths.sum(dtype=np.int64)) > most:
-        raise ValueError(f"{name} must sum to at most {size}={most}, got {tokens}")
+    if isinstance(lengths, np.ndarray) and (tokens := lengths.sum(dtype=np.int64)) > room:
+        raise ValueError(f"{name} must sum to at most {room_name}={room}, got {tokens}")
     return lengths
 
 
@@ -25,28 +25,48 @@ def spans(lengths: jax.Array, tokens: int) -> tuple[jax.Array, jax.Array]:
     return ends - lengths, lengths
 
 
-def checked_sequences(
-    check: Arguments, lengths: Any, slots: Any, resume: Any
-) -> tuple[Checked | None, Checked, Checked]:
-    """The arguments of `Packing.of`, once `check` knows the number of tokens and of slots."""
-    tokens, pool = check.sizes["tokens"], check.sizes["slots"]
-    check.nonempty("states", "slots")
-    if lengths is None:
-        check.sizes["sequences"] = tokens
-    else:
-        lengths = checked_lengths(check, "lengths", lengths, "sequences", tokens=tokens)
-    sequences = check.sizes["sequences"]
-    if slots is None and sequences != pool:
-        raise ValueError(
-            f"without slots, states must have a row for each of {sequences} sequences, got {pool}"
-        )
-    slots = np.arange(pool) if slots is None else slots
-    slots = check.indices("slots", slots, "sequences", low=-1, high=pool - 1)
-    if isinstance(slots, np.ndarray) and np.bincount(slots[slots >= 0]).max(initial=0) > 1:
-        raise refuse("slots", "distinct, but for -1", slots.tolist())
-    if isinstance(resume, bool) or getattr(resume, "ndim", None) == 0:
-        resume = jnp.broadcast_to(resume, (sequences,))
-    return lengths, slots, check.array("resume", resume, "sequences", [bool])
+def where_rows(keep: jax.Array, x: jax.Array) -> jax.Array:
+    """`x` in float32, with zeros in its other rows. No NaN in those reaches even a gradient."""
+    return jnp.where(jnp.expand_dims(keep, range(1, x.ndim)), x.astype(jnp.float32), 0)
+
+
+class Sequences(NamedTuple):
+    """As a caller of `mamba2_scan` gives them."""
+
+    lengths: Any  # None on a decode step
+    slots: Any  # None if sequence i has slot i
+    resume: Any
+
+    @classmethod
+    def checked(cls, check: Arguments, lengths: Any, slots: Any, resume: Any) -> Self:
+        """`check` has to know the number of tokens and of slots."""
+        tokens, pool = check.sizes["tokens"], check.sizes["slots"]
+        check.nonempty("states", "slots")
+        if lengths is None:
+            check.sizes["sequences"] = tokens
+        else:
+            lengths = checked_lengths(check, "lengths", lengths, "sequences", "tokens", tokens)
+        count = check.sizes["sequences"]
+        if slots is not None:
+            slots = check.indices("slots", slots, "sequences", low=-1, high=pool - 1)
+        elif count != pool:
+            raise ValueError(
+                f"without slots, states must have a row for each of {count} sequences, got {pool}"
+            )
+        if isinstance(slots, np.ndarray) and np.bincount(slots[slots >= 0]).max(initial=0) > 1:
+            raise refuse("slots", "distinct, but for -1", slots.tolist())
+        if isinstance(resume, bool) or getattr(resume, "ndim", None) == 0:
+            resume = jnp.broadcast_to(resume, (count,))
+        return cls(lengths, slots, check.array("resume", resume, "sequences", [bool]))
+
+    @property
+    def is_decode(self) -> bool:
+        return self.lengths is None
+
+    @property
+    def are_rows(self) -> bool:
+        """Whether row i of every array is sequence i's, and needs no other."""
+        return self.is_decode and self.slots is None
 
 
 class Packing(NamedTuple):
@@ -54,32 +74,36 @@ class Packing(NamedTuple):
 
     starts: jax.Array
     lengths: jax.Array
-    slots: jax.Array
+    slots: jax.Array | None  # None if the sequences are rows
     resume: jax.Array
 
     @classmethod
-    def of(
-        cls, lengths: jax.Array | None, slots: jax.Array, resume: jax.Array, tokens: int, pool: int
-    ) -> Self:
-        if lengths is None:
+    def of(cls, sequences: Sequences, tokens: int, pool: int) -> Self:
+        lengths, slots, resume = sequences
+        if sequences.is_decode:
             starts, lengths = jnp.arange(tokens, dtype=jnp.int32), jnp.ones(tokens, jnp.int32)
         else:
             starts, lengths = spans(lengths, tokens)
+        if sequences.are_rows:
+            return cls(starts, lengths, None, resume)
+        slots = jnp.arange(pool, dtype=jnp.int32) if slots is None else slots
         has_slot = (slots >= 0) & (slots < pool)
         return cls(starts, jnp.where(has_slot, lengths, 0), jnp.where(has_slot, slots, 0), resume)
 
     def owners(self, tokens: int) -> tuple[jax.Array, jax.Array]:
         """Each token's sequence, and whether it is one of that sequence's rather than padding."""
         places = jnp.arange(tokens, dtype=jnp.int32)
-        owner = jnp.searchsorted(self.starts[1:], places, side="right", method="compare_all")
+        owner = jnp.searchsorted(self.starts[1:], places, side="right", method="scan_unrolled")
         return owner, places < (self.starts + self.lengths)[owner]
 
     def read(self, states: jax.Array) -> jax.Array:
         """The state that each sequence starts from, in float32."""
-        resume = jnp.expand_dims(self.resume, range(1, states.ndim))
-        return jnp.where(resume, states[self.slots].astype(jnp.float32), 0)
+        own = states if self.slots is None else states[self.slots]
+        return where_rows(self.resume & (self.lengths > 0), own)
 
     def write(self, states: jax.Array, new: jax.Array) -> jax.Array:
         """Put the state of each sequence that has tokens in its slot."""
+        if self.slots is None:
+            return new.astype(states.dtype)
         slots = jnp.where(self.lengths > 0, self.slots, len(states))
         return states.at[slots].set(new.astype(states.dtype), mode="drop")

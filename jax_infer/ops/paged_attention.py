@@ -114,4 +114,4 @@ def attend_to_pages(
         live = key[None] < visible.max(axis=1, keepdims=True)
         return k, jnp.where(live[:, None, :, None], v, 0), key[None, None] < visible[:, :, None]
 
-    return attend_in_chunks(q, (visible.max(initial=0) + tokens - 1) // tokens, read, scale)
+    return attend_in_chunks(q, (visible.max(initial=0) + tokens - 1) // tokens, read, scale)[0]

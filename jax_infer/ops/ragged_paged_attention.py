@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from jax_infer.ops.attention import group_size, score_scale
 from jax_infer.ops.checks import Arguments
+from jax_infer.ops.devices import whole_on_each_device
 from jax_infer.ops.implementation import Choice, Implementation, choose, run
 from jax_infer.ops.kv_cache import PAGE_SIZE, KVCache
 from jax_infer.ops.packing import checked_lengths, spans
@@ -49,7 +50,7 @@ def ragged_paged_attention(
     q, pages, table, seq_lens = checked(check, q, "tokens", cache, page_table, seq_lens)
     check.nonempty("q", "tokens")
     check.nonempty("page_table", "batch")
-    counts = checked_lengths(check, "query_lens", query_lens, "batch", tokens=len(q))
+    counts = checked_lengths(check, "query_lens", query_lens, "batch", "tokens", len(q))
     on_host = isinstance(counts, np.ndarray) and isinstance(seq_lens, np.ndarray)
     if on_host and (longer := counts > seq_lens).any():
         raise ValueError(
@@ -63,6 +64,7 @@ def ragged_paged_attention(
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "choice"))
+@whole_on_each_device
 def _ragged_paged_attention(
     q: jax.Array,
     table: jax.Array,

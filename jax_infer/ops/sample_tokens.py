@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, Int32, PRNGKeyArray
 
 from jax_infer.ops import checks, filters
+from jax_infer.ops.devices import has_auto_axes
 from jax_infer.ops.implementation import Choice, Implementation, choose, run
 from pallas_kernels import draw
 from pallas_kernels import sample_tokens as kernel
@@ -87,12 +88,13 @@ def draw_tokens(logits: jax.Array, rows: Row) -> tuple[jax.Array, Mark]:
     greedy, races = draw.is_greedy(rows.temperature), rows.races(vocab)
     filtering = ~greedy & (races | (rows.top_p < 1))
     is_general = filtering & (rows.most_tokens(vocab) > FEW)
+    at_a_time = batch if has_auto_axes(logits) else _SORTED_ROWS  # a loop would gather the rows
     raced, cutoff = lax.switch(
         filtering.any().astype(jnp.int32) + is_general.any().astype(jnp.int32),
         [
             lambda _: (jnp.zeros(batch, jnp.int32), _everything(batch)),
             lambda arrays: jax.vmap(_race_among_few)(*arrays),
-            lambda arrays: lax.map(lambda x: _race_among_all(*x), arrays, batch_size=_SORTED_ROWS),
+            lambda arrays: lax.map(lambda x: _race_among_all(*x), arrays, batch_size=at_a_time),
         ],
         (logits, rows),
     )

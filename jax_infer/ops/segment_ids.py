@@ -60,7 +60,7 @@ def _checked(
     op: str, check: Arguments, lengths: Any, total: Any, implementation: Implementation | None
 ) -> tuple[Any, int, Choice]:
     total = integer("total", total, low=0, high=INT32_MAX)
-    lengths = checked_lengths(check, "lengths", lengths, "sequences", total=total)
+    lengths = checked_lengths(check, "lengths", lengths, "sequences", "total", total)
     limit = kernel_limit(len(lengths), total)
     return lengths, total, choose(op, implementation, limit=limit, faster=KERNEL_IS_FASTER)
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_infer.ops.packing import Packing
+from jax_infer.ops.packing import Packing, where_rows
 from jax_infer.ops.segment_ids import segment_ids, segment_positions
 from pallas_kernels.mamba2_scan import Tokens
 
@@ -20,7 +20,7 @@ Result: TypeAlias = tuple[jax.Array, jax.Array]  # outputs and states
 
 def step(tokens: Tokens, a: jax.Array, d: jax.Array, states: jax.Array, packing: Packing) -> Result:
     """Token i is the only one of sequence i."""
-    x, dt, b, c = (part.astype(jnp.float32) for part in tokens)
+    x, dt, b, c = (where_rows(packing.lengths > 0, part) for part in tokens)
     b, c = (jnp.repeat(part, len(a) // part.shape[1], axis=1)[:, :, None] for part in (b, c))
     decay = jnp.exp(dt * a[None])[..., None, None]
     h = decay * packing.read(states) + (dt[..., None] * x)[..., None] * b
@@ -38,7 +38,8 @@ def scan(
     stepped, states = step(_at(tokens, places), a, d, states, singles)
     y = jnp.zeros_like(tokens.x).at[places].set(stepped, mode="drop")
 
-    # A loop whose length is traced has no reverse-mode gradient, so derivatives take the longest.
+    # A loop of traced length has no reverse-mode gradient, so derivatives run the most chunks that
+    # any lengths could need, idle ones too.
     loop = functools.partial(_in_chunks, size=min(chunk_size, len(y)))
     chunked = jax.custom_jvp(functools.partial(loop, idle_too=False))
     chunked.defjvp(functools.partial(jax.jvp, functools.partial(loop, idle_too=True)))
@@ -58,22 +59,27 @@ def _in_chunks(
     idle_too: bool,
 ) -> Result:
     counts = (packing.lengths + size - 1) // size
+    # A sequence has two tokens or more, and leaves at most one chunk unfilled.
     most = len(y) // size + min(len(counts), len(y) // 2)
-    owners = segment_ids(counts, most, implementation="xla")
-    numbers = segment_positions(counts, most, implementation="xla")
+    owners = segment_ids(counts, most + 1, implementation="xla")
+    numbers = segment_positions(counts, most + 1, implementation="xla")
+
+    def owner(i: jax.Array | int) -> Packing:
+        own = jax.tree.map(lambda column: column[owners[i], None], packing)
+        return own._replace(lengths=jnp.where(owners[i] < 0, 0, own.lengths))
 
     def take(i: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        y, states, h = carry
-        own = Packing._make(column[owners[i], None] for column in packing)
-        own = own._replace(lengths=jnp.where(owners[i] < 0, 0, own.lengths))
-        offsets = numbers[i] * size + jnp.arange(size, dtype=jnp.int32)
-        places = jnp.where((offsets >= 0) & (offsets < own.lengths), own.starts + offsets, len(y))
-        # `h` is carried beside `states`, whose dtype might round it.
-        h = jnp.where(numbers[i] > 0, h, own.read(states)[0])
+        (y, states, h), own, within = carry, owner(i), jnp.arange(size, dtype=jnp.int32)
+        offsets = jnp.maximum(numbers[i], 0) * size + within
+        places = jnp.where(offsets < own.lengths, own.starts + offsets, len(y) + within)
         out, h = _chunk(_at(tokens, places), a, d, h)
-        return y.at[places].set(out.astype(y.dtype), mode="drop"), own.write(states, h[None]), h
+        y = y.at[places].set(out.astype(y.dtype), mode="drop", unique_indices=True)
+        states = own.write(states, h[None])
+        # `h` is carried beside `states`, whose dtype might round it. With the next sequence's read
+        # after this write, XLA has no need to copy the pool.
+        return y, states, jnp.where(numbers[i + 1] > 0, h, owner(i + 1).read(states)[0])
 
-    start = y, states, jnp.zeros(states.shape[1:], jnp.float32)
+    start = y, states, owner(0).read(states)[0]
     return lax.fori_loop(0, most if idle_too else counts.sum(), take, start)[:2]
 
 

@@ -19,6 +19,7 @@ from jax_infer.ops.checks import (
     refuse,
     token_id_set,
 )
+from jax_infer.ops.devices import moving_rows
 from jax_infer.ops.implementation import Implementation
 from jax_infer.ops.move_rows import exchange, permute_rows, reorder, swap_rows
 from jax_infer.sampling.limits import Limits, checked_limits
@@ -36,7 +37,8 @@ class BatchState:
     """
 
     _rows: Rows
-    _key: jax.Array | None  # gives each unseeded row its stream
+    # Gives each unseeded row its stream. Every row has a copy, so that all arrays shard alike.
+    _key: jax.Array | None
     _format: RowFormat = dataclasses.field(metadata={"static": True})
 
     @classmethod
@@ -74,6 +76,7 @@ class BatchState:
             row_format.check(f"prompts[{i}]", *row)
             for i, row in enumerate(zip(prompts, each, strict=True))
         ]
+        key = None if key is None else jnp.broadcast_to(key, (size,))
         rows, key = _with_streams(_keyed(row_format.build(ids, each, size), key), key)
         return cls(rows, key, row_format)
 
@@ -106,9 +109,7 @@ class BatchState:
         """Add empty rows at the end, or drop the rows past `batch_size` with what they hold."""
         batch_size = integer("batch_size", batch_size, low=1)
         empty = self._format.build([], [], max(batch_size - len(self.token_ids), 0))
-        rows = jax.tree.map(lambda x, y: jnp.concatenate([x[:batch_size], y]), self._rows, empty)
-        key = jax.tree.map(jnp.copy, self._key)  # or donating one state would invalidate the other
-        return dataclasses.replace(self, _rows=rows, _key=key)
+        return _resized(self, empty, size=batch_size)
 
     def swap(self, i: Int[ArrayLike, ""], j: Int[ArrayLike, ""]) -> Self:
         """Exchange two rows, with all that they hold. An index of -1 swaps nothing."""
@@ -161,14 +162,23 @@ def _with_streams(rows: Rows, key: jax.Array | None) -> tuple[Rows, jax.Array | 
     """The rows with a fresh stream for each that has no seed, and the key for the next ones."""
     if key is None:
         return rows, None
-    key, fresh = jax.random.split(key)
+    following, fresh = jax.random.split(key[0])
     streams = jax.random.bits(fresh, (len(rows.token_ids), 2), jnp.uint32).astype(jnp.int32)
     key_a = jnp.where(rows.seeded != 0, rows.key_a, streams[:, 0])
     key_b = jnp.where(rows.seeded != 0, rows.key_b, streams[:, 1])
-    return rows.with_integers(key_a=key_a, key_b=key_b), key
+    return rows.with_integers(key_a=key_a, key_b=key_b), jnp.broadcast_to(following, key.shape)
+
+
+@functools.partial(jax.jit, static_argnames="size")
+@moving_rows
+def _resized(state: BatchState, empty: Rows, *, size: int) -> BatchState:
+    rows = jax.tree.map(lambda x, y: jnp.concatenate([x[:size], y]), state._rows, empty)
+    key = jax.tree.map(lambda key: jnp.broadcast_to(key[0], (size,)), state._key)
+    return dataclasses.replace(state, _rows=rows, _key=key)
 
 
 @jax.jit
+@moving_rows
 def with_rows(state: BatchState, index: jax.Array, new: Rows) -> BatchState:
     """The state with `new` at `index`. An index past the batch writes nothing."""
     new, key = _with_streams(new, state._key)
@@ -179,6 +189,7 @@ def with_rows(state: BatchState, index: jax.Array, new: Rows) -> BatchState:
 # Both of these move every array of `Rows`, whichever there are. Only the history is long enough to
 # deserve a kernel, and XLA drops the move of whole rows that this replaces.
 @jax.jit
+@moving_rows
 def _swap(state: BatchState, i: jax.Array, j: jax.Array) -> BatchState:
     rows = jax.tree.map(lambda x: exchange(x, i, j), state._rows)
     token_ids, _ = swap_rows(state.token_ids, state.seq_lens, i, j)
@@ -186,8 +197,9 @@ def _swap(state: BatchState, i: jax.Array, j: jax.Array) -> BatchState:
 
 
 @functools.partial(jax.jit, static_argnames="implementation")
+@moving_rows
 def permuted(
-    state: BatchState, order: jax.Array, implementation: Implementation | None = None
+    state: BatchState, order: jax.Array, *, implementation: Implementation | None = None
 ) -> BatchState:
     empty = state._format.build([], [], 1)
     rows = jax.tree.map(lambda x, blank: reorder(x, order, blank), state._rows, empty)
@@ -198,6 +210,7 @@ def permuted(
 
 
 @jax.jit
+@moving_rows
 def _condensing(occupied: jax.Array) -> jax.Array:
     """The order in which the last occupied row fills the first hole, and so on."""
     row = jnp.arange(len(occupied), dtype=jnp.int32)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Int, Int32
 
 from jax_infer.ops.apply_penalties import penalise_history
 from jax_infer.ops.checks import Arguments, refuse
+from jax_infer.ops.devices import has_auto_axes, on_each_device
 from jax_infer.ops.implementation import Choice, Implementation, choose, run
 from jax_infer.ops.sample_tokens import draw_tokens
 from jax_infer.sampling.constraints import constrain
@@ -79,7 +81,12 @@ def sample(
     if active is not None:
         active = check.array("active", active, "batch", [jnp.bool_])
     choice = choose("sample", implementation, limit=limit(row_format.vocab_size))
-    return sample_first_rows(logits, state, bitmask, active, choice=choice)
+    return _sample(logits, state, bitmask, active, choice=choice)
+
+
+@functools.partial(jax.jit, static_argnames="choice")
+def _sample(*arrays: Any, choice: Choice) -> tuple[SampleOutput, BatchState]:
+    return on_each_device(functools.partial(sample_first_rows, choice=choice), arrays)
 
 
 @functools.partial(jax.jit, static_argnames="choice")
@@ -143,9 +150,12 @@ def _xla(logits: jax.Array, rows: Rows, *, width: int) -> tuple[jax.Array, Score
 
 def _append(token_ids: jax.Array, tokens: jax.Array, seq_len: jax.Array) -> jax.Array:
     """Make each token its row's last. A token of -1 loses to what is there."""
-    if len(tokens) == 1:  # XLA turns a scatter of one entry into three launches
+    # XLA turns a scatter of one entry into three launches, and gathers a sharded one's entries.
+    if len(tokens) == 1 or has_auto_axes(tokens):
         places = jnp.arange(token_ids.shape[1], dtype=jnp.int32)[None, :]
-        return jnp.maximum(token_ids, jnp.where(places == seq_len[0] - 1, tokens[0], -1))
+        return jnp.maximum(
+            token_ids, jnp.where(places == seq_len[:, None] - 1, tokens[:, None], -1)
+        )
     last = jnp.arange(len(tokens)), jnp.maximum(seq_len - 1, 0)
     return token_ids.at[last].max(tokens, mode="promise_in_bounds", unique_indices=True)
 

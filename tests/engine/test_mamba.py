@@ -73,9 +73,16 @@ def test_states_follow_a_request_that_changes_rows():
         assert llm.stats.batch_size == smallest
 
 
+def test_a_model_without_attention_fills_every_row():
+    llm = LLM(TINY / "mamba2", max_num_seqs=16)
+    llm.generate([[1]] * 16, SamplingParams(max_tokens=1))
+    assert llm.stats.steps == 1
+
+
 def test_a_preempted_request_rebuilds_its_states():
     budget = 4 * STATE_BYTES + 3 * PAGE_BYTES
-    llm = LLM(TINY / "bamba", max_num_seqs=4, max_num_batched_tokens=16, kv_cache_bytes=budget)
+    limits = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "max_model_len": 128}
+    llm = LLM(TINY / "bamba", kv_cache_bytes=budget, **limits)
     prompts = np.random.default_rng(0).integers(0, 256, (3, 60)).tolist()
     params = SamplingParams(seed=0, max_tokens=20, logprobs=0)
     results = llm.generate(prompts, params)
@@ -114,17 +121,18 @@ def test_warming_up_leaves_running_requests_alone_and_nothing_to_compile(tmp_pat
     ("budget", "rows", "pages"),
     [
         (STATE_BYTES + PAGE_BYTES, 1, 1),
-        (4 * STATE_BYTES + PAGE_BYTES, 4, 1),
-        (16 * STATE_BYTES + PAGE_BYTES, 14, 2),  # an eighth is left for pages
-        (10**9, 16, 16 * 4),
+        (2 * STATE_BYTES + 4 * PAGE_BYTES - 1, 1, 4),  # enough for the longest request
+        (4 * STATE_BYTES + 4 * PAGE_BYTES, 4, 4),
+        (40 * PAGE_BYTES, 35, 5),  # an eighth
+        (10**9, 64, 64 * 4),
     ],
 )
 def test_states_and_pages_share_the_memory(budget, rows, pages, caplog):
     with caplog.at_level(logging.WARNING, "jax_infer"):
-        llm = LLM(TINY / "bamba", max_num_seqs=16, kv_cache_bytes=budget)
+        llm = LLM(TINY / "bamba", max_num_seqs=64, kv_cache_bytes=budget)
     held = sum(array.nbytes for array in jax.tree.leaves(llm._loop._runner._caches))
     assert held == rows * STATE_BYTES + pages * PAGE_BYTES <= budget
-    assert (f"running {rows} requests at once, not 16" in caplog.text) == (rows < 16)
+    assert (f"running {rows} of up to 64 requests at once" in caplog.text) == (rows < 64)
 
 
 def test_states_are_float32_unless_asked_otherwise():

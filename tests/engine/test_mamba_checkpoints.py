@@ -69,7 +69,7 @@ def test_the_step_is_limited_in_prompts_and_in_decoding(tmp_path):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"mamba_d_head": "auto"},
+        {"mamba_d_head": "auto", "attn_rotary_emb": 8},
         {"attn_layer_indices": [1, 1, 9]},
         {"layer_types": ["mamba", "attention", "mamba"]},
         {"rope_parameters": None, "partial_rotary_factor": None, "rope_theta": 1000},
@@ -78,6 +78,22 @@ def test_the_step_is_limited_in_prompts_and_in_decoding(tmp_path):
 )
 def test_keys_that_do_not_change_bamba(tmp_path, changes):
     assert_is_tiny("bamba", edited("bamba", tmp_path, **changes))
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "keys"),
+    [
+        (Mamba2, "mamba2", "use_bias use_conv_bias"),
+        (Bamba, "bamba", "mamba_proj_bias mamba_conv_bias"),
+    ],
+)
+def test_biases_follow_the_config(kind, name, keys):
+    config = read_json(TINY / name / "config.json") | dict(
+        zip(keys.split(), (True, False), strict=True)
+    )
+    mamba = kind(config, rngs=nnx.Rngs(0)).layers[0].mamba
+    biased = [layer.bias is not None for layer in (mamba.in_proj, mamba.out_proj, mamba.conv1d)]
+    assert biased == [True, True, False]
 
 
 def test_the_embedding_under_its_older_name(tmp_path):
@@ -119,6 +135,7 @@ def test_a_model_without_attention_has_no_positions_to_run_out_of():
         ("bamba", {"attn_layer_indices": 1}, "attn_layer_indices must be a list of layers"),
         ("bamba", {"attn_layer_indices": [-1]}, "each of attn_layer_indices must be an integer"),
         ("bamba", {"attn_layer_indices": None}, "model.layers.1.mamba.conv1d.weight is missing"),
+        ("bamba", {"attn_rotary_emb": 16}, "attn_rotary_emb must be the rotary width, 8, got 16"),
         ("bamba", {"rotary_dim": 32}, "rotates at most whole heads of 16"),
     ],
 )

@@ -234,3 +234,21 @@ def test_prefill_keeps_sequences_apart(poisoned, poison):
     others = np.r_[0:4, 7:12]
     chex.assert_trees_all_equal(actual[others], clean[others])
     assert not np.isfinite(actual[4]).any()
+
+
+def test_prefill_has_the_gradient_of_plain_attention():
+    """Over several blocks of keys, with padding that holds NaN."""
+    ids = np.asarray(segment_ids([3, 530, 1, 60], 600))
+    q, k, v, cotangent = (normal(seed, (600, heads, 8)) for seed, heads in enumerate((4, 2, 2, 4)))
+    visible = (ids[:, None] == ids[None]) & np.tri(600, dtype=bool)
+
+    def plain(q, k, v):
+        out = jax.nn.dot_product_attention(q, k, v, mask=visible[None])
+        return jnp.where(ids[:, None, None] < 0, 0, out)
+
+    def gradients(attend, *inputs):
+        return jax.jit(jax.grad(lambda inputs: (attend(*inputs) * cotangent).sum()))(inputs)
+
+    spoilt = (np.where(ids[:, None, None] < 0, np.nan, x) for x in (q, k, v))
+    actual = gradients(lambda *inputs: prefill_attention(*inputs, ids), *spoilt)
+    chex.assert_trees_all_close(actual, gradients(plain, q, k, v), atol=2e-5)

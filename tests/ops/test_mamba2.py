@@ -219,7 +219,8 @@ def test_gradients_are_the_recurrences(implementation, kind):
     if kind == "scan":
         op = functools.partial(mamba2_scan, chunk_size=CHUNK, implementation=implementation)
         exact, inputs = oracle.mamba2_scan, scan_inputs(heads=2)
-    packing = packed([6, 1, 0, 9], [2, 0, 1, 4], [True, True, True, False])
+    # These take more chunks than the tokens would fill.
+    packing = packed([5, 1, 0, 9, 2, 2], [2, 0, 1, 4, 3, 5], [True, True, True, False, True, True])
 
     def loss(function, inputs):
         return sum((result**2).sum() for result in function(**inputs, **packing))
@@ -229,6 +230,30 @@ def test_gradients_are_the_recurrences(implementation, kind):
         ends = (loss(exact, inputs | {name: inputs[name] + h * direction}) for h in (1e-6, -1e-6))
         slope = np.subtract(*ends) / 2e-6
         chex.assert_trees_all_close((np.asarray(gradient) * direction).sum(), slope, rtol=1e-3)
+
+
+@pytest.mark.parametrize("lengths", [[3, 5, 1], None])
+def test_nan_in_padding_and_unused_slots_reaches_no_gradient(lengths):
+    slots = [1, 2, -1] + [-1] * (0 if lengths else TOKENS - 3)
+    for op, inputs in ((causal_conv, conv_inputs()), (mamba2_scan, scan_inputs(heads=2))):
+        inputs["states"][0] = inputs["x"][8:] = np.nan
+        bound = functools.partial(op, **packed(lengths, slots, True))
+        gradient = jax.grad(lambda inputs, bound=bound: bound(**inputs)[0].sum())
+        chex.assert_tree_all_finite(jax.jit(gradient)(inputs))
+
+
+def test_scratch_memory_follows_neither_the_pool_nor_the_square_of_the_tokens():
+    def scratch(function, tokens, slots, donated=()):
+        inputs = scan_inputs(tokens, slots, heads=2)
+        jitted = jax.jit(function, donate_argnums=donated).lower(inputs.pop("states"), inputs)
+        return jitted.compile().memory_analysis().temp_size_in_bytes
+
+    def scan(states, inputs):
+        return mamba2_scan(**inputs, states=states, lengths=jnp.array([9]), slots=[0], chunk_size=4)
+
+    assert scratch(scan, 16, 512, 0) < 2 * scratch(scan, 16, 2, 0)
+    gradient = jax.grad(lambda *arrays: scan(*arrays)[0].sum(), argnums=1)
+    assert scratch(gradient, 8192, 1) < 10 * scratch(gradient, 1024, 1)
 
 
 @pytest.mark.parametrize(
