@@ -6,13 +6,10 @@
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jax_infer import LLM, SamplingParams
-from jax_infer.engine.capacity import pages_for
-from jax_infer.engine.loading import load as load_model
-from jax_infer.models.batch import Batch
+from jax_infer.models import Batch, from_pretrained
 
 FILE = Path(__file__).parent.parent / "build" / "smollm2_logits.npz"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -34,23 +31,12 @@ def load() -> np.ndarray:
 
 
 def _compute() -> np.ndarray:
-    llm, model = LLM(MODEL, seed=0), load_model(MODEL, "float32", None).model
+    llm, model = LLM(MODEL, seed=0), from_pretrained(MODEL, dtype="float32")
     params = SamplingParams(temperature=0.8, min_tokens=TOKENS, max_tokens=TOKENS)
     logits = []
     for result in llm.chat([[{"role": "user", "content": text}] for text in QUESTIONS], params):
-        ids = jnp.array(result.prompt_token_ids + result.outputs[0].token_ids[:-1])
-        positions, pages, lengths = jnp.arange(len(ids)), pages_for(len(ids)), jnp.array([len(ids)])
-        batch = Batch(
-            token_ids=ids,
-            positions=positions,
-            slots=positions,
-            page_table=jnp.arange(pages)[None],
-            seq_lens=lengths,
-            query_lens=lengths,
-            state_slots=jnp.arange(1),
-            implementations=dict.fromkeys(llm.implementations, "xla"),
-        )
-        hidden, _ = model(batch, model.create_caches(pages))
+        ids = result.prompt_token_ids + result.outputs[0].token_ids[:-1]
+        hidden, _ = model(Batch.pack(np.array(ids), np.array([len(ids)])))
         logits.append(jax.device_get(model.logits(hidden[-TOKENS:])))
     return np.concatenate(logits)
 

@@ -8,8 +8,7 @@ from flax import nnx
 
 from benchmarks import agreement, record, serving
 from jax_infer import LLM
-from jax_infer.engine import implementations
-from jax_infer.models import Qwen3
+from jax_infer.models import Qwen3, self_attention
 
 CONFIG: dict[str, Any] = {
     "model_type": "qwen3",
@@ -30,7 +29,7 @@ FUSED = "split_qkv_rmsnorm_rope"
 
 def fused_kernel(*, on: bool) -> Any:
     """Set this one op's default, and leave the other kernels as they are."""
-    return mock.patch.object(implementations, "FUSED_IS_FASTER", on)
+    return mock.patch.object(self_attention, "KERNEL_IS_FASTER", on)
 
 
 def decode_steps(model: Qwen3, *, on: bool) -> dict[str, Any]:

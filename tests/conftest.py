@@ -82,13 +82,22 @@ def compilations():
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
-@pytest.fixture(scope="session")
-def smollm2():
+def downloaded(name):
     """The model's name, once it is in the hub's cache."""
     try:
-        Checkpoint(SMOLLM2).weight_files()
+        Checkpoint(name).weight_files()
     except OSError as error:
         if os.environ.get("JAX_INFER_REQUIRE_HUB"):
             raise
         pytest.skip(f"the model hub is out of reach: {error}")
-    return SMOLLM2
+    return name
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    return downloaded(SMOLLM2)
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return downloaded("openai-community/gpt2")

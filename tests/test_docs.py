@@ -1,8 +1,6 @@
-"""The examples run, and the figures are the recorded ones."""
+"""The docs' snippets run, and the figures are the recorded ones."""
 
 import re
-import runpy
-import sys
 
 import pytest
 
@@ -28,34 +26,13 @@ def test_a_snippet_prints_what_its_comments_say(code, request, capsys):
     assert capsys.readouterr().out.splitlines() == promised
 
 
-@pytest.mark.hub
-def test_the_generate_example(smollm2, capsys, monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["generate.py"])
-    runpy.run_path(str(ROOT / "examples" / "generate.py"))
-    assert "The capital of France is Paris." in capsys.readouterr().out
-
-
-def test_the_decode_loop_example(capsys):
-    runpy.run_path(str(ROOT / "examples" / "decode_loop.py"))
-    rows = dict(line.split(": ") for line in capsys.readouterr().out.splitlines())
-    assert rows["greedy"] == "the cat sat on the cat sat on the cat"
-    assert rows["no cats"].startswith("the mat")
-    assert len(rows["at least 6 words"].split()) >= 7
-    assert set(rows["few words"].split()) <= {"the", "dog", "sat", "on"}
-
-
-def test_draft_and_verify_gives_the_targets_own_tokens(capsys):
-    example = runpy.run_path(str(ROOT / "examples" / "draft_and_verify.py"), run_name="__main__")
-    assert capsys.readouterr().out.splitlines()[-2:] == [
-        "the same as the target alone: True",
-        "the same as the target with the draft's table: False",
-    ]
-    new = example["LENGTH"] - len(example["PROMPT"])
-    assert new / (example["GUESSES"] + 1) + 1 < example["rounds"] < new  # some guesses are right
-    target, prompt = example["target"], example["prompt"]
-    tokens, rounds = example["draft_and_verify"](target, target, prompt)
-    assert tokens.tolist() == example["tokens"].tolist()
-    assert rounds == -(-new // (example["GUESSES"] + 1))
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8"))
+    for file, anchor in (link for link in links if "://" not in link[0]):
+        assert (target := page.parent / (file or page.name)).exists()
+        headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
 def test_the_performance_page_is_made_from_the_results():

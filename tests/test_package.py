@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import jax_infer
-from jax_infer import engine, models, ops
+from jax_infer import engine, models, ops, testing
 from tests.support import ROOT
 
 # A module may import from its own layer and those below. Those on one line are independent.
@@ -18,7 +18,7 @@ LAYERS = [
     ["jax_infer.ops"],
     ["jax_infer.buckets", "jax_infer.sampling", "jax_infer.models"],
     ["jax_infer.engine"],
-    ["jax_infer.cli"],
+    ["jax_infer.cli", "jax_infer.testing"],
 ]
 SOURCES = [
     path
@@ -86,21 +86,21 @@ def describe(name, thing):
         return
     yield (
         name
-        if any(field.startswith("_") for field in fields)
+        if thing is models.Model or any(field.startswith("_") for field in fields)
         else f"{name}{signature(thing.__init__)}"
     )
-    if thing.__module__ != models.Llama.__module__:  # of a model, only the constructor is public
-        for member in sorted(vars(thing).keys() - fields):
-            if not member.startswith("_"):
-                value = getattr(thing, member)
-                yield f"{name}.{member}{signature(value) if callable(value) else ''}"
+    yield from (f"{name}.{field}" for field in fields if thing is models.Batch and field[0] != "_")
+    for member in sorted(vars(thing).keys() - {*fields, "family"}):
+        if member == "__call__" or not member.startswith("_"):
+            value = getattr(thing, member)
+            yield f"{name}.{member}{signature(value) if callable(value) else ''}"
 
 
 def test_the_public_interface_is_the_pinned_one():
     """A line may be added to public_interface.txt, or gain a keyword. None may be taken away."""
     lines = [
         line
-        for module in (jax_infer, ops, models, engine)
+        for module in (jax_infer, ops, models, engine, testing)
         for name in module.__all__
         if (module, name) != (engine, "LLM")
         for line in describe(f"{module.__name__}.{name}", getattr(module, name))

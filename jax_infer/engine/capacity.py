@@ -7,10 +7,10 @@ from typing import Self
 import numpy as np
 
 from jax_infer.buckets import Buckets
+from jax_infer.engine.devices import Devices
 from jax_infer.engine.memory import Memory
-from jax_infer.models.decoder import Decoder
+from jax_infer.models.interface import Model
 from jax_infer.ops.checks import integer, refuse
-from jax_infer.ops.implementation import default_device
 from jax_infer.ops.kv_cache import PAGE_SIZE
 from jax_infer.ops.rope_scalings import Lengths
 
@@ -39,17 +39,15 @@ class Capacity:
     @classmethod
     def plan(
         cls,
-        model: Decoder,
+        model: Model,
+        devices: Devices,
         max_model_len: int,
         max_num_seqs: int | None,
         max_num_batched_tokens: int | None,
         kv_cache_bytes: int | None,
         state_dtype: np.dtype | None,
     ) -> Self:
-        if state_dtype is not None and not model.config.mamba:
-            raise refuse("state_dtype", "None for a model without Mamba2 layers", state_dtype.name)
-        state_dtype = np.dtype(np.float32 if state_dtype is None else state_dtype)
-        on_cpu, rows_were_asked_for = default_device().platform == "cpu", max_num_seqs is not None
+        on_cpu, rows_were_asked_for = devices.local.platform == "cpu", max_num_seqs is not None
         if max_num_seqs is None:
             max_num_seqs = _CPU_SEQS if on_cpu else _ACCELERATOR_SEQS
         if max_num_batched_tokens is None:
@@ -57,7 +55,10 @@ class Capacity:
         step_tokens = integer("max_num_batched_tokens", max_num_batched_tokens, low=1)
         rows = min(integer("max_num_seqs", max_num_seqs, low=1), step_tokens)
 
-        memory = Memory.of(model, state_dtype, kv_cache_bytes)
+        held_as = np.dtype(np.float32 if state_dtype is None else state_dtype)
+        memory = Memory.of(model, devices, held_as, kv_cache_bytes)
+        if state_dtype is not None and not memory.states:
+            raise refuse("state_dtype", "None for a model without Mamba2 layers", state_dtype.name)
         wanted, rows = rows, memory.rows(rows, pages_for(max_model_len))
         if rows < wanted:
             logging.getLogger("jax_infer").log(
@@ -76,7 +77,7 @@ class Capacity:
             max_num_batched_tokens=min(step_tokens, most_tokens),
             num_pages=pages,
             has_kv_cache=memory.page > 0,
-            state_dtype=state_dtype,
+            state_dtype=held_as,
             on_cpu=on_cpu,
         )
 
@@ -89,9 +90,9 @@ class Capacity:
     def pages_a_row(self) -> int:
         return -(-self.max_model_len // self.page_size)
 
-    def max_tokens(self, index: int, prompt_len: int, max_tokens: int | None) -> int:
+    def max_tokens(self, name: str, prompt_len: int, max_tokens: int | None) -> int:
         """How many tokens a request may generate, or an error if it could never run."""
-        name, room = f"prompt {index}", self.max_model_len - prompt_len
+        room = self.max_model_len - prompt_len
         if not prompt_len:
             raise ValueError(f"{name} is empty: it needs at least one token")
         if room < 1:

@@ -3,16 +3,20 @@
 import functools
 import os
 import random
+import secrets
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from tqdm.auto import tqdm
 
 from jax_infer.engine.capacity import Capacity
 from jax_infer.engine.chat import ChatTemplate, Conversation, Variables
 from jax_infer.engine.compilations import use_cache
+from jax_infer.engine.feed import Key, as_completed
 from jax_infer.engine.generation import Caller
 from jax_infer.engine.implementations import choose_all
 from jax_infer.engine.loading import load
@@ -22,8 +26,9 @@ from jax_infer.engine.results import RequestOutput, Stats
 from jax_infer.engine.runner import Runner
 from jax_infer.engine.stream import Stream, stream_of
 from jax_infer.engine.tokenizer import Tokenizer
+from jax_infer.engine.weights import Weights
 from jax_infer.models.checkpoint import Checkpoint
-from jax_infer.models.decoder import Decoder
+from jax_infer.models.interface import Model
 from jax_infer.ops.checks import float_dtype, integer, length, refuse, token_id_set
 from jax_infer.ops.implementation import Implementation, choose
 from jax_infer.sampling import Limits, SamplingParams
@@ -43,7 +48,7 @@ class LLM:
     Calls from several threads are safe, and their requests share the batch.
 
     Args:
-        model: A Hugging Face name, a folder with safetensors, or one of `jax_infer.models`.
+        model: A Hugging Face name, a folder with safetensors, or a `jax_infer.models.Model`.
         revision: A branch, tag or commit of a model on the hub.
         dtype: "auto" is the checkpoint's on a GPU and float32 on a CPU.
         state_dtype: Of the states that Mamba2 layers keep: float32 by default.
@@ -55,6 +60,8 @@ class LLM:
         kv_cache_bytes: The most memory for the KV cache and Mamba2's states together: half of what
             is free on a GPU, 1 GiB on a CPU. Fewer requests run at once if their states need more.
         tokenizer: A name or folder to take the tokenizer from, in place of the model's.
+        mesh: Its devices share the model's weights, heads and caches. `kv_cache_bytes` is then
+            for each device.
         seed: Makes requests without a seed of their own repeat from run to run.
         limits: How much one request's settings may hold.
         implementation: "pallas" and "interpret" use each kernel that admits the model's shapes.
@@ -64,7 +71,7 @@ class LLM:
 
     def __init__(
         self,
-        model: str | os.PathLike[str] | Decoder,
+        model: str | os.PathLike[str] | Model,
         *,
         revision: str | None = None,
         dtype: DTypeLike = "auto",
@@ -74,6 +81,7 @@ class LLM:
         max_num_batched_tokens: int | None = None,
         kv_cache_bytes: int | None = None,
         tokenizer: str | os.PathLike[str] | None = None,
+        mesh: Mesh | None = None,
         seed: int | None = None,
         limits: Limits = Limits(),  # noqa: B008 (it is frozen)
         implementation: Implementation | None = None,
@@ -87,7 +95,7 @@ class LLM:
         states = None if state_dtype is None else float_dtype("state_dtype", state_dtype)
         if compilation_cache is not None:
             use_cache(compilation_cache)
-        loaded = load(model, dtype, max_model_len, revision)
+        loaded = load(model, dtype, max_model_len, revision, mesh)
 
         self._tokenizer = None
         if tokenizer is not None:
@@ -95,23 +103,19 @@ class LLM:
         elif loaded.checkpoint and loaded.checkpoint.has("tokenizer.json"):
             self._tokenizer = Tokenizer(loaded.checkpoint)
         self._default_params = loaded.default_params
-        vocab_size = loaded.model.config.vocab_size
-        eos = loaded.eos_token_ids or (self._tokenizer.eos_token_ids() if self._tokenizer else ())
-        eos = token_id_set("eos_token_ids", eos, vocab_size)
-        row_format = RowFormat(vocab_size, loaded.max_model_len, limits, eos)
-        capacity = Capacity.plan(
-            loaded.model,
-            loaded.max_model_len,
-            max_num_seqs,
-            max_num_batched_tokens,
-            kv_cache_bytes,
-            states,
-        )
-        self._implementations = choose_all(implementation, loaded.model, capacity)
-        self._intake = Intake(capacity, row_format, self._tokenizer, random.Random(seed))
-        self._loop = Loop(
-            Runner(loaded.model, self._implementations, capacity, row_format), capacity
-        )
+        traits, devices, longest = loaded.traits, loaded.devices, loaded.max_model_len
+        eos = traits.eos_token_ids or (self._tokenizer.eos_token_ids() if self._tokenizer else ())
+        eos = token_id_set("eos_token_ids", eos, traits.vocab_size)
+        row_format = RowFormat(traits.vocab_size, longest, limits, eos)
+        with devices.scope():
+            weights = Weights(loaded.model, devices, is_laid_out=loaded.checkpoint is not None)
+            asked = max_num_seqs, max_num_batched_tokens, kv_cache_bytes, states
+            capacity = Capacity.plan(loaded.model, devices, longest, *asked)
+            chosen = choose_all(implementation, loaded.model, traits.vocab_size, capacity)
+            runner = Runner(weights, traits, devices, chosen, capacity, row_format)
+        seeds = random.Random(devices.poll(secrets.randbits(64) if seed is None else seed)[0])
+        self._intake = Intake(capacity, row_format, self._tokenizer, seeds, devices)
+        self._implementations, self._loop = chosen, Loop(runner, capacity)
         self._chat_lock = threading.Lock()  # encoding a chat changes its tokenizer's settings
 
     @functools.cached_property
@@ -199,6 +203,36 @@ class LLM:
         standard error is a terminal.
         """
         self._loop.warm_up(progress=progress)
+
+    def update_weights(self, state: Mapping[Any, Any] | Model) -> None:
+        """Generate with other weights from now on. No step is compiled again.
+
+        `state` is an `nnx.State` with all of the model's parameters, its pure dict, or a model. If
+        any name, shape or dtype differs, nothing is updated. Its arrays are never donated, and stay
+        on the devices. Requests that are under way go on as if they had been preempted.
+        """
+        self._loop.update_weights(state)
+
+    def release_cache(self) -> None:
+        """Free the device's memory of all but the weights, until the next call needs it again.
+
+        Requests that are under way go on as if they had been preempted.
+        """
+        self._loop.release_cache()
+
+    def _checked_ids(
+        self, prompt: Any, params: SamplingParams, is_chat: bool, variables: Variables
+    ) -> np.ndarray:
+        """For the command's batch jobs, as is `_as_completed`."""
+        encoded = self._encode_chat(prompt, variables) if is_chat else self._encode(prompt)
+        return self._intake.check(encoded, params)
+
+    def _as_completed(
+        self, requests: Iterable[tuple[Key, np.ndarray, SamplingParams]]
+    ) -> Generator[tuple[Key, RequestOutput], None, None]:
+        caller, intake = Caller(), self._intake
+        groups = ((k, intake.groups([(None, ids)], [own], caller)[0]) for k, ids, own in requests)
+        return as_completed(groups, caller, self._loop, 2 * intake.capacity.max_num_seqs)
 
     def _encode(self, prompt: Any) -> Encoded:
         if isinstance(prompt, str):

@@ -6,62 +6,79 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
+import jax
+from flax import nnx
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jax_infer.engine import defaults
 from jax_infer.engine.capacity import model_len
+from jax_infer.engine.devices import Devices
+from jax_infer.engine.traits import Traits, traits_of
 from jax_infer.models.checkpoint import Checkpoint
 from jax_infer.models.config import ModelConfig, eos_token_ids
-from jax_infer.models.decoder import Decoder, decoder_for
-from jax_infer.models.weights import load_model
-from jax_infer.ops.checks import float_dtype, refuse
-from jax_infer.ops.implementation import default_device
+from jax_infer.models.layout import check_divides
+from jax_infer.models.pretrained import read_model, wanted_dtype
+from jax_infer.ops.checks import refuse
 from jax_infer.ops.rope_scalings import Lengths
 from jax_infer.sampling import SamplingParams
 
 
 @dataclasses.dataclass(frozen=True)
 class Loaded:
-    model: Decoder
+    model: Any  # from a checkpoint, its arrays are laid out for the mesh
+    traits: Traits
+    devices: Devices
     max_model_len: int
-    eos_token_ids: tuple[int, ...]
-    checkpoint: Checkpoint | None
+    checkpoint: Checkpoint | None = None
     # Called only when needed, so that a fault in it cannot stop a caller with their own params.
     default_params: Callable[[], SamplingParams] = SamplingParams
 
 
 def load(
-    source: Any, dtype: DTypeLike, max_model_len: int | None, revision: str | None = None
+    source: Any,
+    dtype: DTypeLike,
+    max_model_len: int | None,
+    revision: str | None = None,
+    mesh: Mesh | None = None,
 ) -> Loaded:
-    wanted = None if isinstance(dtype, str) and dtype == "auto" else float_dtype("dtype", dtype)
-    if isinstance(source, Decoder):
-        if wanted is not None and wanted != source.dtype:
-            raise refuse("dtype", f"'auto' or the model's own, {source.dtype}", wanted.name)
+    wanted = wanted_dtype(dtype)
+    if isinstance(source, nnx.Module):
         if revision is not None:
             raise refuse("revision", "None for a model that is already built", revision)
-        length = model_len(max_model_len, Lengths(source.max_positions, source.max_positions))
-        return Loaded(source, length, source.config.eos_token_ids, None)
+        devices = Devices(mesh, None if mesh else _device_of(source))
+        check_divides(source, devices.split)
+        with jax.set_mesh(None):
+            traits = traits_of(source)
+        if wanted is not None and wanted != traits.dtype:
+            raise refuse("dtype", f"'auto' or the model's own, {traits.dtype}", wanted.name)
+        lengths = Lengths(traits.max_positions, traits.max_positions)
+        return Loaded(source, traits, devices, model_len(max_model_len, lengths))
     if not isinstance(source, str | os.PathLike):
-        raise refuse("model", "a hub name, a folder or one of jax_infer.models", source)
+        raise refuse("model", "a hub name, a folder or an nnx.Module", source)
 
-    checkpoint = Checkpoint(source, revision)
-    config = checkpoint.json("config.json", required=True)
-    with checkpoint.reading("config.json"):
-        kind = decoder_for(config)
-        sizes = ModelConfig.parse(config, kind.family)
-        wanted = _native_dtype(config) if wanted is None else wanted
+    devices, checkpoint = Devices(mesh), Checkpoint(source, revision)
     generation = checkpoint.json(defaults.FILE)
-    with checkpoint.reading(defaults.FILE):
-        eos = sizes.eos_token_ids + eos_token_ids(generation, sizes.vocab_size)
-    length = model_len(max_model_len, sizes.lengths)
-    model = load_model(kind, checkpoint, config, dtype=wanted, max_positions=length)
+
+    def more_eos(vocab_size: int) -> tuple[int, ...]:
+        with checkpoint.reading(defaults.FILE):
+            return eos_token_ids(generation, vocab_size)
+
+    def length(sizes: ModelConfig) -> int:
+        more_eos(sizes.vocab_size)  # fail before the download, not after it
+        return model_len(max_model_len, sizes.lengths)
+
+    with jax.set_mesh(None), jax.default_device(devices.local):
+        model = read_model(checkpoint, wanted, length, devices.split)
+    traits = traits_of(model)
+    traits = traits._replace(eos_token_ids=traits.eos_token_ids + more_eos(traits.vocab_size))
     params = functools.partial(defaults.default_params, checkpoint, generation)
-    return Loaded(model, length, eos, checkpoint, params)
+    return Loaded(model, traits, devices, model.max_positions, checkpoint, params)
 
 
-def _native_dtype(config: dict[str, Any]) -> np.dtype:
-    stored = config.get("dtype") or config.get("torch_dtype")
-    if default_device().platform == "cpu" or stored in (None, "float64"):
-        return np.dtype(np.float32)
-    return float_dtype("dtype", stored)
+def _device_of(model: nnx.Module) -> Any:
+    arrays = (x for x in jax.tree.leaves(nnx.state(model)) if isinstance(x, jax.Array))
+    shardings = [x.sharding for x in arrays if not isinstance(x, jax.core.Tracer)]
+    if most := max((len(sharding.device_set) for sharding in shardings), default=1) - 1:
+        raise ValueError(f"this model's arrays lie on {most + 1} devices: give LLM their mesh=")
+    return next(iter(shardings[0].device_set)) if shardings else None

@@ -9,6 +9,7 @@ import queue
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 
@@ -37,6 +38,7 @@ class Loop:
     @contextlib.contextmanager
     def serving(self, generations: Sequence[Generation]) -> Iterator[None]:
         """Queue the generations for `advance`, and cancel what is left of them at the end."""
+        self._runner.weights.check_alive()
         try:
             self._inbox.append(generations)
             yield
@@ -52,7 +54,7 @@ class Loop:
             with contextlib.suppress(queue.Empty):
                 caller.news.get(timeout=_PATIENCE_SECONDS)
             return
-        with self._turn:
+        with self._turn, self._runner.devices.scope():
             self._begin()
             with jax.profiler.TraceAnnotation("schedule"):
                 step = self._scheduler.schedule()
@@ -67,10 +69,23 @@ class Loop:
             self._scheduler_is_sound = self._runner_is_sound = True
 
     def warm_up(self, *, progress: bool) -> None:
-        with self._turn:
+        with self._turn, self._runner.devices.scope():
+            self._runner.weights.check_alive()
             self._begin()
             rehearse(list(self._runner.rehearsals()), self._meter, progress=progress)
             self._scheduler_is_sound = self._runner_is_sound = True
+
+    def update_weights(self, state: Any) -> None:
+        with self._turn, self._runner.devices.scope():
+            arrays = self._runner.weights.updated(state)
+            # What the running requests have in the caches came from the old weights.
+            self._scheduler_is_sound = False
+            self._runner.weights.arrays = arrays
+
+    def release_cache(self) -> None:
+        with self._turn:
+            self._scheduler_is_sound = self._runner_is_sound = False
+            self._runner.release()
 
     def stats(self) -> Stats:
         self._tidy()

@@ -5,36 +5,40 @@ from typing import NamedTuple, Self
 import jax
 import numpy as np
 
-from jax_infer.models.decoder import Decoder
+from jax_infer.engine.devices import Devices
+from jax_infer.engine.traits import layers_of
+from jax_infer.models.interface import CacheSize, Model
 from jax_infer.ops import KVCache
 from jax_infer.ops.checks import integer
-from jax_infer.ops.implementation import default_device
 
 _CPU_BYTES = 2**30
 _PARTS = 8  # of the memory, one of which the states have to leave to the pages
 
 
 class Memory(NamedTuple):
-    """In bytes, over all the layers. A model without pages, or without states, has 0 for them."""
+    """Bytes on each device, over all the layers. A model may have no pages, or no states."""
 
     total: int
     page: int
     states: int  # of one request
 
     @classmethod
-    def of(cls, model: Decoder, state_dtype: np.dtype, kv_cache_bytes: int | None) -> Self:
+    def of(
+        cls, model: Model, devices: Devices, state_dtype: np.dtype, kv_cache_bytes: int | None
+    ) -> Self:
         page = states = 0
-        for cache in jax.eval_shape(lambda: model.create_caches(1, 1, state_dtype)):
+        one = CacheSize(1, 1, state_dtype, devices.split.size)
+        for cache in layers_of(jax.eval_shape(lambda: model.create_caches(one))):
             size = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(cache))
             if isinstance(cache, KVCache):
-                page += size
+                page += size // devices.split.size
             else:
-                states += size
+                states += size // devices.split.size
         if kv_cache_bytes is None:
             # Half of what is free leaves room for the step's own arrays, and for a trainer.
-            stats = default_device().memory_stats() or {}
+            stats = devices.local.memory_stats() or {}
             free = stats.get("bytes_limit", 2 * _CPU_BYTES) - stats.get("bytes_in_use", 0)
-            kv_cache_bytes = max(free // 2, page + states)
+            kv_cache_bytes = min(devices.poll(max(free // 2, page + states)))
         return cls(integer("kv_cache_bytes", kv_cache_bytes, low=page + states), page, states)
 
     def rows(self, wanted: int, pages_each: int) -> int:

@@ -11,14 +11,15 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from flax import nnx
 
 from jax_infer.engine import step
-from jax_infer.models.decoder import Decoder
+from jax_infer.engine.devices import Devices
+from jax_infer.engine.weights import Weights
+from jax_infer.models.batch import Setup
 from jax_infer.ops.implementation import Implementation
 from jax_infer.sampling import BatchState
 from jax_infer.sampling.logprobs import score
+from jax_infer.sampling.row_format import RowFormat
 from jax_infer.sampling.state import permuted, with_rows
 from pallas_kernels.logprobs import Scores
 from pallas_kernels.rows import Rows
@@ -54,39 +55,40 @@ class Program:
 
 class Programs:
     def __init__(
-        self, model: Decoder, implementations: dict[str, Implementation], max_alternatives: int
+        self,
+        weights: Weights,
+        devices: Devices,
+        cache_shardings: Any,
+        implementations: dict[str, Implementation],
+        row_format: RowFormat,
     ) -> None:
-        graph, variables = nnx.split(model)
-        # A flat list of arrays is much quicker to dispatch than the model's own tree.
-        weights, tree = jax.tree.flatten(variables)
-        # With every array committed to the device, a program sees the same arguments each time.
-        (self.device,) = jnp.asarray(weights[0]).devices()
-        self.weights = jax.device_put(weights, self.device)
-        on_device = self.weights[0].sharding
+        setup, whole = Setup(tuple(implementations.items()), devices.split), devices.whole
+        model_of, each = weights.model, devices.split.each
         # JAX cannot lower the interpreter's ordered callbacks beside a second kind of memory.
-        pinned = self.device.platform == "gpu" and "interpret" not in implementations.values()
-        self.staging = on_device.with_memory_kind("pinned_host") if pinned else on_device
+        pinned = devices.local.platform == "gpu" and devices.split.mesh is None
+        pinned = pinned and "interpret" not in implementations.values()
+        staging = whole.with_memory_kind("pinned_host") if pinned else whole
+        self.stage = functools.partial(jax.device_put, device=staging) if pinned else devices.put
 
         def staged(x: jax.Array, space: Any) -> jax.Array:
             return jax.device_put(x, space) if pinned else x
 
-        def merged(weights: list[jax.Array]) -> Decoder:
-            return nnx.merge(graph, jax.tree.unflatten(tree, weights))
+        def forward(shape: step.Shape, arrays: list[jax.Array], *rest: Any) -> Any:
+            caches, latest, packed = *rest[:2], staged(rest[2], jax.memory.Space.Device)
+            return step.forward(model_of(arrays), caches, latest, packed, shape, setup)
 
-        def forward(shape: step.Shape, weights: list[jax.Array], *arrays: Any) -> Any:
-            caches, latest, packed = *arrays[:2], staged(arrays[2], jax.memory.Space.Device)
-            return step.forward(merged(weights), caches, latest, packed, shape, implementations)
-
-        def draw(
-            rows: int, weights: list[jax.Array], state: BatchState, latest: step.Latest
-        ) -> Any:
-            using = implementations["sample_tokens"]
-            state, latest, results = step.draw(merged(weights), state, latest, rows, using)
+        def draw(rows: int, arrays: list[jax.Array], state: BatchState, latest: step.Latest) -> Any:
+            state, latest, results = step.draw(model_of(arrays), state, latest, rows, setup)
             return state, latest, staged(results, jax.memory.Space.Host)
 
-        def score_prompts(_: int, weights: list[jax.Array], *arrays: jax.Array) -> Scores:
-            hidden, tokens, alternatives = arrays
-            return score(merged(weights).logits(hidden), tokens, alternatives, max_alternatives)
+        def scores(logits: jax.Array, tokens: jax.Array, alternatives: jax.Array) -> Scores:
+            logits = step.unpadded(logits, row_format.vocab_size)
+            return score(logits, tokens, alternatives, row_format.limits.logprobs)
+
+        def score_prompts(
+            _: int, arrays: list[jax.Array], hidden: jax.Array, *asked: Any
+        ) -> Scores:
+            return each(scores)(step.logits_of(model_of(arrays), hidden, setup.split), *asked)
 
         def take(_: int, hidden: jax.Array, places: jax.Array) -> jax.Array:
             return hidden[places]
@@ -95,12 +97,16 @@ class Programs:
             return with_rows(state, index, rows)
 
         def permute(_: int, state: BatchState, order: jax.Array) -> BatchState:
-            return permuted(state, order, implementation=implementations["permute_rows"])
+            using = implementations["permute_rows"]
+            return each(functools.partial(permuted, implementation=using))(state, order)
 
+        program = functools.partial(Program, out_shardings=whole)
         # An argument that is only overwritten has to be kept, or its buffer would not be reused.
-        self.forward = Program(forward, donate_argnums=(1, 2), keep_unused=True)
-        outputs = on_device, on_device, self.staging
-        self.draw = Program(draw, donate_argnums=(1, 2), out_shardings=outputs)
-        self.score, self.take = Program(score_prompts), Program(take)
-        self.insert = Program(insert, donate_argnums=0)
-        self.permute = Program(permute, donate_argnums=0)
+        outputs = cache_shardings, whole, whole
+        self.forward = Program(
+            forward, donate_argnums=(1, 2), keep_unused=True, out_shardings=outputs
+        )
+        self.draw = Program(draw, donate_argnums=(1, 2), out_shardings=(whole, whole, staging))
+        self.score, self.take = program(score_prompts), program(take)
+        self.insert = program(insert, donate_argnums=0)
+        self.permute = program(permute, donate_argnums=0)

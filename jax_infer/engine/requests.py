@@ -1,11 +1,15 @@
 """From a call's prompts and settings to checked requests, and from those to its results."""
 
 import dataclasses
+import hashlib
 import random
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from jax_infer.engine.capacity import Capacity
+from jax_infer.engine.devices import Devices
 from jax_infer.engine.generation import Caller, Generation
 from jax_infer.engine.results import RequestOutput
 from jax_infer.engine.samples import row_settings
@@ -40,35 +44,69 @@ class Intake:
     row_format: RowFormat
     tokenizer: Tokenizer | None
     seeds: random.Random
+    devices: Devices
 
     def groups(
         self, prompts: Sequence[Encoded], params: Sequence[SamplingParams], caller: Caller
     ) -> list[Group]:
         samples: dict[int, list[SamplingParams]] = {}  # by identity, as one often serves them all
         groups = []
-        for index, ((text, prompt), own) in enumerate(zip(prompts, params, strict=True)):
+        for index, (prompt, own) in enumerate(zip(prompts, params, strict=True)):
             if id(own) not in samples:
-                samples[id(own)] = row_settings(own, self.tokenizer, self.row_format.limits)
-            rows, name = samples[id(own)], f"prompt {index}"
-            tokens = length(name, prompt, "a text or a list of token ids")
-            max_tokens = self.capacity.max_tokens(index, tokens, own.max_tokens)
-            ids = self.row_format.check(name, prompt, rows[0])
-            generations = [
-                Generation(
-                    ids,
-                    own,
-                    row,
-                    max_tokens=max_tokens,
-                    caller=caller,
-                    tokenizer=self.tokenizer,
-                    scores_prompt=own.prompt_logprobs is not None and not sample,
-                )
-                for sample, row in enumerate(rows)
-            ]
-            groups.append(Group(text, generations))
+                samples[id(own)] = self._samples(own)
+            groups.append(self._group(f"prompt {index}", prompt, own, samples[id(own)], caller))
+        generations = [generation for group in groups for generation in group.generations]
+        self._check_processes_agree(generations)
         # With a seed of its own, a request draws the same tokens however it is scheduled. These
         # come last, so that a refused call uses none.
-        for generation in (generation for group in groups for generation in group.generations):
+        for generation in generations:
             if generation.row_params.seed is None:
                 generation.row_params = reseeded(generation.row_params, self.seeds.getrandbits(64))
         return groups
+
+    def check(self, prompt: Encoded, params: SamplingParams) -> np.ndarray:
+        """The prompt's token ids, if `groups` would take it."""
+        group = self._group("the prompt", prompt, params, self._samples(params)[:1], Caller())
+        return group.generations[0].prompt
+
+    def _samples(self, params: SamplingParams) -> list[SamplingParams]:
+        return row_settings(params, self.tokenizer, self.row_format.limits)
+
+    def _group(
+        self,
+        name: str,
+        encoded: Encoded,
+        params: SamplingParams,
+        samples: list[SamplingParams],
+        caller: Caller,
+    ) -> Group:
+        text, prompt = encoded
+        tokens = length(name, prompt, "a text or a list of token ids")
+        max_tokens = self.capacity.max_tokens(name, tokens, params.max_tokens)
+        ids = self.row_format.check(name, prompt, samples[0])
+        generations = [
+            Generation(
+                ids,
+                params,
+                row,
+                max_tokens=max_tokens,
+                caller=caller,
+                tokenizer=self.tokenizer,
+                scores_prompt=params.prompt_logprobs is not None and not sample,
+            )
+            for sample, row in enumerate(samples)
+        ]
+        return Group(text, generations)
+
+    def _check_processes_agree(self, generations: Sequence[Generation]) -> None:
+        """Each process schedules for itself. With other requests, they would mix tokens or hang."""
+        if not self.devices.spans_processes:
+            return
+        digest = hashlib.sha256(repr((self.capacity, self.row_format)).encode())
+        for generation in generations:
+            digest.update(generation.prompt.tobytes() + repr(generation.params).encode())
+        if len(set(self.devices.poll(int.from_bytes(digest.digest()[:8])))) > 1:
+            raise ValueError(
+                "the processes of this mesh differ in their prompts, settings or limits: each has "
+                "to make the same calls"
+            )

@@ -5,16 +5,20 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jax_infer.buckets import Buckets
+from jax_infer.engine.caches import cache_types
 from jax_infer.engine.capacity import Capacity
+from jax_infer.engine.devices import Devices
 from jax_infer.engine.generation import Generation
 from jax_infer.engine.programs import Programs
 from jax_infer.engine.prompt_logprobs import POSITIONS_AT_A_TIME, PromptScores, is_scored
 from jax_infer.engine.scheduler import Chunk, Step
 from jax_infer.engine.step import Latest, Results, Shape
-from jax_infer.models.decoder import Decoder
+from jax_infer.engine.traits import Traits
+from jax_infer.engine.weights import Weights
 from jax_infer.ops.implementation import Implementation
 from jax_infer.sampling import BatchState
 from jax_infer.sampling.row_format import RowFormat
@@ -49,14 +53,18 @@ class Runner:
 
     def __init__(
         self,
-        model: Decoder,
+        weights: Weights,
+        traits: Traits,
+        devices: Devices,
         implementations: dict[str, Implementation],
         capacity: Capacity,
         row_format: RowFormat,
     ) -> None:
-        self._model, self._capacity, self._format = model, capacity, row_format
-        self._programs = Programs(model, implementations, row_format.limits.logprobs)
-        self._device, self._weights = self._programs.device, self._programs.weights
+        self.weights, self.devices = weights, devices
+        self._traits, self._capacity, self._format = traits, capacity, row_format
+        self._cache_types = cache_types(weights, devices, capacity)
+        shardings = jax.tree.map(lambda x: x.sharding, self._cache_types)
+        self._programs = Programs(weights, devices, shardings, implementations, row_format)
 
         self._rows, self._pages = capacity.max_num_seqs, capacity.pages_a_row
         self._token_buckets, self._draw_buckets = capacity.token_buckets(), capacity.row_buckets()
@@ -68,20 +76,25 @@ class Runner:
             )
         self._insert_buckets = Buckets(min(size, self._rows) for size in _INSERT_SIZES)
         self._caches: Any = None
+        self._state: Any = None
+        self._latest: Any = None
         self.reset()
+
+    def release(self) -> None:
+        """Free all but the weights, even if a traceback holds them. `reset` has to follow."""
+        for array in jax.tree.leaves((self._caches, self._state, self._latest)):
+            array.delete()
 
     def reset(self) -> None:
         """Start with nothing in the batch. A step that failed may have taken the arrays with it."""
-        for array in jax.tree.leaves(self._caches):  # a traceback may still hold them
-            array.delete()
-        with jax.default_device(self._device):
-            caches = self._model.create_caches(
-                self._capacity.num_pages, self._rows, self._capacity.state_dtype
-            )
+        self.release()
         state = BatchState(self._format.build([], [], self._rows), None, self._format)
         token_ids = np.full(self._rows, -1, np.int32)
         latest = Latest(self._hidden(self._rows), np.zeros(self._rows, bool), token_ids)
-        arrays = jax.block_until_ready(jax.device_put((caches, state, latest), self._device))
+        caches = jax.tree.map(
+            lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), self._cache_types
+        )
+        arrays = jax.block_until_ready((caches, *self.devices.put((state, latest))))
         self._caches, self._state, self._latest = arrays
         self._page_table = np.zeros((self._rows, self._pages), np.int32)
         self._state_slots = np.arange(self._rows)  # a state stays where it is when its row moves
@@ -130,7 +143,7 @@ class Runner:
         return shape, packed, [(chunk, places[chunk.row]) for chunk in known if is_scored(chunk)]
 
     def _hidden(self, tokens: int) -> np.ndarray:
-        return np.zeros((tokens, self._model.config.hidden_size), self._model.dtype)
+        return np.zeros((tokens, self._traits.hidden_size), self._traits.dtype)
 
     def _order(self, moves: dict[int, int]) -> np.ndarray:
         order = np.arange(self._rows, dtype=np.int32)
@@ -144,16 +157,13 @@ class Runner:
         prompts, params = [r.prompt for r in started], [r.row_params for r in started]
         return index, self._format.build(prompts, params, size, [r.token_ids for r in started])
 
-    def _staged(self, packed: np.ndarray) -> jax.Array:
-        return jax.device_put(packed, self._programs.staging)
-
     def _forward(self, packed: np.ndarray, shape: Shape) -> jax.Array:
-        arrays = self._weights, self._caches, self._latest, self._staged(packed)
+        arrays = self.weights.arrays, self._caches, self._latest, self._programs.stage(packed)
         self._caches, self._latest, hidden = self._programs.forward(shape, *arrays)
         return hidden
 
     def _draw(self, rows: int) -> jax.Array:
-        arrays = self._weights, self._state, self._latest
+        arrays = self.weights.arrays, self._state, self._latest
         self._state, self._latest, results = self._programs.draw(rows, *arrays)
         return results
 
@@ -165,11 +175,11 @@ class Runner:
 
     def _score(self, hidden: jax.Array, places: np.ndarray, *asked: np.ndarray) -> Scores:
         states = self._programs.take(len(hidden), hidden, places)
-        return self._programs.score(len(places), self._weights, states, *asked)
+        return self._programs.score(len(places), self.weights.arrays, states, *asked)
 
     def rehearsals(self) -> Iterator[Rehearsal]:
         """One for every program that a step can launch. Lower them all, then run them in order."""
-        programs, weights, bind = self._programs, self._weights, functools.partial
+        programs, weights, bind = self._programs, self.weights.arrays, functools.partial
         caches, state, latest = self._caches, self._state, self._latest
         zeros = np.zeros(POSITIONS_AT_A_TIME, np.int32)
 
@@ -179,12 +189,12 @@ class Runner:
 
         mixed = [Shape(self._rows, self._pages, n) for n in reversed(self._token_buckets.sizes)]
         for shape in mixed + [Shape(n, self._pages) for n in self._capacity.row_buckets().sizes]:
-            arrays = weights, caches, latest, self._staged(shape.idle()[0])
+            arrays = weights, caches, latest, self._programs.stage(shape.idle()[0])
             yield Rehearsal(bind(programs.forward.lower, shape, *arrays), bind(forward, shape))
         for rows in self._draw_buckets.sizes:
             lower = bind(programs.draw.lower, rows, weights, state, latest)
             yield Rehearsal(lower, bind(self._draw, rows))
-        states = jax.device_put(self._hidden(len(zeros)), self._device)
+        states = self.devices.put(self._hidden(len(zeros)))
         asked = len(zeros), weights, states, zeros, zeros
         yield Rehearsal(bind(programs.score.lower, *asked), bind(programs.score, *asked))
 

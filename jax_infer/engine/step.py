@@ -5,6 +5,7 @@ batch rather than for every shape of step.
 """
 
 import dataclasses
+import functools
 import itertools
 from typing import Any, NamedTuple
 
@@ -14,9 +15,9 @@ import numpy as np
 from jax import lax
 
 from jax_infer import ops
-from jax_infer.models.batch import Batch
-from jax_infer.models.decoder import Cache, Decoder
-from jax_infer.ops.implementation import Implementation
+from jax_infer.models.batch import Batch, Places, Setup
+from jax_infer.models.interface import Model
+from jax_infer.models.split import Split
 from jax_infer.ops.kv_cache import PAGE_SIZE
 from jax_infer.sampling import BatchState
 from jax_infer.sampling.step import sample_first_rows
@@ -87,44 +88,39 @@ class Results(NamedTuple):
         return cls(*columns, table[:, 3:middle], floats[:, middle:])
 
 
-def forward(
-    model: Decoder,
-    caches: list[Cache],
-    latest: Latest,
-    packed: jax.Array,
-    shape: Shape,
-    implementations: dict[str, Implementation],
-) -> tuple[list[Cache], Latest, jax.Array | None]:
-    """A mixed step also returns every token's hidden state.
-
-    The host hears of a stop one step late, so a row may be finished and its new token -1. It still
-    owns its pages and its slot, and the sampler leaves it alone.
-    """
+def batch_of(shape: Shape, setup: Setup, packed: jax.Array, new_tokens: jax.Array) -> Batch:
+    """The host hears of a stop one step late, so a row may be finished and its new token -1. It
+    still owns its pages and its slot, and the sampler leaves it alone."""
     inputs = shape.unpack(packed)
+    token_ids = ops.merge_new_tokens(inputs.token_ids, new_tokens, inputs.source_rows)
+    cached = inputs.seq_lens - inputs.query_lens
+    if shape.tokens is None:
+        lengths, positions = None, inputs.seq_lens - 1
+        rows = jnp.arange(shape.rows, dtype=jnp.int32)
+    else:
+        lengths, using = inputs.query_lens, setup.using("segment_ids")
+        rows = ops.segment_ids(lengths, shape.tokens, implementation=using)
+        positions = ops.segment_positions(
+            lengths, shape.tokens, cached=cached, implementation=using
+        )
+    page, offset = jnp.divmod(positions, PAGE_SIZE)
+    slots = jnp.where(positions < 0, -1, inputs.page_table[rows, page] * PAGE_SIZE + offset)
+    places = Places(slots, inputs.page_table, inputs.seq_lens, inputs.state_slots, cached > 0)
+    segments = jnp.where(positions < 0, -1, rows)
+    return Batch(jnp.maximum(token_ids, 0), positions, segments, lengths, places, setup)
+
+
+def forward(
+    model: Model, caches: Any, latest: Latest, packed: jax.Array, shape: Shape, setup: Setup
+) -> tuple[Any, Latest, jax.Array | None]:
+    """A mixed step also returns every token's hidden state."""
     with jax.named_scope("inputs"):
-        token_ids = ops.merge_new_tokens(inputs.token_ids, latest.token_ids, inputs.source_rows)
-        if shape.tokens is None:
-            rows, positions = jnp.arange(shape.rows, dtype=jnp.int32), inputs.seq_lens - 1
-        else:
-            lengths, using = inputs.query_lens, implementations["segment_ids"]
-            rows = ops.segment_ids(lengths, shape.tokens, implementation=using)
-            positions = ops.segment_positions(
-                lengths, shape.tokens, cached=inputs.seq_lens - lengths, implementation=using
-            )
-        page, offset = jnp.divmod(positions, PAGE_SIZE)
-        slots = inputs.page_table[rows, page] * PAGE_SIZE + offset
-        batch = Batch(
-            token_ids=jnp.maximum(token_ids, 0),
-            positions=positions,
-            slots=jnp.where(positions < 0, -1, slots),
-            page_table=inputs.page_table,
-            seq_lens=inputs.seq_lens,
-            query_lens=None if shape.tokens is None else inputs.query_lens,
-            state_slots=inputs.state_slots,
-            implementations=implementations,
+        batch = setup.split.each(functools.partial(batch_of, shape, setup))(
+            packed, latest.token_ids
         )
     with jax.named_scope("model"):
         hidden, caches = model(batch, caches)
+    inputs = shape.unpack(packed)
     last = hidden if shape.tokens is None else hidden[jnp.cumsum(inputs.query_lens) - 1]
     draws = jnp.pad(inputs.draws > 0, (0, len(latest.draws) - shape.rows))
     latest = Latest(latest.hidden.at[: shape.rows].set(last), draws, latest.token_ids)
@@ -132,13 +128,31 @@ def forward(
 
 
 def draw(
-    model: Decoder, state: BatchState, latest: Latest, rows: int, implementation: Implementation
+    model: Model, state: BatchState, latest: Latest, rows: int, setup: Setup
 ) -> tuple[BatchState, Latest, jax.Array]:
     """Give each drawing row its next token. They all lie within the first `rows`."""
+
+    def sample(logits: jax.Array, state: BatchState, draws: jax.Array) -> Any:
+        logits = unpadded(logits, state._format.vocab_size)
+        return sample_first_rows(logits, state, None, draws, choice=setup.using("sample_tokens"))
+
     with jax.named_scope("logits"):
-        logits = model.logits(latest.hidden[:rows])
-    with jax.named_scope("sample"):
-        out, state = sample_first_rows(logits, state, None, latest.draws, choice=implementation)
+        logits = logits_of(model, latest.hidden[:rows], setup.split)
+    with jax.named_scope("sample"):  # every device draws the same tokens
+        out, state = setup.split.each(sample)(logits, state, latest.draws)
     results = Results(*(getattr(out, name)[:rows] for name in Results._fields))
     latest = latest._replace(token_ids=jnp.where(latest.draws, out.token_ids, latest.token_ids))
     return state, latest, results.pack()
+
+
+def logits_of(model: Model, hidden: jax.Array, split: Split) -> jax.Array:
+    logits = model.logits(hidden)
+    if split.mesh is None or logits.shape[1] % split.size:
+        return logits
+    # Otherwise XLA would gather the head's weights, rather than its results.
+    return lax.with_sharding_constraint(logits, split.sharding(1))
+
+
+def unpadded(logits: jax.Array, vocab_size: int) -> jax.Array:
+    """In float32, and without the tokens that evened the vocabulary out for a mesh."""
+    return logits[:, :vocab_size].astype(jnp.float32)

@@ -1,79 +1,101 @@
-"""Attention over a paged cache, with rotary positions."""
+"""Causal attention within each sequence of a batch, over a paged cache or without one."""
 
-from typing import cast
+import functools
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jax_infer import ops
-from jax_infer.models.attention_config import AttentionConfig
 from jax_infer.models.batch import Batch
-from jax_infer.models.config import ModelConfig
-from jax_infer.models.layers import Projections, linear_options, rms_norm
+from jax_infer.models.interface import CacheSize, Kernel, Layer
+from jax_infer.models.split import Units
+from jax_infer.ops.attention import score_scale
+from jax_infer.ops.checks import Arguments, float_dtype, integer, refuse
+from jax_infer.ops.paged_attention import kernel_limit as decode_limit
+from jax_infer.ops.ragged_paged_attention import kernel_limit as ragged_limit
 
 
-class RotaryTable(nnx.Variable):
-    """A model's own `rope_cache`. It is not a parameter, so that no optimiser touches it."""
+class Attention(Layer):
+    """`softmax(scale * q . k) @ v`. It has no parameters: the projections are the model's own.
 
+    Args:
+        num_heads: Of q.
+        head_dim: Of q, k and v.
+        num_kv_heads: Of k and v, a divisor of `num_heads`. By default, as many.
+        dtype: Of the cache and the result. q, k and v are rounded to it.
+        scale: By default, `head_dim ** -0.5`.
+    """
 
-class Attention(nnx.Module):
     def __init__(
-        self, config: ModelConfig, sizes: AttentionConfig, dtype: jnp.dtype, rngs: nnx.Rngs
+        self,
+        num_heads: int,
+        head_dim: int,
+        *,
+        num_kv_heads: int | None = None,
+        dtype: DTypeLike = jnp.float32,
+        scale: float | None = None,
     ) -> None:
-        q_width, kv_width = (n * sizes.head_dim for n in (sizes.num_heads, sizes.num_kv_heads))
-        widths = {"q_proj": q_width, "k_proj": kv_width, "v_proj": kv_width}
-        self.sizes = sizes
-        options = linear_options(config, sizes.qkv_bias, dtype, rngs)
-        self.qkv_proj = Projections(config.hidden_size, widths, **options)
-        options = linear_options(config, sizes.output_bias, dtype, rngs)
-        self.o_proj = nnx.Linear(q_width, config.hidden_size, **options)
+        self.num_heads = integer("num_heads", num_heads, low=1)
+        self.head_dim = integer("head_dim", head_dim, low=1)
+        kv_heads = num_heads if num_kv_heads is None else num_kv_heads
+        self.num_kv_heads = integer("num_kv_heads", kv_heads, low=1)
+        if num_heads % kv_heads:
+            raise refuse("num_kv_heads", f"a divisor of the {num_heads} heads", kv_heads)
+        self.dtype, self.scale = float_dtype("dtype", dtype), score_scale(scale, head_dim)
 
-    def heads(self, x: jax.Array, batch: Batch, rope: jax.Array) -> tuple[jax.Array, ...]:
-        """q, k and v, the first two rotated."""
-        q, k, v = (part.reshape(len(x), -1, self.sizes.head_dim) for part in self.qkv_proj.each(x))
-        using = batch.implementations["apply_rope"]
-        return *ops.apply_rope(q, k, batch.positions, rope, implementation=using), v
+    def create_cache(self, size: CacheSize) -> ops.KVCache:
+        kv_heads = max(self.num_kv_heads, size._devices)
+        return ops.KVCache.create(size._pages, kv_heads, self.head_dim, dtype=self.dtype)
 
     def __call__(
-        self, x: Float[Array, "tokens hidden"], batch: Batch, rope: jax.Array, cache: ops.KVCache
-    ) -> tuple[Float[Array, "tokens hidden"], ops.KVCache]:
-        q, k, v = self.heads(x, batch, rope)
-        using = batch.implementations
-        cache = cache.write(k, v, batch.slots)
-        paged = q, cache, batch.page_table, batch.seq_lens
-        if batch.query_lens is None:
-            out = ops.paged_attention(*paged, implementation=using["paged_attention"])
-        else:
-            out = ops.ragged_paged_attention(
-                *paged, batch.query_lens, implementation=using["ragged_paged_attention"]
-            )
-        return self.o_proj(out.reshape(len(x), -1)), cache
-
-
-class NormedAttention(Attention):
-    """Each head of q and k is normalised before it is rotated."""
-
-    def __init__(
-        self, config: ModelConfig, sizes: AttentionConfig, dtype: jnp.dtype, rngs: nnx.Rngs
-    ) -> None:
-        super().__init__(config, sizes, dtype, rngs)
-        self.q_norm = rms_norm(config, dtype, rngs, sizes.head_dim)
-        self.k_norm = rms_norm(config, dtype, rngs, sizes.head_dim)
-
-    def heads(self, x: jax.Array, batch: Batch, rope: jax.Array) -> tuple[jax.Array, ...]:
-        q_weight, k_weight = (
-            cast(nnx.Param, norm.scale)[...] for norm in (self.q_norm, self.k_norm)
+        self,
+        q: Float[Array, "tokens heads head_dim"],
+        k: Float[Array, "tokens kv_heads head_dim"],
+        v: Float[Array, "tokens kv_heads head_dim"],
+        batch: Batch,
+        cache: ops.KVCache | None,
+    ) -> tuple[Float[Array, "tokens heads head_dim"], ops.KVCache | None]:
+        """The result, and the cache with these keys and values in it."""
+        split, kv_heads = batch._setup.split, self.num_kv_heads
+        if kv_heads < split.size:  # each device needs one, unless the projection gave it its own
+            repeats = split.size // kv_heads
+            k, v = (jnp.repeat(x, repeats, 1) if x.shape[1] == kv_heads else x for x in (k, v))
+        check = Arguments(
+            tokens=len(batch.positions),
+            heads=self.num_heads,
+            kv_heads=max(kv_heads, split.size),
+            head_dim=self.head_dim,
         )
-        return ops.split_qkv_rmsnorm_rope(
-            self.qkv_proj(x),
-            batch.positions,
-            rope,
-            q_weight,
-            k_weight,
-            num_heads=self.sizes.num_heads,
-            num_kv_heads=self.sizes.num_kv_heads,
-            eps=self.q_norm.epsilon,
-            implementation=batch.implementations["split_qkv_rmsnorm_rope"],
+        check.array("q", q, "tokens heads head_dim")
+        check.array("k", k, "tokens kv_heads head_dim")
+        check.array("v", v, "tokens kv_heads head_dim")
+        attend = split.each(functools.partial(_attend, scale=self.scale), (1, 1, 1, None, 1), 1)
+        return attend(*(x.astype(self.dtype) for x in (q, k, v)), batch, cache)
+
+    def _kernels(self) -> Iterable[Kernel]:
+        group = self.num_heads // self.num_kv_heads
+        yield Kernel("paged_attention", decode_limit(self.head_dim, group))
+        yield Kernel("ragged_paged_attention", ragged_limit(self.head_dim, group, self.dtype))
+
+    def _units(self) -> tuple[Units, Units]:
+        heads = Units("heads", self.num_heads, self.head_dim)
+        return heads, Units("KV heads", self.num_kv_heads, self.head_dim, "repeat")
+
+
+def _attend(
+    q: jax.Array, k: jax.Array, v: jax.Array, batch: Batch, cache: ops.KVCache, *, scale: float
+) -> tuple[jax.Array, ops.KVCache | None]:
+    if (places := batch._places_in(cache, ops.KVCache)) is None:
+        return ops.prefill_attention(q, k, v, batch.segment_ids, scale=scale), None
+    cache = cache.write(k, v, places.slots)
+    paged, using = (q, cache, places.page_table, places.seq_lens), batch._setup.using
+    if batch._lengths is None:
+        out = ops.paged_attention(*paged, scale=scale, implementation=using("paged_attention"))
+    else:
+        out = ops.ragged_paged_attention(
+            *paged, batch._lengths, scale=scale, implementation=using("ragged_paged_attention")
         )
+    return out, cache

@@ -1,26 +1,26 @@
 """One decoder, which each family of models configures."""
 
+import dataclasses
 from collections.abc import Mapping
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
 
 from jax_infer.models import families
-from jax_infer.models.attention import Attention, NormedAttention, RotaryTable
 from jax_infer.models.batch import Batch
 from jax_infer.models.config import MixerConfig, ModelConfig
 from jax_infer.models.config_keys import ConfigKeys
+from jax_infer.models.interface import CacheSize, Layer
 from jax_infer.models.layers import GatedMLP, embedding, rms_norm
-from jax_infer.models.mamba import Mamba, MambaStates
+from jax_infer.models.mamba import Mamba2Mixer
 from jax_infer.models.mamba_config import MambaConfig
-from jax_infer.ops import KVCache, rope_cache
+from jax_infer.models.rotary import Rotary
+from jax_infer.models.self_attention import FusedRotary, NormedSelfAttention, SelfAttention
+from jax_infer.models.split import Cut, Units
 from jax_infer.ops.checks import float_dtype, integer
-
-Cache: TypeAlias = KVCache | MambaStates  # one layer's
 
 
 class DecoderLayer(nnx.Module):
@@ -30,28 +30,41 @@ class DecoderLayer(nnx.Module):
         self, config: ModelConfig, mixer: MixerConfig, dtype: jnp.dtype, rngs: nnx.Rngs
     ) -> None:
         self.input_layernorm = rms_norm(config, dtype, rngs)
+        self.has_attention = not isinstance(mixer, MambaConfig)
         if isinstance(mixer, MambaConfig):
-            self.mamba = Mamba(config, mixer, dtype, rngs)
+            self.mamba = Mamba2Mixer(
+                config.hidden_size,
+                **dataclasses.asdict(mixer),
+                eps=config.rms_norm_eps,
+                dtype=dtype,
+                kernel_init=nnx.initializers.normal(config.initializer_range),
+                rngs=rngs,
+            )
         else:
-            kind = NormedAttention if mixer.head_norms else Attention
+            kind = NormedSelfAttention if mixer.head_norms else SelfAttention
             self.self_attn = kind(config, mixer, dtype, rngs)
         if width := config.intermediate_size:
             self.post_attention_layernorm = rms_norm(config, dtype, rngs)
         self.mlp = GatedMLP(config, width, dtype, rngs) if width else None
 
+    def create_cache(self, size: CacheSize) -> Any:
+        return (self.self_attn.attention if self.has_attention else self.mamba).create_cache(size)
+
     def __call__(
-        self, x: Float[Array, "tokens hidden"], batch: Batch, rope: jax.Array, cache: Cache
-    ) -> tuple[Float[Array, "tokens hidden"], Cache]:
-        if isinstance(cache, MambaStates):
-            mixed, cache = self.mamba(self.input_layernorm(x), batch, cache)
-        else:
+        self, x: Float[Array, "tokens hidden"], batch: Batch, rope: Any, cache: Any
+    ) -> tuple[Float[Array, "tokens hidden"], Any]:
+        if self.has_attention:
             mixed, cache = self.self_attn(self.input_layernorm(x), batch, rope, cache)
+        else:
+            mixed, cache = self.mamba(self.input_layernorm(x), batch, cache)
         x = x + mixed.astype(x.dtype)
-        return x if self.mlp is None else x + self.mlp(self.post_attention_layernorm(x)), cache
+        if self.mlp is not None:
+            x = x + self.mlp(self.post_attention_layernorm(x), batch._setup.split)
+        return x, cache
 
 
-class Decoder(nnx.Module):
-    """A model with random weights, to pass to `LLM`. Only the constructor is a stable interface.
+class Decoder(Layer):
+    """A `Model` with random weights. Its constructor and that interface are what is public.
 
     Args:
         config: The mapping in a config.json.
@@ -73,41 +86,42 @@ class Decoder(nnx.Module):
     ) -> None:
         self.config = sizes = ModelConfig.parse(config, self.family)
         self.dtype = dtype = float_dtype("dtype", dtype)
+        self.eos_token_ids = sizes.eos_token_ids
         positions = sizes.lengths.usual if max_positions is None else max_positions
         self.max_positions = integer("max_positions", positions, low=1, high=sizes.lengths.longest)
-        # The table is real even where the weights are only shapes, waiting for a checkpoint.
-        with jax.ensure_compile_time_eval():
-            keys = ConfigKeys(config, self.family)
-            table = rope_cache(keys, self.max_positions) if sizes.attention else jnp.zeros((0, 0))
-            self.rope = RotaryTable(table)
+        rope = None
+        if attention := sizes.attention:
+            kind, keys = (
+                FusedRotary if attention.head_norms else Rotary,
+                ConfigKeys(config, self.family),
+            )
+            rope = kind(attention.head_dim, self.max_positions, config=keys)
+        self.rope = rope
         self.embed_tokens = embedding(sizes, dtype, rngs)
         self.layers = nnx.List([DecoderLayer(sizes, mixer, dtype, rngs) for mixer in sizes.mixers])
         self.norm = rms_norm(sizes, dtype, rngs)
         self.lm_head = None if sizes.tied_embeddings else embedding(sizes, dtype, rngs)
 
     def __call__(
-        self, batch: Batch, caches: list[Cache]
-    ) -> tuple[Float[Array, "tokens hidden"], list[Cache]]:
+        self, batch: Batch, caches: list[Any] | None = None
+    ) -> tuple[Float[Array, "tokens hidden"], list[Any] | None]:
         x, updated = self.embed_tokens(batch.token_ids), []
         x = x.astype(jnp.float32) if self.config.float32_residual else x
-        for layer, cache in zip(self.layers, caches, strict=True):
-            x, cache = layer(x, batch, self.rope[...], cache)
+        for layer, cache in zip(self.layers, caches or [None] * len(self.layers), strict=True):
+            x, cache = layer(x, batch, self.rope, cache)
             updated.append(cache)
-        return x.astype(self.dtype), updated
+        return x.astype(self.dtype), caches and updated
 
     def logits(self, hidden: Float[Array, "rows hidden"]) -> Float32[Array, "rows vocab"]:
         head = (self.lm_head or self.embed_tokens).embedding[...]
         return jnp.einsum("rh,vh->rv", self.norm(hidden), head, preferred_element_type=jnp.float32)
 
-    def create_caches(
-        self, num_pages: int, num_slots: int = 1, state_dtype: DTypeLike = jnp.float32
-    ) -> list[Cache]:
-        return [
-            MambaStates.create(mixer, num_slots, state_dtype)
-            if isinstance(mixer, MambaConfig)
-            else KVCache.create(num_pages, mixer.num_kv_heads, mixer.head_dim, dtype=self.dtype)
-            for mixer in self.config.mixers
-        ]
+    def create_caches(self, size: CacheSize) -> list[Any]:
+        return [layer.create_cache(size) for layer in self.layers]
+
+    def _cuts(self) -> dict[str, Cut]:
+        tokens = Cut(-2, (Units("tokens", self.config.vocab_size, if_uneven="pad"),))
+        return {"embed_tokens.embedding": tokens, "lm_head.embedding": tokens}
 
 
 class Llama(Decoder):

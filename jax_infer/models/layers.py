@@ -1,6 +1,7 @@
-"""The layers that decoders are built from. Attributes are named as in Llama's checkpoints."""
+"""The dense layers of the built-in models. Attributes are named as in Llama's checkpoints."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,17 +10,23 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jax_infer.models.config import ModelConfig
+from jax_infer.models.interface import Layer
+from jax_infer.models.split import Cut, Split, Units
 
 
-class Projections(nnx.Linear):
-    """Linear layers that share an input, as one matrix product. `widths` names them."""
+class Projections(nnx.Linear, Layer):
+    """Linear layers that share an input, as one matrix product. `parts` names them."""
 
-    def __init__(self, in_features: int, widths: Mapping[str, int], **options: Any) -> None:
-        super().__init__(in_features, sum(widths.values()), **options)
-        self.widths = tuple(widths.items())
+    def __init__(self, in_features: int, parts: Mapping[str, Units], **options: Any) -> None:
+        self.names, self.cut = tuple(parts), Cut(-1, tuple(parts.values()))
+        super().__init__(in_features, self.cut.length, **options)
 
-    def each(self, x: jax.Array) -> tuple[jax.Array, ...]:
-        return tuple(jax.lax.split(self(x), [width for _, width in self.widths], axis=x.ndim - 1))
+    def each(self, x: Float[Array, "tokens hidden"], split: Split) -> Sequence[jax.Array]:
+        apart = functools.partial(jax.lax.split, sizes=self.cut.widths(split.size), axis=1)
+        return split.each(apart, 1, 1)(self(x))
+
+    def _cuts(self) -> dict[str, Cut]:
+        return {"kernel": self.cut, "bias": self.cut}
 
 
 def rms_norm(
@@ -45,13 +52,18 @@ def linear_options(
     return {"use_bias": use_bias, "kernel_init": init, "param_dtype": dtype, "rngs": rngs}
 
 
-class GatedMLP(nnx.Module):
+class GatedMLP(Layer):
     def __init__(self, config: ModelConfig, width: int, dtype: jnp.dtype, rngs: nnx.Rngs) -> None:
         options = linear_options(config, config.mlp_bias, dtype, rngs)
-        widths = dict.fromkeys(("gate_proj", "up_proj"), width)
-        self.gate_up_proj = Projections(config.hidden_size, widths, **options)
+        parts = dict.fromkeys(("gate_proj", "up_proj"), Units("MLP units", width))
+        self.gate_up_proj = Projections(config.hidden_size, parts, **options)
         self.down_proj = nnx.Linear(width, config.hidden_size, **options)
 
-    def __call__(self, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens hidden"]:
-        gate, up = (part.astype(jnp.float32) for part in self.gate_up_proj.each(x))
+    def __call__(
+        self, x: Float[Array, "tokens hidden"], split: Split
+    ) -> Float[Array, "tokens hidden"]:
+        gate, up = (part.astype(jnp.float32) for part in self.gate_up_proj.each(x, split))
         return self.down_proj((nnx.silu(gate) * up).astype(x.dtype))
+
+    def _cuts(self) -> dict[str, Cut]:
+        return {"down_proj.kernel": Cut(-2, self.gate_up_proj.cut.runs[:1])}

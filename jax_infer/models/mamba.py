@@ -1,7 +1,9 @@
 """The Mamba2 layer: a short convolution and a scan, between two projections."""
 
+import functools
 import math
-from typing import NamedTuple, Self
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +14,11 @@ from jaxtyping import Array, Float
 
 from jax_infer import ops
 from jax_infer.models.batch import Batch
-from jax_infer.models.config import ModelConfig
-from jax_infer.models.layers import linear_options
+from jax_infer.models.interface import CacheSize, Kernel, Layer
 from jax_infer.models.mamba_config import MambaConfig
+from jax_infer.models.split import Cut, Units
+from jax_infer.ops.checks import POSITIVE, Arguments, float_dtype, integer
+from jax_infer.ops.mamba2_scan import KERNEL_IS_FASTER, kernel_limit
 
 _RANDOM_STEPS = 0.001, 0.1  # the range that a new layer's steps are drawn from
 
@@ -22,84 +26,149 @@ _RANDOM_STEPS = 0.001, 0.1  # the range that a new layer's steps are drawn from
 class MambaStates(NamedTuple):
     """All that one layer remembers of the sequence in each slot."""
 
-    conv: Float[Array, "slots memory channels"]
-    scan: Float[Array, "slots heads head_dim state_size"]
-
-    @classmethod
-    def create(cls, sizes: MambaConfig, slots: int, dtype: DTypeLike) -> Self:
-        return cls(
-            jnp.zeros((slots, sizes.conv_width - 1, sizes.conv_channels), dtype),
-            jnp.zeros((slots, sizes.num_heads, sizes.head_dim, sizes.state_size), dtype),
-        )
+    conv: Any  # [slots, memory, channels]
+    scan: Any  # [slots, heads, head_dim, state_size]
 
 
-class Mamba(nnx.Module):
+class Mamba2Mixer(Layer):
+    """A Mamba2 layer with random weights, without the norm and the residual around it.
+
+    Its parameters are named as in Hugging Face checkpoints: `in_proj`, `conv1d`, `dt_bias`,
+    `A_log`, `D`, `norm` and `out_proj`. `dt_limits` bounds the step, and `eps` is the gated norm's.
+    """
+
     def __init__(
-        self, config: ModelConfig, sizes: MambaConfig, dtype: jnp.dtype, rngs: nnx.Rngs
+        self,
+        hidden_size: int,
+        num_heads: int,
+        head_dim: int,
+        state_size: int,
+        *,
+        rngs: nnx.Rngs,
+        num_groups: int = 1,
+        conv_width: int = 4,
+        conv_bias: bool = True,
+        projection_bias: bool = False,
+        dt_limits: tuple[float, float] = (0, math.inf),
+        eps: float = 1e-5,
+        dtype: DTypeLike = jnp.float32,
+        kernel_init: nnx.Initializer | None = None,
     ) -> None:
-        self.sizes = sizes
-        inner, channels, heads = sizes.inner_size, sizes.conv_channels, sizes.num_heads
-        options = linear_options(config, sizes.projection_bias, dtype, rngs)
-        self.in_proj = nnx.Linear(config.hidden_size, inner + channels + heads, **options)
-        self.out_proj = nnx.Linear(inner, config.hidden_size, **options)
+        self.sizes = sizes = MambaConfig.checked(
+            num_heads=num_heads,
+            head_dim=head_dim,
+            state_size=state_size,
+            num_groups=num_groups,
+            conv_width=conv_width,
+            conv_bias=conv_bias,
+            projection_bias=projection_bias,
+            dt_limits=dt_limits,
+        )
+        hidden, dtype = integer("hidden_size", hidden_size, low=1), float_dtype("dtype", dtype)
+        own: dict[str, Any] = {"param_dtype": dtype, "rngs": rngs}
+        init = kernel_init or nnx.initializers.lecun_normal()
+        linear: dict[str, Any] = dict(own, use_bias=projection_bias, kernel_init=init, dtype=dtype)
+        inputs, channels = (cut.length for cut in _projected_and_convolved(sizes))
+        self.in_proj = nnx.Linear(hidden, inputs, **linear)
+        self.out_proj = nnx.Linear(num_heads * head_dim, hidden, **linear)
         # This only holds the weights: it would convolve across the ends of sequences.
         self.conv1d = nnx.Conv(
-            channels,
-            channels,
-            sizes.conv_width,
-            feature_group_count=channels,
-            use_bias=sizes.conv_bias,
-            param_dtype=dtype,
-            rngs=rngs,
+            channels, channels, conv_width, feature_group_count=channels, use_bias=conv_bias, **own
         )
         # Each group of heads is normalised alone, as in the code that these models train with.
+        eps = POSITIVE.scalar("eps", eps)
         self.norm = nnx.RMSNorm(
-            inner,
-            epsilon=config.rms_norm_eps,
-            feature_axes=(-2, -1),
+            num_heads * head_dim,
+            epsilon=eps,
+            reduction_axes=(2, 3),
+            feature_axes=(1, 2, 3),
             dtype=jnp.float32,
-            param_dtype=dtype,
-            rngs=rngs,
+            **own,
         )
         # These stay float32 in any model, since an error in a decay compounds with each token.
         low, high = map(math.log, _RANDOM_STEPS)
-        steps = jnp.exp(jax.random.uniform(rngs.params(), (heads,), jnp.float32, low, high))
+        steps = jnp.exp(jax.random.uniform(rngs.params(), (num_heads,), jnp.float32, low, high))
         self.dt_bias = nnx.Param(jnp.log(jnp.expm1(steps)))
-        self.A_log = nnx.Param(jnp.log(jnp.arange(1, heads + 1, dtype=jnp.float32)))
-        self.D = nnx.Param(jnp.ones(heads, jnp.float32))
+        self.A_log = nnx.Param(jnp.log(jnp.arange(1, num_heads + 1, dtype=jnp.float32)))
+        self.D = nnx.Param(jnp.ones(num_heads, jnp.float32))
+
+    def create_cache(self, size: CacheSize) -> MambaStates:
+        sizes, slots, dtype = self.sizes, size._slots, size._state_dtype
+        channels = size._devices * sum(_projected_and_convolved(sizes)[1].widths(size._devices))
+        return MambaStates(
+            jnp.zeros((slots, sizes.conv_width - 1, channels), dtype),
+            jnp.zeros((slots, sizes.num_heads, sizes.head_dim, sizes.state_size), dtype),
+        )
 
     def __call__(
-        self, hidden: Float[Array, "tokens hidden"], batch: Batch, states: MambaStates
-    ) -> tuple[Float[Array, "tokens hidden"], MambaStates]:
-        sizes, tokens = self.sizes, len(hidden)
-        widths = sizes.inner_size, sizes.conv_channels, sizes.num_heads
-        gate, xbc, dt = lax.split(self.in_proj(hidden), widths, axis=1)
-        xbc, conv_states = ops.causal_conv(
-            xbc,
-            self.conv1d.kernel[:, 0],
-            states.conv,
-            batch.query_lens,
-            bias=None if self.conv1d.bias is None else self.conv1d.bias[...],
-            silu=True,
-            slots=batch.state_slots,
-            resume=batch.resumes,
+        self, x: Float[Array, "tokens hidden"], batch: Batch, cache: MambaStates | None
+    ) -> tuple[Float[Array, "tokens hidden"], MambaStates | None]:
+        """The result, and the cache with each sequence's new states."""
+        check = Arguments(tokens=len(batch.positions), hidden=self.in_proj.in_features)
+        check.array("x", x, "tokens hidden")
+        if without_cache := batch._places_in(cache, MambaStates) is None:
+            assert batch._lengths is not None
+            cache = self.create_cache(CacheSize(0, len(batch._lengths)))
+        bias = None if self.conv1d.bias is None else self.conv1d.bias[...]
+        vectors = bias, self.dt_bias[...], self.A_log[...], self.D[...]
+        split, heads = batch._setup.split, MambaStates(conv=2, scan=1)
+        mix = split.each(functools.partial(_mix, self.sizes), (1, 1, 0, None, heads), (1, heads))
+        gated, cache = mix(self.in_proj(x), self.conv1d.kernel[:, 0], vectors, batch, cache)
+        by_group = gated.reshape(len(x), self.sizes.num_groups, -1, self.sizes.head_dim)
+        out = self.out_proj(self.norm(by_group).reshape(len(x), -1))
+        return out, None if without_cache else cache
+
+    def _kernels(self) -> Iterable[Kernel]:
+        limit = kernel_limit(self.sizes.head_dim, self.sizes.state_size)
+        yield Kernel("mamba2_scan", limit, KERNEL_IS_FASTER)
+
+    def _cuts(self) -> dict[str, Cut]:
+        projected, convolved = _projected_and_convolved(self.sizes)
+        inner, *_, heads = projected.runs
+        return (
+            dict.fromkeys(("in_proj.kernel", "in_proj.bias"), projected)
+            | dict.fromkeys(("conv1d.kernel", "conv1d.bias"), convolved)
+            | dict.fromkeys(("dt_bias", "A_log", "D"), Cut(-1, (heads,)))
+            | {"norm.scale": Cut(-1, (inner,)), "out_proj.kernel": Cut(-2, (inner,))}
         )
-        shared = sizes.num_groups * sizes.state_size
-        x, b, c = lax.split(xbc, (sizes.inner_size, shared, shared), axis=1)
-        y, scan_states = ops.mamba2_scan(
-            x.reshape(tokens, sizes.num_heads, -1),
-            jnp.clip(nnx.softplus(dt.astype(jnp.float32) + self.dt_bias[None]), *sizes.dt_limits),
-            -jnp.exp(self.A_log[...]),
-            b.reshape(tokens, sizes.num_groups, -1),
-            c.reshape(tokens, sizes.num_groups, -1),
-            states.scan,
-            batch.query_lens,
-            d=self.D[...],
-            slots=batch.state_slots,
-            resume=batch.resumes,
-            implementation=batch.implementations["mamba2_scan"],
-        )
-        gated = y.reshape(gate.shape).astype(jnp.float32) * nnx.silu(gate.astype(jnp.float32))
-        y = self.norm(gated.reshape(tokens, sizes.num_groups, -1))
-        y = y.reshape(gate.shape).astype(hidden.dtype)
-        return self.out_proj(y), MambaStates(conv_states, scan_states)
+
+
+def _projected_and_convolved(sizes: MambaConfig) -> tuple[Cut, Cut]:
+    """The projection gives the gate, x, b, c and dt. The convolution runs over x, b and c."""
+    heads = Units("Mamba heads", sizes.num_heads)
+    inner = heads._replace(width=sizes.head_dim)
+    groups = Units("Mamba groups", sizes.num_groups, sizes.state_size, "repeat")
+    return Cut(-1, (inner, inner, groups, groups, heads)), Cut(-1, (inner, groups, groups))
+
+
+def _mix(
+    sizes: MambaConfig,
+    projected: jax.Array,
+    taps: jax.Array,
+    vectors: tuple[Any, ...],
+    batch: Batch,
+    states: MambaStates,
+) -> tuple[jax.Array, MambaStates]:
+    """One device's heads, from the projection to the gate."""
+    (conv_bias, dt_bias, a_log, d), tokens, places = vectors, len(projected), batch._places
+    inner, *convolved, heads = _projected_and_convolved(sizes)[0].widths(batch._setup.split.size)
+    own: dict[str, Any] = {"lengths": batch._lengths, "resume": False}
+    if places is not None:
+        own |= {"slots": places.state_slots, "resume": places.resumes}
+
+    gate, xbc, dt = lax.split(projected, (inner, sum(convolved), heads), axis=1)
+    xbc, conv_states = ops.causal_conv(xbc, taps, states.conv, bias=conv_bias, silu=True, **own)
+    x, b, c = lax.split(xbc, convolved, axis=1)
+    y, scan_states = ops.mamba2_scan(
+        x.reshape(tokens, heads, -1),
+        jnp.clip(nnx.softplus(dt.astype(jnp.float32) + dt_bias[None]), *sizes.dt_limits),
+        -jnp.exp(a_log),
+        b.reshape(tokens, -1, sizes.state_size),
+        c.reshape(tokens, -1, sizes.state_size),
+        states.scan,
+        d=d,
+        implementation=batch._setup.using("mamba2_scan"),
+        **own,
+    )
+    gated = y.reshape(gate.shape).astype(jnp.float32) * nnx.silu(gate.astype(jnp.float32))
+    return gated, MambaStates(conv_states, scan_states)

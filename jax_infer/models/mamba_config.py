@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from jax_infer.models.config_keys import ConfigKeys
 from jax_infer.models.families import MambaKeys
-from jax_infer.ops.checks import NOT_NEGATIVE, POSITIVE, refuse
+from jax_infer.ops.checks import NOT_NEGATIVE, POSITIVE, flag, integer, refuse
 
 MAX_CONV_WIDTH = 64
 
@@ -44,21 +44,23 @@ class MambaConfig:
             conv_width=keys.size(names.conv_width, most=MAX_CONV_WIDTH),
             conv_bias=keys.flag(names.conv_bias),
             projection_bias=keys.flag(names.projection_bias),
-            dt_limits=_dt_limits(keys.get("time_step_limit", (0, None))),
+            dt_limits=_dt_limits("time_step_limit", keys.get("time_step_limit", (0, None))),
         )
 
-    @property
-    def inner_size(self) -> int:
-        return self.num_heads * self.head_dim
+    @classmethod
+    def checked(cls, *, dt_limits: Any, conv_width: int, **rest: Any) -> Self:
+        """From a caller's arguments, where `parse` takes a config's keys."""
+        own: dict[str, Any] = {
+            name: flag(name, value) if name.endswith("bias") else integer(name, value, low=1)
+            for name, value in rest.items()
+        }
+        if (heads := own["num_heads"]) % own["num_groups"]:
+            raise refuse("num_groups", f"a divisor of the {heads} heads", own["num_groups"])
+        conv_width = integer("conv_width", conv_width, low=1, high=MAX_CONV_WIDTH)
+        return cls(dt_limits=_dt_limits("dt_limits", dt_limits), conv_width=conv_width, **own)
 
-    @property
-    def conv_channels(self) -> int:
-        """The convolution runs over x, b and c together."""
-        return self.inner_size + 2 * self.num_groups * self.state_size
 
-
-def _dt_limits(pair: Any) -> tuple[float, float]:
-    name = "time_step_limit"
+def _dt_limits(name: str, pair: Any) -> tuple[float, float]:
     if not isinstance(pair, list | tuple) or len(pair) != 2:
         raise refuse(name, "a lowest and a highest step", pair)
     low, high = pair

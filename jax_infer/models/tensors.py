@@ -48,9 +48,10 @@ class Tensors:
                     f"{name} must have shape {list(shape)} by config.json, got {stored.get_shape()}"
                 )
 
-    def read(self, name: str) -> np.ndarray:
+    def read(self, name: str, *index: slice) -> np.ndarray:
         with self._reading(file := self._places[name]):
-            return self._shards[file].get_tensor(name)
+            shard = self._shards[file]
+            return shard.get_slice(name)[index] if index else shard.get_tensor(name)
 
     def start_alike(self, name: str, other: str) -> bool:
         """Whether `other` has the shape and the first rows of a matrix that has been checked."""

@@ -10,10 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jax_infer.models import layout
 from jax_infer.models.checkpoint import Checkpoint
 from jax_infer.models.decoder import Decoder
 from jax_infer.models.layers import Projections
-from jax_infer.models.mamba import Mamba
+from jax_infer.models.mamba import Mamba2Mixer
+from jax_infer.models.rotary import RotaryTable
+from jax_infer.models.split import Split
 from jax_infer.models.tensors import Tensors
 
 _HEAD = "lm_head"
@@ -31,21 +34,25 @@ def load_model(
     kind: type[Decoder],
     checkpoint: Checkpoint,
     config: dict[str, Any],
+    split: Split,
     *,
     dtype: np.dtype,
-    max_positions: int,
+    max_positions: int | None,
 ) -> Decoder:
     """Every tensor is checked before any is read, and the host holds one parameter's at a time."""
     tables = []
 
     def build() -> Decoder:
         model = kind(config, rngs=nnx.Rngs(0), dtype=dtype, max_positions=max_positions)
-        tables.append(model.rope.get_value())
+        tables.append(nnx.to_pure_dict(nnx.state(model, RotaryTable)))
         return model
 
     with checkpoint.reading("config.json"):
         model = nnx.eval_shape(build)
-    model.rope.set_value(tables[0])
+    nnx.update(model, tables[0])
+    layout.check_divides(model, split)
+    paths = {id(node): ".".join(map(str, path)) for path, node in nnx.iter_graph(model)}
+    cuts = {} if split.mesh is None else layout.cuts_of(model)
     with contextlib.ExitStack() as closing:
         tensors = Tensors(checkpoint, closing)
         embedding = _embedding_name(model, tensors)
@@ -55,8 +62,13 @@ def load_model(
                 tensors.check(name, shape)
         used = {name for source in sources for name in source.shapes}
         _warn_of_unused(checkpoint, tensors, used, f"{embedding}.weight")
-        for parameter, names, transposed in sources:
-            value = _join([tensors.read(name) for name in names], parameter.dtype, transposed)
+        for source in sources:
+            parameter, names, transposed = source
+            if cut := cuts.get(paths[id(parameter)]):
+                read = functools.partial(_read_span, tensors, source, cut.axis)
+                value = layout.from_host(read, parameter, cut, split)
+            else:
+                value = _join([tensors.read(name) for name in names], parameter.dtype, transposed)
             parameter.set_value(value.block_until_ready())
     return model
 
@@ -80,6 +92,21 @@ def _warn_of_unused(
 def _join(parts: list[np.ndarray], dtype: np.dtype, transposed: bool) -> jax.Array:
     whole = jnp.concatenate([part.astype(dtype) for part in parts])
     return whole.T if transposed else whole
+
+
+def _read_span(tensors: Tensors, source: _Source, axis: int, span: slice) -> np.ndarray:
+    """Part of a parameter, along one of its axes. It lies within one tensor."""
+    axis = -1 - axis if source.transposed else axis % len(source.parameter.shape)
+    start, stop = span.start, span.stop
+    for name, shape in source.shapes.items():
+        if start == stop:  # a device may have only padding
+            part = np.zeros((*shape[:axis], 0, *shape[axis + 1 :]))
+            break
+        if start < shape[axis]:
+            part = tensors.read(name, *[slice(None)] * axis, slice(start, stop))
+            break
+        start, stop = start - shape[axis], stop - shape[axis]
+    return (part.T if source.transposed else part).astype(source.parameter.dtype)
 
 
 def _stored_name(model: Decoder, *path: object) -> str:
@@ -108,7 +135,7 @@ def _own_sources(module: nnx.Module, name: str) -> Iterator[_Source]:
         yield _Source(module.embedding, {f"{name}.weight": module.embedding.shape})
     elif isinstance(module, nnx.RMSNorm) and module.scale is not None:
         yield _Source(module.scale, {f"{name}.weight": module.scale.shape})
-    elif isinstance(module, Mamba):
+    elif isinstance(module, Mamba2Mixer):
         for part in ("A_log", "D", "dt_bias"):
             yield _Source(getattr(module, part), {f"{name}.{part}": (module.sizes.num_heads,)})
     elif isinstance(module, nnx.Conv):
@@ -118,7 +145,8 @@ def _own_sources(module: nnx.Module, name: str) -> Iterator[_Source]:
     elif isinstance(module, nnx.Linear):
         widths = {name: module.out_features}
         if isinstance(module, Projections):
-            widths = {f"{name.rpartition('.')[0]}.{part}": n for part, n in module.widths}
+            parts = (f"{name.rpartition('.')[0]}.{part}" for part in module.names)
+            widths = dict(zip(parts, module.cut.widths(1), strict=True))
         inputs = module.in_features
         yield _Source(module.kernel, {f"{p}.weight": (n, inputs) for p, n in widths.items()}, True)
         if module.bias is not None:

@@ -115,7 +115,7 @@ def test_a_second_run_compiles_nothing(with_tokenizer, tmp_path):
         (["hi", "--compilation-cache=x", "--no-compilation-cache"], "not allowed with"),
         (["hi", "--chat", "--chat-template-kwargs=[]"], "expected a JSON object"),
         (["hi", "--chat-template-kwargs={}"], "needs --chat"),
-        ([], "required: PROMPT"),
+        ([], "give either a PROMPT or --input"),
         (["x" * 300], "prompt 0 is too long"),
     ],
 )

@@ -30,7 +30,7 @@ WINDOW = {"use_sliding_window": True, "sliding_window": 64, "layer_types": None}
 )
 def test_what_a_config_leaves_out(kind, head_dim, positions, biases):
     model = kind(SMALL, rngs=nnx.Rngs(0))
-    chex.assert_shape(model.rope[...], (positions, head_dim))
+    chex.assert_shape(model.rope.table[...], (positions, head_dim))
     paths = [path for path, _ in nnx.to_flat_state(nnx.state(model))]
     assert [path[-2] for path in paths if path[-1] == "bias"] == biases
 
@@ -94,7 +94,7 @@ def test_a_scaling_sets_the_lengths(tmp_path, scaling, usual, longest):
     folder = edited("qwen2", tmp_path, rope_parameters=scaling)
     config = read_json(folder / "config.json")
     for asked, length in ((None, usual), (longest, longest)):
-        table = load(folder, "float32", asked).model.rope[...]
+        table = load(folder, "float32", asked).model.rope.table[...]
         chex.assert_trees_all_equal(table, rope_cache(config, length))
     with pytest.raises(ValueError, match=f"max_model_len must be an integer from 2 to {longest}"):
         LLM(folder, max_model_len=longest + 1)

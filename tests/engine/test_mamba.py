@@ -10,6 +10,7 @@ import pytest
 from flax import nnx
 
 from jax_infer import LLM, SamplingParams
+from jax_infer.engine import implementations
 from jax_infer.models import Bamba
 from tests import byte_tokenizer
 from tests.support import (
@@ -161,17 +162,16 @@ def test_options_are_checked(model, options, message):
 
 
 @pytest.mark.kernel
-def test_the_kernels_give_what_xla_gives(kernels_run):
+def test_the_kernels_give_what_xla_gives(kernels_run, monkeypatch):
+    monkeypatch.setattr(implementations, "sampling_limit", lambda _: "it is slow to interpret")
     config = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1}
     config |= {"mamba_n_heads": 2, "mamba_d_state": 32, "initializer_range": 0.3}
     model, outputs = Bamba(config, rngs=nnx.Rngs(0)), []
     params = SamplingParams(temperature=0, max_tokens=3, logprobs=0)
     for implementation in ("xla", KERNEL):
-        llm = LLM(model, max_num_seqs=2, max_num_batched_tokens=4, max_model_len=16)
-        # The sampler's kernels have tests of their own, and are slow to interpret.
-        llm._implementations.update(mamba2_scan=implementation, segment_ids=implementation)
+        limits = {"max_num_seqs": 2, "max_num_batched_tokens": 4, "max_model_len": 16}
+        llm = LLM(model, implementation=implementation, **limits)
         results = llm.generate([[1, 2, 3], [4, 5, 6, 7, 8], [9]], params)
         outputs.append([chosen_logprobs(result.outputs[0]) for result in results])
     assert "mamba2_scan" in kernels_run()
     chex.assert_trees_all_close(*outputs, atol=1e-4)
-    assert LLM(model, implementation=KERNEL).implementations["mamba2_scan"] == KERNEL

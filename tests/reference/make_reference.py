@@ -1,7 +1,7 @@
 """Write reference data for jax_infer, computed by transformers (CPU, float32).
 
     pip install torch==2.13.0 transformers==5.17.0 safetensors
-    python make_reference.py [--out DIR] [--only smollm2 tiny rope]
+    python make_reference.py [--out DIR] [--only smollm2 gpt2 tiny rope]
 
 Conventions in every file:
 
@@ -602,8 +602,21 @@ def make_rope(out):
     write_json(out / "rope.json", {"cases": cases})
 
 
+def make_gpt2(out):
+    name, cases = "openai-community/gpt2", []
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    for text in ("Hello", "The best thing about the sea is", "One, two, three, " * 12):
+        prompt = tokenizer(text).input_ids
+        tokens, logits = greedy_uncached(model, prompt, 12)
+        case = {"prompt": text, "token_ids": tokens, "text": tokenizer.decode(tokens)}
+        scores = {"logprobs": logprobs_of(logits, tokens), "margins": margins_of(logits)}
+        cases.append(case | {key: floats(values) for key, values in scores.items()})
+    write_json(out / "gpt2.json", {"model": name, "cases": cases})
+
+
 def main():
-    parts = {"rope": make_rope, "tiny": make_tiny, "smollm2": make_smollm2}
+    parts = {"rope": make_rope, "tiny": make_tiny, "smollm2": make_smollm2, "gpt2": make_gpt2}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--out", type=Path, default=Path(__file__).parent)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))

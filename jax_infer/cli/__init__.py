@@ -1,0 +1,30 @@
+"""The `jax-infer` command."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+import jax
+
+from jax_infer.cli import arguments
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = arguments.parse(argv)
+    from jax_infer.cli import job, prompts  # the engine is slow to import, and --help needs none
+
+    if hasattr(sys.stdout, "reconfigure"):
+        # Text that the terminal's encoding lacks is shown escaped rather than lost.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        (prompts if args.input is None else job).run(args)
+    except BrokenPipeError:
+        # Python would flush to the closed pipe again on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (ValueError, OSError, jax.errors.JaxRuntimeError) as error:
+        print(f"jax-infer: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,68 @@
+"""Starting the engine as the flags ask, and saying how it did."""
+
+import argparse
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+
+from jax_infer.engine import LLM
+from jax_infer.engine.compilations import use_cache
+from jax_infer.ops.checks import integer
+from jax_infer.ops.implementation import default_device
+
+_MOST_OUTPUTS_AT_ONCE = 256
+_FEWEST_ROWS_ON_A_GPU = 4  # which run faster than 1
+
+
+def start(args: argparse.Namespace, outputs: int) -> LLM:
+    fewest = 1 if default_device().platform == "cpu" else _FEWEST_ROWS_ON_A_GPU
+    mesh, devices = None, jax.local_devices()
+    if integer("--devices", args.devices, low=1, high=len(devices)) > 1:
+        mesh = jax.make_mesh((args.devices,), ("model",), devices=devices[: args.devices])
+    _keep_compilations(args)
+    return LLM(
+        args.model,
+        revision=args.revision,
+        dtype=args.dtype,
+        state_dtype=args.state_dtype,
+        max_model_len=args.max_model_len,
+        max_num_seqs=min(max(outputs, fewest), _MOST_OUTPUTS_AT_ONCE),
+        kv_cache_bytes=args.kv_cache_bytes,
+        mesh=mesh,
+        implementation=args.implementation,
+    )
+
+
+@contextlib.contextmanager
+def reporting(llm: LLM) -> Iterator[None]:
+    """After the block, tell standard error the device, the implementations and the speed."""
+    started = time.perf_counter()
+    yield
+    tokens, compiling = llm.stats.generated_tokens, llm.stats.compile_seconds
+    seconds = time.perf_counter() - started - compiling
+    implementations = ", ".join(f"{op}={used}" for op, used in llm.implementations.items())
+    print(
+        f"device: {default_device().device_kind}",
+        f"implementations: {implementations}",
+        f"speed: {tokens} tokens in {seconds:.2f} s, {tokens / seconds:.1f} tokens/s, "
+        f"after {compiling:.1f} s of compilation",
+        sep="\n",
+        file=sys.stderr,
+    )
+
+
+def _keep_compilations(args: argparse.Namespace) -> None:
+    if args.no_compilation_cache:
+        jax.config.update("jax_enable_compilation_cache", False)
+    elif args.compilation_cache is not None:
+        use_cache(args.compilation_cache)
+    elif not jax.config.jax_compilation_cache_dir:
+        try:
+            use_cache(Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jax_infer"))
+        except OSError as error:  # it was not asked for, so the text matters more
+            print(f"jax-infer: warning: {error}", file=sys.stderr)

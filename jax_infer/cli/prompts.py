@@ -1,0 +1,42 @@
+"""Continuing the prompts of the command line, as plain text."""
+
+import argparse
+import dataclasses
+from typing import Any
+
+from jax_infer.cli import arguments, engine
+from jax_infer.engine import LLM, CompletionOutput
+from jax_infer.sampling import SamplingParams
+
+
+def run(args: argparse.Namespace) -> None:
+    settings = arguments.settings(args)
+    n = SamplingParams(**settings).n  # fail before the download, not after it
+    llm = engine.start(args, len(args.prompts) * n)
+    params = dataclasses.replace(llm.default_params, **settings)
+    prompts = [[{"role": "user", "content": p}] if args.chat else p for p in args.prompts]
+    with engine.reporting(llm):
+        outputs = _write(llm, prompts, params, args.chat_template_kwargs)
+    if failed := [i for i, output in enumerate(outputs) if output.finish_reason == "error"]:
+        raise ValueError(f"the model gave NaN for prompt {failed[0] // n}: try --dtype float32")
+
+
+def _write(
+    llm: LLM, prompts: list[Any], params: SamplingParams, variables: dict[str, Any] | None
+) -> list[CompletionOutput]:
+    """Print what follows the texts or conversations."""
+    if len(prompts) * params.n == 1:
+        stream = llm.stream(prompts[0], params, chat_template_kwargs=variables)
+        try:
+            for piece in stream:
+                print(piece, end="", flush=True)
+        finally:
+            print(flush=True)
+        return stream.result.outputs if stream.result else []
+    if isinstance(prompts[0], str):
+        results = llm.generate(prompts, params)
+    else:
+        results = llm.chat(prompts, params, chat_template_kwargs=variables)
+    outputs = [output for result in results for output in result.outputs]
+    print(*(output.text for output in outputs), sep="\n\n", flush=True)
+    return outputs

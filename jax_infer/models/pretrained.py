@@ -1,0 +1,64 @@
+"""A built-in model with a checkpoint's weights."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+
+from jax_infer.models.checkpoint import Checkpoint
+from jax_infer.models.config import ModelConfig
+from jax_infer.models.decoder import Decoder, decoder_for
+from jax_infer.models.split import Split
+from jax_infer.models.weights import load_model
+from jax_infer.ops.checks import float_dtype, refuse
+from jax_infer.ops.implementation import default_device
+
+
+def from_pretrained(
+    model: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    dtype: DTypeLike = "auto",
+    max_positions: int | None = None,
+) -> Decoder:
+    """Load a Hugging Face name or a folder as `LLM` does, to train as well as to generate.
+
+    `max_positions` is as for the models' constructors. The tokenizer stays behind: give the same
+    name to `LLM` as `tokenizer`.
+    """
+    if not isinstance(model, str | os.PathLike):
+        raise refuse("model", "a hub name or a folder", model)
+    wanted = wanted_dtype(dtype)
+    with jax.set_mesh(None):
+        return read_model(Checkpoint(model, revision), wanted, lambda _: max_positions, Split())
+
+
+def wanted_dtype(dtype: DTypeLike) -> np.dtype | None:
+    return None if isinstance(dtype, str) and dtype == "auto" else float_dtype("dtype", dtype)
+
+
+def read_model(
+    checkpoint: Checkpoint,
+    dtype: np.dtype | None,
+    max_positions: Callable[[ModelConfig], int | None],
+    split: Split,
+) -> Decoder:
+    """`max_positions` is called before any weight is downloaded, so it may refuse the config."""
+    config = checkpoint.json("config.json", required=True)
+    with checkpoint.reading("config.json"):
+        kind = decoder_for(config)
+        sizes = ModelConfig.parse(config, kind.family)
+        dtype = _native_dtype(config) if dtype is None else dtype
+    return load_model(
+        kind, checkpoint, config, split, dtype=dtype, max_positions=max_positions(sizes)
+    )
+
+
+def _native_dtype(config: dict[str, Any]) -> np.dtype:
+    stored = config.get("dtype") or config.get("torch_dtype")
+    if default_device().platform == "cpu" or stored in (None, "float64"):
+        return np.dtype(np.float32)
+    return float_dtype("dtype", stored)

@@ -1,0 +1,90 @@
+"""The attention block of the built-in models: projections around `Rotary` and `Attention`."""
+
+import functools
+from collections.abc import Iterable
+from typing import cast
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from jax_infer import ops
+from jax_infer.models.attention import Attention
+from jax_infer.models.attention_config import AttentionConfig
+from jax_infer.models.batch import Batch
+from jax_infer.models.config import ModelConfig
+from jax_infer.models.interface import Kernel, Layer
+from jax_infer.models.layers import Projections, linear_options, rms_norm
+from jax_infer.models.rotary import Rotary
+from jax_infer.models.split import Cut
+from jax_infer.ops.split_qkv_rmsnorm_rope import KERNEL_IS_FASTER, kernel_limit
+
+FUSED = "split_qkv_rmsnorm_rope"
+
+
+class SelfAttention(Layer):
+    def __init__(
+        self, config: ModelConfig, sizes: AttentionConfig, dtype: jnp.dtype, rngs: nnx.Rngs
+    ) -> None:
+        self.attention = Attention(
+            sizes.num_heads, sizes.head_dim, num_kv_heads=sizes.num_kv_heads, dtype=dtype
+        )
+        q, kv = self.attention._units()
+        options = linear_options(config, sizes.qkv_bias, dtype, rngs)
+        parts = {"q_proj": q, "k_proj": kv, "v_proj": kv}
+        self.qkv_proj = Projections(config.hidden_size, parts, **options)
+        options = linear_options(config, sizes.output_bias, dtype, rngs)
+        self.o_proj = nnx.Linear(q.number * q.width, config.hidden_size, **options)
+
+    def heads(self, x: jax.Array, batch: Batch, rope: Rotary) -> tuple[jax.Array, ...]:
+        """q, k and v, the first two rotated."""
+        parts = self.qkv_proj.each(x, batch._setup.split)
+        q, k, v = (part.reshape(len(x), -1, rope.head_dim) for part in parts)
+        return *rope(q, k, batch), v
+
+    def __call__(
+        self,
+        x: Float[Array, "tokens hidden"],
+        batch: Batch,
+        rope: Rotary,
+        cache: ops.KVCache | None,
+    ) -> tuple[Float[Array, "tokens hidden"], ops.KVCache | None]:
+        q, k, v = self.heads(x, batch, rope)
+        out, cache = self.attention(q, k, v, batch, cache)
+        return self.o_proj(out.reshape(len(x), -1)), cache
+
+    def _cuts(self) -> dict[str, Cut]:
+        return {"o_proj.kernel": Cut(-2, self.attention._units()[:1])}
+
+
+class NormedSelfAttention(SelfAttention):
+    """Each head of q and k is normalised before it is rotated."""
+
+    def __init__(
+        self, config: ModelConfig, sizes: AttentionConfig, dtype: jnp.dtype, rngs: nnx.Rngs
+    ) -> None:
+        super().__init__(config, sizes, dtype, rngs)
+        self.q_norm = rms_norm(config, dtype, rngs, sizes.head_dim)
+        self.k_norm = rms_norm(config, dtype, rngs, sizes.head_dim)
+
+    def heads(self, x: jax.Array, batch: Batch, rope: Rotary) -> tuple[jax.Array, ...]:
+        split = batch._setup.split
+        heads, kv_heads = (units.on_each(split.size) for units in self.attention._units())
+        fused = functools.partial(
+            ops.split_qkv_rmsnorm_rope,
+            num_heads=heads,
+            num_kv_heads=kv_heads,
+            eps=self.q_norm.epsilon,
+            implementation=batch._setup.using(FUSED),
+        )
+        weights = (cast(nnx.Param, norm.scale)[...] for norm in (self.q_norm, self.k_norm))
+        fused_on_each = split.each(fused, (1, None, None, None, None), 1)
+        return fused_on_each(self.qkv_proj(x), batch.positions, rope.table[...], *weights)
+
+
+class FusedRotary(Rotary):
+    """One whose table only `NormedSelfAttention` reads."""
+
+    def _kernels(self) -> Iterable[Kernel]:
+        yield Kernel(FUSED, kernel_limit(self.head_dim, self.table.shape[-1]), KERNEL_IS_FASTER)

@@ -1,0 +1,229 @@
+"""`jax-infer generate --input FILE --output FILE`."""
+
+import fcntl
+import io
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from jax_infer import LLM, SamplingParams
+from jax_infer.cli import engine, job_output
+from tests import byte_tokenizer
+from tests.engine.test_cli import run
+from tests.support import REFERENCE, TINY_LLAMA
+
+STORED = REFERENCE / "job"
+LINES = [
+    {"prompt": "one", "id": {"own": ["é", "\ud800"]}, "max_tokens": 9, "logprobs": 1},
+    {"prompt": [1, 2], "temperature": 1, "seed": 3, "n": 2, "logit_bias": {"65": 2}},
+    {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 1, "prompt_logprobs": 0},
+]
+TEXT = "".join(f"{json.dumps(line)}\n" for line in LINES)
+
+
+@pytest.fixture(scope="module")
+def llm(tmp_path_factory):
+    byte_tokenizer.write(folder := tmp_path_factory.mktemp("tokenizer"))
+    return LLM(TINY_LLAMA, tokenizer=folder, max_num_seqs=4, max_num_batched_tokens=64)
+
+
+@pytest.fixture
+def job(llm, capsys, tmp_path, monkeypatch):
+    """Runs the command in an empty folder, with an engine that has its programs already."""
+    monkeypatch.setattr(engine, "start", lambda *_: llm)
+    monkeypatch.chdir(tmp_path)
+
+    def job(content, *flags, name="in.jsonl"):
+        Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+        flags = "--input", name, "--output=out", "--temperature=0", "--max-tokens=4", *flags
+        status, _, errors = run(capsys, "llama", *flags)
+        return status, errors
+
+    return job
+
+
+def results():
+    return [json.loads(line) for line in Path("out").read_text("utf-8").splitlines()]
+
+
+def by_line():
+    return sorted(results(), key=lambda result: result["line"])
+
+
+def test_each_line_gets_what_the_engine_gives_in_the_order_they_finish(job, llm):
+    assert job(TEXT)[0] == 0
+    assert [result["line"] for result in results()] == [3, 2, 1]
+    greedy = {"temperature": 0}
+    expected = [
+        *llm.generate("one", SamplingParams(**greedy, max_tokens=9, logprobs=1)),
+        *llm.generate([1, 2], SamplingParams(seed=3, n=2, max_tokens=4, logit_bias={65: 2})),
+        *llm.chat(LINES[2]["messages"], SamplingParams(**greedy, max_tokens=1)),
+    ]
+    for result, wanted in zip(by_line(), expected, strict=True):
+        pairs = [(output["text"], output["token_ids"]) for output in result["outputs"]]
+        assert pairs == [(output.text, output.token_ids) for output in wanted.outputs]
+    first, _, last = by_line()
+    assert (first["id"], first["prompt"]) == (LINES[0]["id"], "one")
+    steps = expected[0].outputs[0].logprobs
+    logprobs = [{str(t): pytest.approx(x.logprob, abs=1e-4) for t, x in s.items()} for s in steps]
+    assert first["outputs"][0]["logprobs"] == logprobs
+    assert len(last["prompt_logprobs"]) == len(expected[2].prompt_token_ids)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        TEXT.encode("utf-8-sig"),
+        TEXT.encode("utf-16"),
+        TEXT.replace("\n", "\r\n"),
+        TEXT.replace("\n", "\n \n\n\ufeff"),
+        TEXT.rstrip(),
+        TEXT.replace('"max_tokens": 9', '"max_tokens": 9.0, "top_k": null'),
+    ],
+    ids=["a byte-order mark", "UTF-16", "CRLF", "blank lines", "no last line end", "from pandas"],
+)
+def test_a_file_as_people_save_it(job, saved):
+    def tokens():
+        return [[output["token_ids"] for output in result["outputs"]] for result in by_line()]
+
+    job(TEXT)
+    expected = tokens()
+    Path("out").unlink()
+    assert job(saved)[0] == 0
+    assert tokens() == expected
+
+
+def test_plain_text_stays_text_and_keeps_its_line_numbers(job):
+    prompts = {1: ' {"prompt": "a"} ', 3: "b\u2028c\x0cd", 4: "\\n 1"}
+    assert job(f"\ufeff{prompts[1]}\r\n\r\n{prompts[3]}\n{prompts[4]}", name="in.txt")[0] == 0
+    assert {result["line"]: result["prompt"] for result in results()} == prompts
+
+
+def test_more_lines_than_are_held_at_once(job, llm):
+    assert job("a\n" * 30, "--chat", name="prompts")[0] == 0
+    (expected,) = llm.chat([{"role": "user", "content": "a"}], SamplingParams(temperature=0))
+    assert [result["line"] for result in by_line()] == list(range(1, 31))
+    assert {tuple(r["outputs"][0]["token_ids"]) for r in results()} == {
+        tuple(expected.outputs[0].token_ids[:4])
+    }
+
+
+def test_standard_input_and_output(job, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b'{"prompt": "a"}')))
+    status, out, _ = run(capsys, "llama", "--input=-", "--input-format=jsonl", "--max-tokens=1")
+    assert (status, json.loads(out)["prompt"]) == (0, "a")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"prompt": "a"', "each line must be a whole JSON object: Expecting"),
+        ('"a"', "each line must be a JSON object"),
+        ("[" * 100_000, "recursion"),
+        ("{}", "give either 'prompt' or 'messages'"),
+        ('{"prompt": "a", "prompt": "b"}', "'prompt' is given twice"),
+        ('{"prompt": "a", "top-p": 1}', "there is no setting 'top-p': did you mean 'top_p'?"),
+        ('{"prompt": "a", "top_p": 2}', "top_p must be above 0 and at most 1, got 2"),
+        ('{"prompt": "a", "id": NaN}', "NaN is not valid JSON"),
+        ('{"prompt": "a", "logit_bias": {"a": 1}}', "the keys of logit_bias"),
+        ('{"prompt": "a", "chat_template_kwargs": {"a": 1}}', "needs 'messages' or --chat"),
+        ('{"prompt": 5}', "the prompt must be a text or a list of token ids"),
+        ('{"prompt": [999]}', "the prompt must"),
+        ('{"prompt": []}', "the prompt is empty"),
+        (json.dumps({"prompt": "a" * 300}), "the prompt is too long"),
+        ('{"messages": "a"}', "messages must be a list"),
+        ('{"prompt": "a", "logprobs": 21}', "logprobs"),
+        ('{"prompt": "\udce9"}', "this is not UTF-8"),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_a_bad_line_is_named_before_any_work(job, llm, line, message):
+    steps = llm.stats.steps
+    status, errors = job(f"{TEXT}\n{line}\n{TEXT}".encode(errors="surrogateescape"))
+    assert status == 1
+    assert errors.startswith("jax-infer: error: in.jsonl, line 5: ")
+    assert message in errors
+    assert llm.stats.steps == steps
+
+
+def test_an_interrupted_job_loses_nothing_finished_and_goes_on(job, llm, monkeypatch):
+    add = job_output.Output.add
+
+    def interrupted(output, line, result):
+        assert len(results()) == len(output.done)  # each is on disk before the next
+        if len(output.done) == 2:
+            raise KeyboardInterrupt
+        add(output, line, result)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(job_output.Output, "add", interrupted)
+        assert job(TEXT)[0] == 130
+    assert llm.stats.running == 0
+    kept, tokens = Path("out").read_bytes(), llm.stats.generated_tokens
+    status, errors = job(TEXT)
+    assert (status, errors.splitlines()[0]) == (0, "out has 2 of 3 results")
+    assert llm.stats.generated_tokens - tokens == 9
+    assert Path("out").read_bytes().startswith(kept)
+    assert [result["line"] for result in results()] == [3, 2, 1]
+
+
+@pytest.mark.parametrize("cut", ["in a character", "in the first key", "before the line end"])
+def test_a_line_that_was_half_written(job, cut):
+    job(TEXT)
+    whole, expected = Path("out").read_bytes(), [result["line"] for result in results()]
+    ends = {"in a character": whole.index("é".encode()) + 1, "before the line end": -1}
+    Path("out").write_bytes(whole[: ends.get(cut, whole.rindex(b'{"line') + 4)])
+    assert job(TEXT + '{"prompt": "more", "max_tokens": 20}')[0] == 0
+    assert [result["line"] for result in results()] == [*expected, 4]
+
+
+@pytest.mark.parametrize(
+    ("content", "flags"),
+    [(TEXT.replace("one", "two"), []), ("\n" + TEXT, []), (TEXT, ["--top-k=2"])],
+)
+def test_the_results_of_another_job_are_left_alone(job, content, flags):
+    job(TEXT)
+    before = Path("out").read_bytes()
+    status, errors = job(content, *flags)
+    assert (status, Path("out").read_bytes()) == (1, before)
+    assert "is for another prompt, settings or model" in errors
+
+
+@pytest.mark.parametrize("content", [b"my notes", b"[1]\n", b'{"line": 1}', b"\xff\n"])
+def test_a_file_that_holds_something_else_is_left_alone(job, content):
+    Path("out").write_bytes(content)
+    status, errors = job(TEXT)
+    assert (status, Path("out").read_bytes()) == (1, content)
+    assert "out, line 1: this is not a result" in errors
+
+
+def test_files_that_cannot_serve(job):
+    assert "another file than --input" in job(TEXT, "--output=./in.jsonl")[1]
+    assert "in.jsonl has no prompts" in job("\n")[1]
+    assert "say which with --input-format" in job(TEXT, name="in.data")[1]
+    assert "No such file or directory: 'no/out'" in job(TEXT, "--output=no/out")[1]
+    with Path("out").open("ab") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        assert "another job is writing to out" in job(TEXT)[1]
+
+
+def test_a_line_that_fails_is_written_and_named_on_every_run(job):
+    for _ in range(2):
+        status, errors = job(
+            TEXT + '{"prompt": "a", "allowed_token_ids": [5], "bad_words": [[5, 5]]}'
+        )
+        assert (status, len(results())) == (1, 4)
+        assert "line 4: the model gave NaN, or no token was allowed" in errors
+
+
+def test_a_stored_job_is_resumed(capsys, tmp_path):
+    """The files in reference/job stand for those that users hold, so they never change."""
+    out = shutil.copy(STORED / "results.jsonl", tmp_path)
+    flags = "--input", STORED / "requests.jsonl", "--output", out, "--max-tokens=2", "--seed=0"
+    status, _, errors = run(capsys, TINY_LLAMA, *flags)
+    assert (status, errors.splitlines()[0]) == (0, f"{out} has 2 of 3 results")
+    assert Path(out).read_bytes().startswith((STORED / "results.jsonl").read_bytes())
+    assert len(Path(out).read_bytes().splitlines()) == 3
