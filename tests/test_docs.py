@@ -30,7 +30,8 @@ def test_a_snippet_prints_what_its_comments_say(code, request, capsys):
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8"))
     for file, anchor in (link for link in links if "://" not in link[0]):
-        assert (target := page.parent / (file or page.name)).exists()
+        target = page.parent / (file or page.name)
+        assert target.exists()
         headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M) if anchor else [""]
         assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
