@@ -1,29 +1,33 @@
 """The inner loop of LLM inference in JAX: ops, a sampling step, and a small engine."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
-from jax_infer import ops
-from jax_infer.buckets import Buckets
-from jax_infer.sampling import (
-    BatchState,
-    FinishReason,
-    Limits,
-    SampleOutput,
-    SamplingParams,
-    sample,
-)
-
 if TYPE_CHECKING:
+    from jax_infer import ops
+    from jax_infer.buckets import Buckets
     from jax_infer.engine import LLM
+    from jax_infer.sampling import (
+        BatchState,
+        FinishReason,
+        Limits,
+        SampleOutput,
+        SamplingParams,
+        sample,
+    )
 else:
-
+    # Each part is imported on first use. So the ops and the sampler need no Flax, and the command
+    # can take charge of Ctrl-C before JAX is imported.
     def __getattr__(name: str) -> Any:
-        # The engine is imported on first use, so that the ops and the sampler need no Flax.
-        if name == "LLM":
-            from jax_infer.engine import LLM
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        home = {"LLM": "engine", "Buckets": "buckets", "ops": "ops"}.get(name, "sampling")
+        module = importlib.import_module(f"{__name__}.{home}")
+        globals()[name] = module if name == home else getattr(module, name)
+        return globals()[name]
 
-            return LLM
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
 
 
 __all__ = [

@@ -2,7 +2,7 @@
 
 import sys
 
-from jax_infer.cli import main
+from jax_infer.cli import command
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(command())

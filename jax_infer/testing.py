@@ -1,5 +1,6 @@
 """Checks for a model of your own, before you trust what `LLM` generates with it."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -8,10 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.sharding import Mesh
 
 from jax_infer.engine import LLM, RequestOutput
-from jax_infer.engine.traits import traits_of
+from jax_infer.engine.loading import load
 from jax_infer.models import Batch, Model
+from jax_infer.models.layout import resharded
 from jax_infer.ops.checks import POSITIVE, refuse
 from jax_infer.sampling import Limits, SamplingParams
 
@@ -19,7 +22,7 @@ __all__ = ["check_model"]
 
 _LENGTHS = 5, 1, 70  # the last goes past the end of a page
 _NEW_TOKENS, _CHUNK, _ALTERNATIVES = 4, 16, 5
-_TOLERANCE = {4: 2e-3, 2: 0.25}  # by the bytes of the model's narrowest floats
+_TOLERANCE, _16_BIT_TOLERANCE = 2e-3, 0.25
 
 
 class _Comparison(NamedTuple):
@@ -31,47 +34,65 @@ class _Comparison(NamedTuple):
     expected: np.ndarray
 
 
-def check_model(model: Model, *, tolerance: float | None = None) -> None:
+def check_model(model: Model, *, mesh: Mesh | None = None, tolerance: float | None = None) -> None:
     """Run a model in each way that `LLM` may, and raise `AssertionError` where it first differs.
 
-    A sequence alone and without caches is the reference. The model has to match that on a prefix,
-    packed with other sequences and padding, and in the engine: in chunks, a token at a time, and
-    in caches that others have used. Members that are missing or misshapen raise `ValueError`.
+    A sequence alone and without caches is the reference. The model has to match that with later
+    tokens changed, packed with other sequences and padding, and in the engine, on `mesh` if there
+    is one: in chunks, a token at a time, and in caches that others have used. Members that are
+    missing or misshapen raise `ValueError`.
 
     `tolerance` is the largest error in a logprob, as a share of the logits' standard deviation:
-    0.002 by default, and 0.25 for a model with 16-bit floats. So check in float32 if you can, with
-    weights that are not zero.
+    0.002 by default, and 0.25 if the model uses 16-bit floats. That can hide real faults, and so
+    can weights that are small and random. So check in float32, with trained weights if you can.
     """
     if not isinstance(model, nnx.Module):
         raise refuse("model", "an nnx.Module", model)
-    traits = traits_of(model)
-    if tolerance is None:
-        dtypes = [traits.dtype, *(jax.typeof(x).dtype for x in jax.tree.leaves(nnx.state(model)))]
-        narrowest = min(d.itemsize for d in dtypes if jnp.issubdtype(d, jnp.floating))
-        tolerance = _TOLERANCE[4 if narrowest >= 4 else 2]
-    tolerance = POSITIVE.scalar("tolerance", tolerance)
-    new = min(_NEW_TOKENS, traits.max_positions - 1)
-    rng = np.random.default_rng(0)
+    tolerance = None if tolerance is None else POSITIVE.scalar("tolerance", tolerance)
+    loaded = load(model, "auto", None, mesh=mesh)
+    traits, devices = loaded.traits, loaded.devices
+    new, rng = min(_NEW_TOKENS, traits.max_positions - 1), np.random.default_rng(0)
     prompts = [
         rng.integers(0, traits.vocab_size, min(length, traits.max_positions - new)).tolist()
         for length in _LENGTHS
     ]
-    with jax.default_matmul_precision("highest"):
-        (longest,) = _uncached(model, prompts[-1:])
-        if not np.isfinite(spread := longest.std(axis=1).mean()) or spread == 0:
-            raise AssertionError(
-                "the model's logits are all equal, or not all finite, so nothing can be compared"
-            )
-        comparisons = itertools.chain(
-            _without_caches(model, prompts, longest), _in_the_engine(model, prompts, new)
-        )
-        for what, advice, actual, expected in comparisons:
+    with devices.scope(), jax.default_matmul_precision("highest"):
+        graph, state = nnx.split(model)
+        state = jax.tree.map(lambda x: resharded(x, devices.sharding_for(x)), state)
+        model = nnx.merge(graph, state, copy=True)
+        longest = _reference(model, prompts[-1], traits.max_positions)
+        allowed = (tolerance or _default_tolerance(model)) * longest.std(axis=1).mean()
+        for what, advice, actual, expected in itertools.chain(
+            _without_caches(model, prompts, longest), _in_the_engine(model, prompts, new, mesh)
+        ):
             errors = np.abs(actual - expected).max(axis=1)
-            for position in np.flatnonzero(~(errors <= tolerance * spread))[:1]:
+            if not (is_close := errors <= allowed).all():
+                position = is_close.argmin()
                 raise AssertionError(
                     f"{what}: a logprob after position {position} is off by "
-                    f"{errors[position]:.2g}, where {tolerance * spread:.2g} is allowed. {advice}"
+                    f"{errors[position]:.2g}, where {allowed:.2g} is allowed. {advice}"
                 )
+
+
+def _reference(model: Any, prompt: list[int], max_positions: int) -> np.ndarray:
+    batch = Batch.pack(np.array(prompt), np.array([len(prompt)]))
+    logprobs = np.asarray(_logprobs(model, batch))
+    if not (np.isfinite(logprobs).all() and np.ptp(logprobs, axis=1).any()):
+        raise AssertionError(
+            "the model's logits are all equal, or not all finite, so nothing can be compared"
+        )
+    last = dataclasses.replace(batch, positions=batch.positions + max_positions - len(prompt))
+    if np.isnan(_logprobs(model, last)).any():
+        raise AssertionError(
+            f"the model gives NaN at the last of its max_positions={max_positions}: is a table of "
+            "positions shorter than that?"
+        )
+    return logprobs
+
+
+def _default_tolerance(model: Any) -> float:
+    program = _logprobs.lower(model, Batch.pack(np.array([0]), np.array([1]))).as_text()
+    return _16_BIT_TOLERANCE if "f16>" in program else _TOLERANCE
 
 
 @nnx.jit
@@ -112,11 +133,14 @@ def _without_caches(
     )
 
 
-def _in_the_engine(model: Any, prompts: list[list[int]], new: int) -> Iterator[_Comparison]:
+def _in_the_engine(
+    model: Any, prompts: list[list[int]], new: int, mesh: Mesh | None
+) -> Iterator[_Comparison]:
     llm = LLM(
         model,
         max_model_len=len(prompts[-1]) + new,
         max_num_seqs=2,
+        mesh=mesh,
         max_num_batched_tokens=_CHUNK,
         limits=Limits(logprobs=_ALTERNATIVES),
     )

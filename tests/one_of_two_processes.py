@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import jax
+from flax import nnx
 
 port, index = map(int, sys.argv[1:3])
 jax.config.update("jax_platforms", "cpu")
@@ -39,7 +40,10 @@ try:
     llm.generate([index])
 except ValueError as error:
     report["with other prompts"] = str(error)
-llm.update_weights(from_pretrained(TINY / "bamba"))
+state = nnx.state(from_pretrained(TINY / "bamba"))
+llm.update_weights(jax.tree.map(lambda x: 0 * x, state))
+report["with zeros"] = greedy(llm, "bamba")
+llm.update_weights(state)
 llm.release_cache()
 report["updated"] = greedy(llm, "bamba")
 Path(sys.argv[3]).write_text(json.dumps(report))

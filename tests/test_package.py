@@ -58,7 +58,7 @@ def test_importing_loads_no_flax_and_touches_nothing():
     program = """
 import sys, jax
 before = dict(jax.config.values)
-import jax_infer
+from jax_infer import Buckets, ops, sample
 assert "flax" not in sys.modules
 assert before.items() <= jax.config.values.items()
 jax.config.update("jax_num_cpu_devices", 3)  # refused once a back end has started

@@ -1,15 +1,25 @@
 """The `jax-infer` command."""
 
 import os
+import signal
 import sys
 from collections.abc import Sequence
 
-import jax
 
-from jax_infer.cli import arguments
+def command() -> int:
+    """`main`, for a process of its own."""
+    # As an exception, Ctrl-C is swallowed by JAX's garbage collection hook, or lets Python shut
+    # down while XLA is compiling, which crashes. All that has been printed is flushed already.
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    return main()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    import jax
+
+    from jax_infer.cli import arguments
+
     args = arguments.parse(argv)
     from jax_infer.cli import job, prompts  # the engine is slow to import, and --help needs none
 

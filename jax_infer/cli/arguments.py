@@ -32,7 +32,7 @@ _LIST_FLAGS = {
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"jax-infer: error: {message} (see {self.prog} --help)\n")
+        self.exit(2, f"jax-infer: error: {message} (see jax-infer generate --help)\n")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -116,7 +116,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     # argparse leaves over the prompts that follow a flag.
     args, rest = parser.parse_known_args(argv)
     end = rest.index("--") if "--" in rest else len(rest)
-    if unknown := [argument for argument in rest[:end] if argument.startswith("-")]:
+    if unknown := [a for a in rest[:end] if a.startswith("-") and " " not in a.partition("=")[0]]:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     args.prompts += rest[:end] + rest[end + 1 :]
     if bool(args.prompts) == (args.input is not None):

@@ -11,18 +11,21 @@ from pathlib import Path
 import jax
 
 from jax_infer.engine import LLM
+from jax_infer.engine.capacity import ACCELERATOR_SEQS, CPU_SEQS
 from jax_infer.engine.compilations import use_cache
-from jax_infer.ops.checks import integer
+from jax_infer.ops.checks import refuse
 from jax_infer.ops.implementation import default_device
 
-_MOST_OUTPUTS_AT_ONCE = 256
 _FEWEST_ROWS_ON_A_GPU = 4  # which run faster than 1
 
 
 def start(args: argparse.Namespace, outputs: int) -> LLM:
-    fewest = 1 if default_device().platform == "cpu" else _FEWEST_ROWS_ON_A_GPU
+    on_cpu = default_device().platform == "cpu"
+    fewest, most = (1, CPU_SEQS) if on_cpu else (_FEWEST_ROWS_ON_A_GPU, ACCELERATOR_SEQS)
     mesh, devices = None, jax.local_devices()
-    if integer("--devices", args.devices, low=1, high=len(devices)) > 1:
+    if not 1 <= args.devices <= len(devices):
+        raise refuse("--devices", f"from 1 to the {len(devices)} that JAX finds", args.devices)
+    if args.devices > 1:
         mesh = jax.make_mesh((args.devices,), ("model",), devices=devices[: args.devices])
     _keep_compilations(args)
     return LLM(
@@ -31,7 +34,7 @@ def start(args: argparse.Namespace, outputs: int) -> LLM:
         dtype=args.dtype,
         state_dtype=args.state_dtype,
         max_model_len=args.max_model_len,
-        max_num_seqs=min(max(outputs, fewest), _MOST_OUTPUTS_AT_ONCE),
+        max_num_seqs=min(max(outputs, fewest), most),
         kv_cache_bytes=args.kv_cache_bytes,
         mesh=mesh,
         implementation=args.implementation,

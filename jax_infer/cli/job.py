@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tqdm.auto import tqdm
 
-from jax_infer.cli import arguments, engine, job_input, job_output
+from jax_infer.cli import arguments, engine, fingerprint, job_input, job_output
 from jax_infer.cli.job_input import Line
 from jax_infer.cli.job_output import Output
 from jax_infer.sampling import SamplingParams
@@ -20,7 +20,8 @@ def run(args: argparse.Namespace) -> None:
     target = Path(args.output)
     if "-" not in (args.input, args.output) and target.is_file() and target.samefile(args.input):
         raise ValueError("--output must be another file than --input")
-    fingerprints = {line.number: job_output.fingerprint(line, args.model) for line in lines}
+    model = fingerprint.of_model(args)
+    fingerprints = {line.number: fingerprint.of_line(line, model) for line in lines}
     with job_output.opened(args.output, fingerprints) as output:
         if output.done:
             print(f"{args.output} has {len(output.done)} of {len(lines)} results", file=sys.stderr)
@@ -30,13 +31,16 @@ def run(args: argparse.Namespace) -> None:
         with job_input.at_line(args.input, min(output.failed)):
             raise ValueError(
                 "the model gave NaN, or no token was allowed. All results are written, and "
-                f'{len(output.failed)} of them have the finish_reason "error"'
+                f'{len(output.failed)} of them have the finish_reason "error": delete those to '
+                "run their lines again"
             )
 
 
 def _generate(args: argparse.Namespace, lines: list[Line], output: Output) -> None:
     llm = engine.start(args, sum(line.settings.get("n", 1) for line in lines))
     defaults, requests = llm.default_params, []
+    # A flag that does not suit the model is no line's fault.
+    llm._checked_ids([0], dataclasses.replace(defaults, **arguments.settings(args)), False, None)
     for line in lines:
         with job_input.at_line(args.input, line.number):
             params = dataclasses.replace(defaults, **line.settings)

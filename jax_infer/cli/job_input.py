@@ -5,17 +5,19 @@ import contextlib
 import dataclasses
 import difflib
 import json
+import math
 import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from jax_infer.cli import arguments
 from jax_infer.ops.checks import refuse
 from jax_infer.sampling import SamplingParams
 
-_FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".txt": "text"}
+_JSON_FILES, _TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
+_LIKE_JSON = re.compile(r'\s*(\[\s*(\{|$)|\{\s*("|$))')
 _SETTINGS = [field.name for field in dataclasses.fields(SamplingParams)]
 _KEYS = ["prompt", "messages", "chat_template_kwargs", "id", *_SETTINGS]
 _LINE_END = re.compile(r"\r\n|\n|\r")  # `splitlines` would also cut at characters within a text
@@ -35,7 +37,11 @@ def at_line(file: str, number: int) -> Iterator[None]:
     try:
         yield
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{file}, line {number}: {error}") from None
+        raise ValueError(f"{_shown(file)}, line {number}: {error}") from None
+
+
+def _shown(file: str) -> str:
+    return "standard input" if file == "-" else file
 
 
 def read(args: argparse.Namespace) -> list[Line]:
@@ -45,7 +51,7 @@ def read(args: argparse.Namespace) -> list[Line]:
     # Files that were joined have a byte-order mark at the start of each.
     texts = {n: text for n, line in lines if (text := line.removeprefix("\ufeff")).strip()}
     if not texts:
-        raise ValueError(f"{args.input} has no prompts")
+        raise ValueError(f"{_shown(args.input)} has no prompts")
     is_json, settings, parsed = (
         _is_json(args, next(iter(texts.values()))),
         arguments.settings(args),
@@ -53,6 +59,8 @@ def read(args: argparse.Namespace) -> list[Line]:
     )
     for number, text in texts.items():
         with at_line(args.input, number):
+            if "\0" in text:
+                raise ValueError("this holds a NUL, as when UTF-16 is added to a file in UTF-8")
             fields = _fields(text) if is_json else {"prompt": text}
             parsed.append(_line(number, fields, settings, args))
     if args.chat_template_kwargs is not None and not any(line.is_chat for line in parsed):
@@ -66,24 +74,26 @@ def _decoded(file: str, data: bytes) -> str:
     except UnicodeDecodeError as error:
         before = error.object[: error.start].decode(error.encoding, "replace")
         with at_line(file, len(_LINE_END.split(before))):
-            raise ValueError("this is not UTF-8: save the file as that") from None
+            raise ValueError("this is not text in UTF-8 or UTF-16") from None
 
 
 def _is_json(args: argparse.Namespace, first: str) -> bool:
-    stated = args.input_format or _FORMATS.get(Path(args.input).suffix.lower())
-    if stated is None and first.lstrip().startswith("{"):
+    suffix = Path(args.input).suffix.lower()
+    if args.input_format or suffix in _JSON_FILES:
+        return args.input_format != "text"
+    if suffix in _TABLES or _LIKE_JSON.match(first):
         raise ValueError(
-            f"{args.input} may be JSON Lines or plain text: say which with --input-format"
+            f"{_shown(args.input)} does not look like plain text: say with --input-format whether "
+            "it is that, with a prompt a line, or JSON Lines"
         )
-    return stated == "jsonl"
+    return False
 
 
 def _fields(text: str) -> dict[str, Any]:
-    def not_json(constant: str) -> NoReturn:
-        raise ValueError(f"{constant} is not valid JSON")
-
     try:
-        fields = json.loads(text, object_pairs_hook=_without_repeats, parse_constant=not_json)
+        fields = json.loads(
+            text, object_pairs_hook=_without_repeats, parse_constant=_finite, parse_float=_finite
+        )
     except json.JSONDecodeError as error:
         raise ValueError(
             f"each line must be a whole JSON object: {error.msg} at column {error.colno}"
@@ -92,10 +102,16 @@ def _fields(text: str) -> dict[str, Any]:
         raise refuse("each line", 'a JSON object, such as {"prompt": "Hello"}', fields)
     for key in fields:
         if key not in _KEYS:
-            near = difflib.get_close_matches(key.lower(), _KEYS, 1)
-            advice = f"did you mean {near[0]!r}?" if near else "put data of your own under 'id'"
-            raise ValueError(f"there is no setting {key!r}: {advice}")
+            near = difflib.get_close_matches(key.lower(), _KEYS, 1, cutoff=0.75)
+            advice = f"did you mean {near[0]!r}?" if near else f"the keys are {', '.join(_KEYS)}"
+            raise ValueError(f"there is no key {key!r}: {advice}")
     return {key: value for key, value in fields.items() if value is not None}
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise refuse("each number", "finite", number)
+    return number
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -113,6 +129,11 @@ def _line(
     if ("prompt" in fields) == ("messages" in fields):
         raise ValueError("give either 'prompt' or 'messages'")
     prompt, is_chat = fields.get("messages", fields.get("prompt")), "messages" in fields
+    if is_chat and not isinstance(prompt, list):
+        raise refuse("messages", "a list", prompt)
+    is_ids = isinstance(prompt, list) and all(isinstance(token, int) for token in prompt)
+    if not (is_chat or is_ids or isinstance(prompt, str)):
+        raise refuse("the prompt", "a text or a list of token ids", prompt)
     if args.chat and not is_chat:
         if not isinstance(prompt, str):
             raise refuse("prompt", "a text, to go with --chat", prompt)

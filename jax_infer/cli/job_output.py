@@ -1,10 +1,8 @@
 """The output of a batch job: a line of JSON for each result, which a later run can add to."""
 
 import contextlib
-import hashlib
 import json
 import math
-import os
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -14,16 +12,8 @@ from jax_infer.cli.job_input import Line, at_line
 from jax_infer.engine import RequestOutput
 from jax_infer.engine.results import Logprobs
 
+_ADVICE = "delete this line of the output, or choose another --output"
 _START = b'{"line": '  # of every result
-
-
-def fingerprint(line: Line, model: str) -> str:
-    """Of all that a line asks for. Files hold these, so how they are made must never change."""
-    name = Path(os.path.abspath(model)).name  # noqa: PTH100 (a link's target may be a hash)
-    asked = json.dumps(
-        [name, line.copied, line.prompt, line.variables, line.settings], sort_keys=True
-    )
-    return hashlib.sha256(asked.encode()).hexdigest()[:16]
 
 
 class Output:
@@ -69,11 +59,11 @@ class Output:
             is_torn = isinstance(error, ValueError) and not text.endswith(b"\n")
             if is_torn and _START.startswith(text[: len(_START)]):
                 return False
-            raise ValueError("this is not a result of jax-infer: choose another --output") from None
+            raise ValueError(f"this is not a result of jax-infer: {_ADVICE}") from None
         if request != expected:
             raise ValueError(
-                f"this result is for another prompt, settings or model than the input's line "
-                f"{record['line']} has now: choose another --output"
+                f"this result is for another prompt, settings or model than the input has now, at "
+                f"line {record['line']}: {_ADVICE}"
             )
         return True
 
@@ -89,13 +79,18 @@ def opened(name: str, fingerprints: Mapping[int, str]) -> Iterator[Output]:
         yield Output(sys.stdout.buffer, fingerprints)
         return
     path = Path(name)
-    can_resume = path.is_file() or not path.exists()  # and is not a pipe or the like
+    is_new = not path.exists()
+    can_resume = is_new or path.is_file()  # and is not a pipe or the like
     with path.open("a+b") if can_resume else path.open("ab") as file:
         output = Output(file, fingerprints)
         if can_resume:
             _lock(file, name)
             output.resume(name)
-        yield output
+        try:
+            yield output
+        finally:
+            if is_new and not output.done:
+                path.unlink(missing_ok=True)
 
 
 def _lock(file: BinaryIO, name: str) -> None:

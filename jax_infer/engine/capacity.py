@@ -16,7 +16,7 @@ from jax_infer.ops.rope_scalings import Lengths
 
 _MODEL_LEN = 8192
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 2048, 8192
-_CPU_SEQS, _ACCELERATOR_SEQS = 16, 256
+CPU_SEQS, ACCELERATOR_SEQS = 16, 256
 
 
 def model_len(max_model_len: int | None, lengths: Lengths) -> int:
@@ -49,7 +49,7 @@ class Capacity:
     ) -> Self:
         on_cpu, rows_were_asked_for = devices.local.platform == "cpu", max_num_seqs is not None
         if max_num_seqs is None:
-            max_num_seqs = _CPU_SEQS if on_cpu else _ACCELERATOR_SEQS
+            max_num_seqs = CPU_SEQS if on_cpu else ACCELERATOR_SEQS
         if max_num_batched_tokens is None:
             max_num_batched_tokens = _CPU_TOKENS if on_cpu else _ACCELERATOR_TOKENS
         step_tokens = integer("max_num_batched_tokens", max_num_batched_tokens, low=1)

@@ -2,10 +2,8 @@
 
 from typing import Any
 
-from jax_infer.models.checkpoint import Checkpoint
+from jax_infer.models.checkpoint import GENERATION, Checkpoint
 from jax_infer.sampling import SamplingParams
-
-FILE = "generation_config.json"
 
 _ALWAYS = {"repetition_penalty": "repetition_penalty", "max_new_tokens": "max_tokens"}
 _WHEN_SAMPLING = {name: name for name in ("temperature", "top_k", "top_p", "min_p")}
@@ -33,9 +31,9 @@ _UNSUPPORTED = {
 def default_params(checkpoint: Checkpoint, generation: dict[str, Any]) -> SamplingParams:
     given = {key: value for key, value in generation.items() if value is not None}
     if skipped := [key for key, off in _UNSUPPORTED.items() if given.get(key, off) != off]:
-        checkpoint.warn(f"jax_infer does not apply {', '.join(skipped)} from {FILE}")
+        checkpoint.warn(f"jax_infer does not apply {', '.join(skipped)} from {GENERATION}")
     greedy = given.get("do_sample") is False
     names = _ALWAYS if greedy else _ALWAYS | _WHEN_SAMPLING
     settings = {name: given[key] for key, name in names.items() if key in given}
-    with checkpoint.reading(FILE):
+    with checkpoint.reading(GENERATION):
         return SamplingParams(temperature=0.0, **settings) if greedy else SamplingParams(**settings)

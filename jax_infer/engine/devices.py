@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 
 from jax_infer.models.split import Split
 from jax_infer.ops.implementation import default_device
@@ -38,6 +38,13 @@ class Devices:
 
     def along(self, axis: int) -> Any:
         return self.whole if self.split.mesh is None else self.split.sharding(axis)
+
+    def sharding_for(self, x: Any) -> Any:
+        """An array stays as it is sharded on this mesh, and is otherwise whole on each device."""
+        own, mesh = getattr(x, "sharding", None), self.split.mesh
+        if mesh is None or not isinstance(own, NamedSharding) or own.mesh.shape != mesh.shape:
+            return self.whole
+        return NamedSharding(mesh, own.spec)
 
     def put(self, arrays: Any) -> Any:
         """Host arrays, whole on each device."""

@@ -15,8 +15,8 @@ from jax_infer.engine import defaults
 from jax_infer.engine.capacity import model_len
 from jax_infer.engine.devices import Devices
 from jax_infer.engine.traits import Traits, traits_of
-from jax_infer.models.checkpoint import Checkpoint
-from jax_infer.models.config import ModelConfig, eos_token_ids
+from jax_infer.models.checkpoint import GENERATION, Checkpoint
+from jax_infer.models.config import ModelConfig
 from jax_infer.models.layout import check_divides
 from jax_infer.models.pretrained import read_model, wanted_dtype
 from jax_infer.ops.checks import refuse
@@ -58,27 +58,19 @@ def load(
         raise refuse("model", "a hub name, a folder or an nnx.Module", source)
 
     devices, checkpoint = Devices(mesh), Checkpoint(source, revision)
-    generation = checkpoint.json(defaults.FILE)
-
-    def more_eos(vocab_size: int) -> tuple[int, ...]:
-        with checkpoint.reading(defaults.FILE):
-            return eos_token_ids(generation, vocab_size)
 
     def length(sizes: ModelConfig) -> int:
-        more_eos(sizes.vocab_size)  # fail before the download, not after it
         return model_len(max_model_len, sizes.lengths)
 
     with jax.set_mesh(None), jax.default_device(devices.local):
         model = read_model(checkpoint, wanted, length, devices.split)
-    traits = traits_of(model)
-    traits = traits._replace(eos_token_ids=traits.eos_token_ids + more_eos(traits.vocab_size))
-    params = functools.partial(defaults.default_params, checkpoint, generation)
-    return Loaded(model, traits, devices, model.max_positions, checkpoint, params)
+    params = functools.partial(defaults.default_params, checkpoint, checkpoint.json(GENERATION))
+    return Loaded(model, traits_of(model), devices, model.max_positions, checkpoint, params)
 
 
 def _device_of(model: nnx.Module) -> Any:
     arrays = (x for x in jax.tree.leaves(nnx.state(model)) if isinstance(x, jax.Array))
-    shardings = [x.sharding for x in arrays if not isinstance(x, jax.core.Tracer)]
-    if most := max((len(sharding.device_set) for sharding in shardings), default=1) - 1:
-        raise ValueError(f"this model's arrays lie on {most + 1} devices: give LLM their mesh=")
-    return next(iter(shardings[0].device_set)) if shardings else None
+    sets = [x.sharding.device_set for x in arrays if not isinstance(x, jax.core.Tracer)]
+    if (most := max(map(len, sets), default=1)) > 1:
+        raise ValueError(f"this model's arrays lie on {most} devices: pass their mesh=")
+    return next(iter(sets[0])) if sets else None

@@ -18,7 +18,7 @@ from jax_infer.engine.compilations import CompilationMeter, rehearse
 from jax_infer.engine.generation import Caller, Generation
 from jax_infer.engine.results import Stats
 from jax_infer.engine.runner import Launched, Runner
-from jax_infer.engine.scheduler import Scheduler
+from jax_infer.engine.scheduler import Scheduler, Step
 
 _PATIENCE_SECONDS = 0.005  # until a waiting thread looks whether it has to take the turns
 
@@ -38,7 +38,6 @@ class Loop:
     @contextlib.contextmanager
     def serving(self, generations: Sequence[Generation]) -> Iterator[None]:
         """Queue the generations for `advance`, and cancel what is left of them at the end."""
-        self._runner.weights.check_alive()
         try:
             self._inbox.append(generations)
             yield
@@ -59,7 +58,7 @@ class Loop:
             with jax.profiler.TraceAnnotation("schedule"):
                 step = self._scheduler.schedule()
             with jax.profiler.TraceAnnotation("launch"), self._meter.watching():
-                launched = self._runner.launch(step) if step else None
+                launched = self._launch(step) if step else None
             earlier, self._in_flight = self._in_flight, launched
             if earlier:
                 with jax.profiler.TraceAnnotation("collect"):
@@ -99,6 +98,13 @@ class Loop:
             total_pages=pages,
             **self._counts,
         )
+
+    def _launch(self, step: Step[Generation]) -> Launched:
+        try:
+            return self._runner.launch(step)
+        except (RuntimeError, ValueError):
+            self._runner.weights.check_alive()  # which is too slow to do before every step
+            raise
 
     def _begin(self) -> None:
         """An exception can come at any line, so nothing counts as sound until the turn ends."""

@@ -19,7 +19,6 @@ from jax_infer.models.batch import Setup
 from jax_infer.ops.implementation import Implementation
 from jax_infer.sampling import BatchState
 from jax_infer.sampling.logprobs import score
-from jax_infer.sampling.row_format import RowFormat
 from jax_infer.sampling.state import permuted, with_rows
 from pallas_kernels.logprobs import Scores
 from pallas_kernels.rows import Rows
@@ -60,7 +59,7 @@ class Programs:
         devices: Devices,
         cache_shardings: Any,
         implementations: dict[str, Implementation],
-        row_format: RowFormat,
+        max_alternatives: int,
     ) -> None:
         setup, whole = Setup(tuple(implementations.items()), devices.split), devices.whole
         model_of, each = weights.model, devices.split.each
@@ -82,8 +81,7 @@ class Programs:
             return state, latest, staged(results, jax.memory.Space.Host)
 
         def scores(logits: jax.Array, tokens: jax.Array, alternatives: jax.Array) -> Scores:
-            logits = step.unpadded(logits, row_format.vocab_size)
-            return score(logits, tokens, alternatives, row_format.limits.logprobs)
+            return score(logits, tokens, alternatives, max_alternatives)
 
         def score_prompts(
             _: int, arrays: list[jax.Array], hidden: jax.Array, *asked: Any

@@ -64,7 +64,9 @@ class Runner:
         self._traits, self._capacity, self._format = traits, capacity, row_format
         self._cache_types = cache_types(weights, devices, capacity)
         shardings = jax.tree.map(lambda x: x.sharding, self._cache_types)
-        self._programs = Programs(weights, devices, shardings, implementations, row_format)
+        self._programs = Programs(
+            weights, devices, shardings, implementations, row_format.limits.logprobs
+        )
 
         self._rows, self._pages = capacity.max_num_seqs, capacity.pages_a_row
         self._token_buckets, self._draw_buckets = capacity.token_buckets(), capacity.row_buckets()

@@ -17,7 +17,7 @@ from jax import lax
 from jax_infer import ops
 from jax_infer.models.batch import Batch, Places, Setup
 from jax_infer.models.interface import Model
-from jax_infer.models.split import Split
+from jax_infer.models.split import Split, gathered
 from jax_infer.ops.kv_cache import PAGE_SIZE
 from jax_infer.sampling import BatchState
 from jax_infer.sampling.step import sample_first_rows
@@ -133,7 +133,6 @@ def draw(
     """Give each drawing row its next token. They all lie within the first `rows`."""
 
     def sample(logits: jax.Array, state: BatchState, draws: jax.Array) -> Any:
-        logits = unpadded(logits, state._format.vocab_size)
         return sample_first_rows(logits, state, None, draws, choice=setup.using("sample_tokens"))
 
     with jax.named_scope("logits"):
@@ -146,13 +145,5 @@ def draw(
 
 
 def logits_of(model: Model, hidden: jax.Array, split: Split) -> jax.Array:
-    logits = model.logits(hidden)
-    if split.mesh is None or logits.shape[1] % split.size:
-        return logits
-    # Otherwise XLA would gather the head's weights, rather than its results.
-    return lax.with_sharding_constraint(logits, split.sharding(1))
-
-
-def unpadded(logits: jax.Array, vocab_size: int) -> jax.Array:
-    """In float32, and without the tokens that evened the vocabulary out for a mesh."""
-    return logits[:, :vocab_size].astype(jnp.float32)
+    logits = model.logits(hidden).astype(jnp.float32)
+    return logits if split.mesh is None or logits.shape[1] % split.size else gathered(logits)

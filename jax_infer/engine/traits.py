@@ -13,6 +13,7 @@ from jax_infer.models.batch import Setup
 from jax_infer.models.decoder import Decoder
 from jax_infer.models.interface import CacheSize
 from jax_infer.models.mamba import MambaStates
+from jax_infer.models.rotary import Rotary
 from jax_infer.ops import KVCache
 from jax_infer.ops.checks import integer, token_id_set
 
@@ -49,6 +50,9 @@ def traits_of(model: nnx.Module) -> Traits:
     vocab_size = logits.shape[1]
     eos = token_id_set("eos_token_ids", getattr(own, "eos_token_ids", ()), vocab_size)
     positions = integer("max_positions", own.max_positions, low=2)
+    for _, layer in nnx.iter_modules(model):
+        if isinstance(layer, Rotary) and (rows := layer.table.shape[-2]) < positions:
+            raise ValueError(f"max_positions is {positions}, but a Rotary has only {rows}")
     return Traits(vocab_size, hidden.shape[1], hidden.dtype, positions, eos)
 
 

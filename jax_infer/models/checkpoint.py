@@ -12,10 +12,11 @@ from jax_infer.models import hub
 from jax_infer.ops.checks import refuse
 
 WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+GENERATION = "generation_config.json"
 
 _SMALL_FILES = [
     "config.json",
-    "generation_config.json",
+    GENERATION,
     INDEX,
     "tokenizer.json",
     "tokenizer_config.json",

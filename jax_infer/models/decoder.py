@@ -13,13 +13,13 @@ from jax_infer.models import families
 from jax_infer.models.batch import Batch
 from jax_infer.models.config import MixerConfig, ModelConfig
 from jax_infer.models.config_keys import ConfigKeys
-from jax_infer.models.interface import CacheSize, Layer
+from jax_infer.models.interface import CacheSize, Cuts, Layer
 from jax_infer.models.layers import GatedMLP, embedding, rms_norm
 from jax_infer.models.mamba import Mamba2Mixer
 from jax_infer.models.mamba_config import MambaConfig
 from jax_infer.models.rotary import Rotary
 from jax_infer.models.self_attention import FusedRotary, NormedSelfAttention, SelfAttention
-from jax_infer.models.split import Cut, Units
+from jax_infer.models.split import Cut, Units, gathered
 from jax_infer.ops.checks import float_dtype, integer
 
 
@@ -114,14 +114,19 @@ class Decoder(Layer):
 
     def logits(self, hidden: Float[Array, "rows hidden"]) -> Float32[Array, "rows vocab"]:
         head = (self.lm_head or self.embed_tokens).embedding[...]
-        return jnp.einsum("rh,vh->rv", self.norm(hidden), head, preferred_element_type=jnp.float32)
+        logits = jnp.einsum(
+            "rh,vh->rv", self.norm(hidden), head, preferred_element_type=jnp.float32
+        )
+        if len(head) > self.config.vocab_size:  # the engine has padded it for its mesh
+            logits = gathered(logits)[:, : self.config.vocab_size]
+        return logits
 
     def create_caches(self, size: CacheSize) -> list[Any]:
         return [layer.create_cache(size) for layer in self.layers]
 
-    def _cuts(self) -> dict[str, Cut]:
+    def _cuts(self) -> Cuts:
         tokens = Cut(-2, (Units("tokens", self.config.vocab_size, if_uneven="pad"),))
-        return {"embed_tokens.embedding": tokens, "lm_head.embedding": tokens}
+        return {"embed_tokens": {"embedding": tokens}, "lm_head": {"embedding": tokens}}
 
 
 class Llama(Decoder):

@@ -2,8 +2,9 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
@@ -11,6 +12,8 @@ from jaxtyping import Array, Float
 
 from jax_infer.models.batch import Batch
 from jax_infer.models.split import Cut, Units
+
+Cuts: TypeAlias = dict[str, Cut | dict[str, Cut]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,10 +59,11 @@ class Layer(nnx.Module):
     def _kernels(self) -> Iterable[Kernel]:
         return ()
 
-    def _cuts(self) -> dict[str, Cut]:
-        """How a mesh divides each parameter, by its dotted path from here. Others stay whole."""
+    def _cuts(self) -> Cuts:
+        """How a mesh divides each parameter, or those of each module. Others stay whole."""
         return {}
 
     def _units(self) -> Iterable[Units]:
         """All that a mesh has to divide."""
-        return (run for cut in self._cuts().values() for run in cut.runs)
+        cuts = jax.tree.leaves(self._cuts(), is_leaf=lambda cut: isinstance(cut, Cut))
+        return (run for cut in cuts for run in cut.runs)

@@ -10,23 +10,22 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jax_infer.models.config import ModelConfig
-from jax_infer.models.interface import Layer
+from jax_infer.models.interface import Cuts, Layer
 from jax_infer.models.split import Cut, Split, Units
 
 
-class Projections(nnx.Linear, Layer):
+class Projections(nnx.Linear):
     """Linear layers that share an input, as one matrix product. `parts` names them."""
 
     def __init__(self, in_features: int, parts: Mapping[str, Units], **options: Any) -> None:
         self.names, self.cut = tuple(parts), Cut(-1, tuple(parts.values()))
         super().__init__(in_features, self.cut.length, **options)
 
-    def each(self, x: Float[Array, "tokens hidden"], split: Split) -> Sequence[jax.Array]:
-        apart = functools.partial(jax.lax.split, sizes=self.cut.widths(split.size), axis=1)
-        return split.each(apart, 1, 1)(self(x))
 
-    def _cuts(self) -> dict[str, Cut]:
-        return {"kernel": self.cut, "bias": self.cut}
+def apart(projected: jax.Array, cut: Cut, split: Split) -> Sequence[jax.Array]:
+    """The results of `Projections`, or of an adapter that a user has put around one."""
+    sizes = cut.widths(split.size)
+    return split.each(functools.partial(jax.lax.split, sizes=sizes, axis=1), 1, 1)(projected)
 
 
 def rms_norm(
@@ -57,13 +56,19 @@ class GatedMLP(Layer):
         options = linear_options(config, config.mlp_bias, dtype, rngs)
         parts = dict.fromkeys(("gate_proj", "up_proj"), Units("MLP units", width))
         self.gate_up_proj = Projections(config.hidden_size, parts, **options)
+        self.cut = self.gate_up_proj.cut
         self.down_proj = nnx.Linear(width, config.hidden_size, **options)
 
     def __call__(
         self, x: Float[Array, "tokens hidden"], split: Split
     ) -> Float[Array, "tokens hidden"]:
-        gate, up = (part.astype(jnp.float32) for part in self.gate_up_proj.each(x, split))
+        gate, up = (
+            part.astype(jnp.float32) for part in apart(self.gate_up_proj(x), self.cut, split)
+        )
         return self.down_proj((nnx.silu(gate) * up).astype(x.dtype))
 
-    def _cuts(self) -> dict[str, Cut]:
-        return {"down_proj.kernel": Cut(-2, self.gate_up_proj.cut.runs[:1])}
+    def _cuts(self) -> Cuts:
+        return {
+            "gate_up_proj": {"kernel": self.cut, "bias": self.cut},
+            "down_proj": {"kernel": Cut(-2, self.cut.runs[:1])},
+        }

@@ -14,14 +14,30 @@ from jax_infer.models.interface import Layer
 from jax_infer.models.split import Cut, Split
 
 
-def cuts_of(model: nnx.Module) -> dict[str, Cut]:
-    """By the dotted path of each parameter that this library's layers divide."""
-    return {
-        ".".join([*map(str, path), name]): cut
-        for path, module in nnx.iter_modules(model)
-        if isinstance(module, Layer)
-        for name, cut in module._cuts().items()
-    }
+def cuts_of(model: nnx.Module, split: Split) -> dict[str, Cut]:
+    """For each parameter that this library's layers divide, by its dotted path in the state."""
+    if split.mesh is None:
+        return {}
+    cuts: dict[int, Cut] = {}  # by identity, since a parameter may have several paths
+    for path, layer in nnx.iter_modules(model):
+        for name, own in layer._cuts().items() if isinstance(layer, Layer) else ():
+            if (part := getattr(layer, name)) is not None:
+                cuts |= _cuts_within(part, own, ".".join([*map(str, path), name]))
+    variables = ((".".join(map(str, path)), id(node)) for path, node in nnx.iter_graph(model))
+    return {name: cuts[key] for name, key in variables if key in cuts}
+
+
+def _cuts_within(part: Any, cuts: Cut | dict[str, Cut], name: str) -> dict[int, Cut]:
+    if isinstance(cuts, Cut):
+        return {id(part): cuts}
+    found = {id(getattr(part, key, None)): cut for key, cut in cuts.items()}
+    variables = {id(node) for _, node in nnx.iter_graph(part) if isinstance(node, nnx.Variable)}
+    if variables - found.keys() and any(cut.rearranges for cut in cuts.values()):
+        raise ValueError(
+            f"a mesh cannot divide {name}, which is a {type(part).__name__} with parameters of its "
+            "own: merge them into its weights first"
+        )
+    return {key: cut for key, cut in found.items() if key in variables}
 
 
 def check_divides(model: nnx.Module, split: Split) -> None:

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 
 from jax_infer import ops
 from jax_infer.models.batch import Batch
-from jax_infer.models.interface import CacheSize, Kernel, Layer
+from jax_infer.models.interface import CacheSize, Cuts, Kernel, Layer
 from jax_infer.models.mamba_config import MambaConfig
 from jax_infer.models.split import Cut, Units
 from jax_infer.ops.checks import POSITIVE, Arguments, float_dtype, integer
@@ -64,7 +64,8 @@ class Mamba2Mixer(Layer):
             projection_bias=projection_bias,
             dt_limits=dt_limits,
         )
-        hidden, dtype = integer("hidden_size", hidden_size, low=1), float_dtype("dtype", dtype)
+        self.hidden_size = hidden = integer("hidden_size", hidden_size, low=1)
+        dtype = float_dtype("dtype", dtype)
         own: dict[str, Any] = {"param_dtype": dtype, "rngs": rngs}
         init = kernel_init or nnx.initializers.lecun_normal()
         linear: dict[str, Any] = dict(own, use_bias=projection_bias, kernel_init=init, dtype=dtype)
@@ -104,7 +105,7 @@ class Mamba2Mixer(Layer):
         self, x: Float[Array, "tokens hidden"], batch: Batch, cache: MambaStates | None
     ) -> tuple[Float[Array, "tokens hidden"], MambaStates | None]:
         """The result, and the cache with each sequence's new states."""
-        check = Arguments(tokens=len(batch.positions), hidden=self.in_proj.in_features)
+        check = Arguments(tokens=len(batch.positions), hidden=self.hidden_size)
         check.array("x", x, "tokens hidden")
         if without_cache := batch._places_in(cache, MambaStates) is None:
             assert batch._lengths is not None
@@ -122,15 +123,16 @@ class Mamba2Mixer(Layer):
         limit = kernel_limit(self.sizes.head_dim, self.sizes.state_size)
         yield Kernel("mamba2_scan", limit, KERNEL_IS_FASTER)
 
-    def _cuts(self) -> dict[str, Cut]:
+    def _cuts(self) -> Cuts:
         projected, convolved = _projected_and_convolved(self.sizes)
         inner, *_, heads = projected.runs
-        return (
-            dict.fromkeys(("in_proj.kernel", "in_proj.bias"), projected)
-            | dict.fromkeys(("conv1d.kernel", "conv1d.bias"), convolved)
-            | dict.fromkeys(("dt_bias", "A_log", "D"), Cut(-1, (heads,)))
-            | {"norm.scale": Cut(-1, (inner,)), "out_proj.kernel": Cut(-2, (inner,))}
-        )
+        return {
+            "in_proj": {"kernel": projected, "bias": projected},
+            "conv1d": {"kernel": convolved, "bias": convolved},
+            "norm": {"scale": Cut(-1, (inner,))},
+            "out_proj": {"kernel": Cut(-2, (inner,))},
+            **dict.fromkeys(("dt_bias", "A_log", "D"), Cut(-1, (heads,))),
+        }
 
 
 def _projected_and_convolved(sizes: MambaConfig) -> tuple[Cut, Cut]:

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from jax_infer.models.checkpoint import Checkpoint
-from jax_infer.models.config import ModelConfig
+from jax_infer.models.checkpoint import GENERATION, Checkpoint
+from jax_infer.models.config import ModelConfig, eos_token_ids
 from jax_infer.models.decoder import Decoder, decoder_for
 from jax_infer.models.split import Split
 from jax_infer.models.weights import load_model
@@ -26,8 +26,8 @@ def from_pretrained(
 ) -> Decoder:
     """Load a Hugging Face name or a folder as `LLM` does, to train as well as to generate.
 
-    `max_positions` is as for the models' constructors. The tokenizer stays behind: give the same
-    name to `LLM` as `tokenizer`.
+    `max_positions` is as for the models' constructors. The model keeps its end-of-sequence tokens,
+    but not its default sampling settings or its tokenizer: give `LLM` the name as `tokenizer`.
     """
     if not isinstance(model, str | os.PathLike):
         raise refuse("model", "a hub name or a folder", model)
@@ -52,9 +52,14 @@ def read_model(
         kind = decoder_for(config)
         sizes = ModelConfig.parse(config, kind.family)
         dtype = _native_dtype(config) if dtype is None else dtype
-    return load_model(
+    generation = checkpoint.json(GENERATION)
+    with checkpoint.reading(GENERATION):
+        more_eos = eos_token_ids(generation, sizes.vocab_size)
+    model = load_model(
         kind, checkpoint, config, split, dtype=dtype, max_positions=max_positions(sizes)
     )
+    model.eos_token_ids += more_eos
+    return model
 
 
 def _native_dtype(config: dict[str, Any]) -> np.dtype:

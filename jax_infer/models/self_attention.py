@@ -14,8 +14,8 @@ from jax_infer.models.attention import Attention
 from jax_infer.models.attention_config import AttentionConfig
 from jax_infer.models.batch import Batch
 from jax_infer.models.config import ModelConfig
-from jax_infer.models.interface import Kernel, Layer
-from jax_infer.models.layers import Projections, linear_options, rms_norm
+from jax_infer.models.interface import Cuts, Kernel, Layer
+from jax_infer.models.layers import Projections, apart, linear_options, rms_norm
 from jax_infer.models.rotary import Rotary
 from jax_infer.models.split import Cut
 from jax_infer.ops.split_qkv_rmsnorm_rope import KERNEL_IS_FASTER, kernel_limit
@@ -34,12 +34,13 @@ class SelfAttention(Layer):
         options = linear_options(config, sizes.qkv_bias, dtype, rngs)
         parts = {"q_proj": q, "k_proj": kv, "v_proj": kv}
         self.qkv_proj = Projections(config.hidden_size, parts, **options)
+        self.cut = self.qkv_proj.cut
         options = linear_options(config, sizes.output_bias, dtype, rngs)
         self.o_proj = nnx.Linear(q.number * q.width, config.hidden_size, **options)
 
     def heads(self, x: jax.Array, batch: Batch, rope: Rotary) -> tuple[jax.Array, ...]:
         """q, k and v, the first two rotated."""
-        parts = self.qkv_proj.each(x, batch._setup.split)
+        parts = apart(self.qkv_proj(x), self.cut, batch._setup.split)
         q, k, v = (part.reshape(len(x), -1, rope.head_dim) for part in parts)
         return *rope(q, k, batch), v
 
@@ -54,8 +55,11 @@ class SelfAttention(Layer):
         out, cache = self.attention(q, k, v, batch, cache)
         return self.o_proj(out.reshape(len(x), -1)), cache
 
-    def _cuts(self) -> dict[str, Cut]:
-        return {"o_proj.kernel": Cut(-2, self.attention._units()[:1])}
+    def _cuts(self) -> Cuts:
+        return {
+            "qkv_proj": {"kernel": self.cut, "bias": self.cut},
+            "o_proj": {"kernel": Cut(-2, self.cut.runs[:1])},
+        }
 
 
 class NormedSelfAttention(SelfAttention):

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, Self
 
 import jax
+from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jax_infer.ops.checks import refuse
@@ -54,6 +55,12 @@ class Split:
         )
 
 
+def gathered(logits: jax.Array) -> jax.Array:
+    """From each device's columns, in the engine's mesh. XLA would rather gather the weights."""
+    columns = jax.P(None, jax.sharding.get_abstract_mesh().axis_names)
+    return lax.with_sharding_constraint(lax.with_sharding_constraint(logits, columns), jax.P())
+
+
 class Units(NamedTuple):
     """So many heads, groups or the like along an axis, each of which stays on one device."""
 
@@ -84,6 +91,11 @@ class Cut(NamedTuple):
     @property
     def length(self) -> int:
         return sum(run.number * run.width for run in self.runs)
+
+    @property
+    def rearranges(self) -> bool:
+        """Whether the devices' shares, one after another, may differ from the whole axis."""
+        return len(self.runs) > 1 or self.runs[0].if_uneven != "refuse"
 
     def widths(self, devices: int) -> list[int]:
         return [run.on_each(devices) * run.width for run in self.runs]

@@ -52,7 +52,7 @@ def load_model(
     nnx.update(model, tables[0])
     layout.check_divides(model, split)
     paths = {id(node): ".".join(map(str, path)) for path, node in nnx.iter_graph(model)}
-    cuts = {} if split.mesh is None else layout.cuts_of(model)
+    cuts = layout.cuts_of(model, split)
     with contextlib.ExitStack() as closing:
         tensors = Tensors(checkpoint, closing)
         embedding = _embedding_name(model, tensors)

@@ -1,11 +1,12 @@
 import os
+import signal
 import subprocess
 import sys
 
 import pytest
 
 from jax_infer import LLM, SamplingParams
-from jax_infer.cli import main
+from jax_infer.cli import arguments, main
 from jax_infer.engine import CompletionOutput, RequestOutput
 from jax_infer.engine.loop import Loop
 from tests.byte_tokenizer import ids
@@ -133,3 +134,25 @@ def test_a_missing_model_gets_one_line(tmp_path, model):
     done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
     assert model in done.stderr
+
+
+def test_prompts_that_start_with_a_dash():
+    args = arguments.parse(["generate", "m", "--chat", "-5 + 3", "--seed=1", "--", "--chat"])
+    assert args.prompts == ["-5 + 3", "--chat"]
+
+
+def test_ctrl_c_ends_the_process_at_once_even_while_jax_is_imported():
+    program = """
+import os, signal, sys
+from jax_infer.cli import command
+signal.signal(signal.SIGINT, signal.default_int_handler)
+def interrupt(event, args):
+    if event == "import" and args[0] == "jax":
+        os.kill(os.getpid(), signal.SIGINT)
+sys.addaudithook(interrupt)
+command()
+"""
+    ended = subprocess.run(
+        [sys.executable, "-c", program], cwd=ROOT, capture_output=True, check=False
+    )
+    assert (ended.returncode, ended.stderr) == (-signal.SIGINT, b"")

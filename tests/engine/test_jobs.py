@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from jax_infer import LLM, SamplingParams
 from jax_infer.cli import engine, job_output
@@ -97,7 +98,7 @@ def test_a_file_as_people_save_it(job, saved):
 
 
 def test_plain_text_stays_text_and_keeps_its_line_numbers(job):
-    prompts = {1: ' {"prompt": "a"} ', 3: "b\u2028c\x0cd", 4: "\\n 1"}
+    prompts = {1: "[INST] b\u2028c\x0cd", 3: ' {"prompt": "a"} ', 4: "\\n 1"}
     assert job(f"\ufeff{prompts[1]}\r\n\r\n{prompts[3]}\n{prompts[4]}", name="in.txt")[0] == 0
     assert {result["line"]: result["prompt"] for result in results()} == prompts
 
@@ -125,9 +126,12 @@ def test_standard_input_and_output(job, capsys, monkeypatch):
         ("[" * 100_000, "recursion"),
         ("{}", "give either 'prompt' or 'messages'"),
         ('{"prompt": "a", "prompt": "b"}', "'prompt' is given twice"),
-        ('{"prompt": "a", "top-p": 1}', "there is no setting 'top-p': did you mean 'top_p'?"),
+        ('{"prompt": "a", "top-p": 1}', "there is no key 'top-p': did you mean 'top_p'?"),
         ('{"prompt": "a", "top_p": 2}', "top_p must be above 0 and at most 1, got 2"),
-        ('{"prompt": "a", "id": NaN}', "NaN is not valid JSON"),
+        ('{"prompt": "a", "id": NaN}', "each number must be finite, got nan"),
+        ('{"prompt": "a", "id": 1e999}', "each number must be finite, got inf"),
+        ("{\0}\0", "this holds a NUL"),
+        ('{"prompt": ["a", "b"]}', "the prompt must be a text or a list of token ids"),
         ('{"prompt": "a", "logit_bias": {"a": 1}}', "the keys of logit_bias"),
         ('{"prompt": "a", "chat_template_kwargs": {"a": 1}}', "needs 'messages' or --chat"),
         ('{"prompt": 5}', "the prompt must be a text or a list of token ids"),
@@ -136,7 +140,7 @@ def test_standard_input_and_output(job, capsys, monkeypatch):
         (json.dumps({"prompt": "a" * 300}), "the prompt is too long"),
         ('{"messages": "a"}', "messages must be a list"),
         ('{"prompt": "a", "logprobs": 21}', "logprobs"),
-        ('{"prompt": "\udce9"}', "this is not UTF-8"),
+        ('{"prompt": "\udce9"}', "this is not text in UTF-8"),
     ],
     ids=lambda text: text[:30],
 )
@@ -147,6 +151,7 @@ def test_a_bad_line_is_named_before_any_work(job, llm, line, message):
     assert errors.startswith("jax-infer: error: in.jsonl, line 5: ")
     assert message in errors
     assert llm.stats.steps == steps
+    assert not Path("out").exists()
 
 
 def test_an_interrupted_job_loses_nothing_finished_and_goes_on(job, llm, monkeypatch):
@@ -182,7 +187,12 @@ def test_a_line_that_was_half_written(job, cut):
 
 @pytest.mark.parametrize(
     ("content", "flags"),
-    [(TEXT.replace("one", "two"), []), ("\n" + TEXT, []), (TEXT, ["--top-k=2"])],
+    [
+        (TEXT.replace("one", "two"), []),
+        ("\n" + TEXT, []),
+        (TEXT, ["--top-k=2"]),
+        (TEXT, ["--dtype=float16"]),
+    ],
 )
 def test_the_results_of_another_job_are_left_alone(job, content, flags):
     job(TEXT)
@@ -203,7 +213,9 @@ def test_a_file_that_holds_something_else_is_left_alone(job, content):
 def test_files_that_cannot_serve(job):
     assert "another file than --input" in job(TEXT, "--output=./in.jsonl")[1]
     assert "in.jsonl has no prompts" in job("\n")[1]
-    assert "say which with --input-format" in job(TEXT, name="in.data")[1]
+    for content, name in ((TEXT, "in.jsonl.txt"), ("[\n" + TEXT, "in"), ("a,b", "in.csv")):
+        assert "say with --input-format" in job(content, name=name)[1]
+    assert "line" not in job(TEXT, "--stop-token-id=999")[1]
     assert "No such file or directory: 'no/out'" in job(TEXT, "--output=no/out")[1]
     with Path("out").open("ab") as held:
         fcntl.flock(held, fcntl.LOCK_EX)
@@ -217,6 +229,17 @@ def test_a_line_that_fails_is_written_and_named_on_every_run(job):
         )
         assert (status, len(results())) == (1, 4)
         assert "line 4: the model gave NaN, or no token was allowed" in errors
+
+
+def test_a_folder_is_known_by_its_weights_and_not_by_its_name(job, capsys):
+    def resumed_with(folder):
+        return run(capsys, folder, "--input=in.txt", "--output=out", "--max-tokens=1")[0]
+
+    Path("in.txt").write_text("a")
+    folders = [shutil.copytree(TINY_LLAMA, name) for name in ("a/final", "moved", "b/final")]
+    weights = load_file(file := "b/final/model.safetensors")
+    save_file(weights | {"lm_head.weight": weights["lm_head.weight"] * 2}, file, {"format": "pt"})
+    assert list(map(resumed_with, folders)) == [0, 0, 1]
 
 
 def test_a_stored_job_is_resumed(capsys, tmp_path):

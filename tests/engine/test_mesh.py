@@ -193,12 +193,41 @@ def test_a_mesh_that_does_not_divide_the_model(name, message):
             LLM(model, mesh=mesh_of(3))
 
 
+def adapted(layer, name):
+    """With LoRA, which starts as no change."""
+    base = getattr(layer, name)
+    lora = nnx.LoRA(base.in_features, 2, base.out_features, base_module=base, rngs=nnx.Rngs(0))
+    setattr(layer, name, lora)
+
+
+def test_a_model_that_a_user_has_changed():
+    class WithBias(Bamba):
+        def logits(self, hidden):
+            return super().logits(hidden) + np.zeros((1, 257), np.float32)
+
+    model, case = from_pretrained(TINY / "bamba", dtype="float32"), tiny_cases("bamba")[1]
+    model.__class__, mamba, attention = WithBias, model.layers[0].mamba, model.layers[1].self_attn
+    model.a_second_name = mamba.in_proj
+    adapted(mamba, "out_proj")
+    llm = LLM(model, mesh=mesh_of(2), **LIMITS)
+    assert_reference(*llm.generate(case["prompt_token_ids"], as_in(case)), case)
+
+    for layer, name in ((attention, "qkv_proj"), (mamba, "in_proj")):
+        adapted(layer, name)
+        with pytest.raises(
+            ValueError, match=f"a mesh cannot divide layers.*{name}, which is a LoRA"
+        ):
+            LLM(model, mesh=mesh_of(2))
+    (result,) = LLM(model, **LIMITS).generate(case["prompt_token_ids"], as_in(case, max_tokens=1))
+    assert result.outputs[0].token_ids == case["token_ids"][:1]
+
+
 def test_a_mesh_is_checked():
     with pytest.raises(ValueError, match=r"mesh must be a jax\.sharding\.Mesh"):
         LLM(TINY / "llama", mesh=2)
     model = Llama(read_json(TINY / "llama" / "config.json"), rngs=nnx.Rngs(0))
     nnx.update(model, jax.device_put(nnx.state(model), jax.NamedSharding(mesh_of(2), jax.P())))
-    with pytest.raises(ValueError, match="arrays lie on 2 devices: give LLM their mesh="):
+    with pytest.raises(ValueError, match="arrays lie on 2 devices: pass their mesh="):
         LLM(model)
 
 
@@ -218,5 +247,5 @@ def test_two_processes_on_loopback(tmp_path):
         name: [case["token_ids"] for case in tiny_cases(name)[1:4]] for name in NAMES
     }
     assert "differ in their prompts" in first["with other prompts"]
-    assert first["updated"] == first["bamba"]
+    assert first["updated"] == first["bamba"] != first["with zeros"]
     assert first["share"] < 0.6

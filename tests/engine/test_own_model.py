@@ -11,7 +11,7 @@ from flax import nnx
 from jax_infer import LLM, SamplingParams
 from jax_infer.models import Attention, Batch, CacheSize, Mamba2Mixer, Rotary
 from jax_infer.testing import check_model
-from tests.support import chosen_logprobs, mesh_of
+from tests.support import mesh_of
 
 WIDTH, VOCAB = 16, 21
 
@@ -25,7 +25,7 @@ class Plain(nnx.Module):
         self.rngs = rngs = nnx.Rngs(0)
         self.embed = nnx.Embed(VOCAB, WIDTH, embedding_init=nnx.initializers.normal(1), rngs=rngs)
         self.qkv = nnx.Linear(WIDTH, WIDTH + 16, rngs=rngs)
-        self.rotary = Rotary(8, self.max_positions, interleaved=True)
+        self.rotary = Rotary(8, 80, interleaved=True)
         self.attention = Attention(2, 8, num_kv_heads=1, scale=0.5)
 
     def inputs(self, batch):
@@ -72,21 +72,20 @@ def broken(**members):
     return type("Broken", (Plain,), members)()
 
 
-def test_a_sound_model_passes():
-    check_model(Hybrid())
-
-
-def test_it_runs_on_a_mesh_in_its_own_sharding():
-    model, mesh, outputs = Hybrid(), mesh_of(2), []
-    for on in (None, mesh):
-        llm = LLM(model, mesh=on, max_num_seqs=1, max_num_batched_tokens=8)
-        outputs += llm.generate([1, 2, 3], SamplingParams(seed=0, logprobs=0))[0].outputs
-        columns = jax.NamedSharding(mesh, jax.P(None, "devices"))
-        model.qkv.kernel.set_value(jax.device_put(model.qkv.kernel[...], columns))
-    assert outputs[0].token_ids == outputs[1].token_ids
-    np.testing.assert_allclose(*map(chosen_logprobs, outputs), atol=1e-4)
-    held = {x.addressable_shards[0].data.shape for x in llm._loop._runner.weights.arrays}
+def test_a_sound_model_passes_on_a_mesh_in_its_own_sharding():
+    model, mesh = Hybrid(), mesh_of(2)
+    columns = jax.NamedSharding(mesh, jax.P(None, "devices"))
+    model.qkv.kernel.set_value(jax.device_put(model.qkv.kernel[...], columns))
+    check_model(model, mesh=mesh)
+    arrays = LLM(model, mesh=mesh)._loop._runner.weights.arrays
+    held = {x.addressable_shards[0].data.shape for x in arrays}
     assert {(WIDTH, 16), (2, 4, WIDTH), (VOCAB, WIDTH)} <= held  # qkv, out_proj, the embedding
+
+
+def test_rounding_within_a_float32_model_is_no_fault():
+    model = Plain()
+    model.attention = Attention(2, 8, num_kv_heads=1, scale=0.5, dtype="bfloat16")
+    check_model(model)
 
 
 def test_its_end_of_sequence_tokens_stop_it():
@@ -109,6 +108,10 @@ def remembering_without_a_cache(self, batch):
     return x + jnp.where(is_same[:, None], jnp.roll(x, 1, axis=0), 0)
 
 
+def with_a_short_table(self, batch):
+    return self.embed(batch.token_ids) * jnp.take(jnp.ones((75, 1)), batch.positions, axis=0)
+
+
 def with_dropout(self, batch):
     return nnx.Dropout(0.5)(self.embed(batch.token_ids), rngs=self.rngs)
 
@@ -119,6 +122,7 @@ def with_dropout(self, batch):
         (looking_ahead, "with later tokens changed: a logprob after position 34 "),
         (counting_for_itself, "packed against alone: a logprob after position 0 "),
         (remembering_without_a_cache, "70 tokens read 16 at a time: a logprob after position 16 "),
+        (with_a_short_table, "NaN at the last of its max_positions=80"),
         (with_dropout, "turn dropout off"),
         (lambda self, batch: jnp.nan * self.embed(batch.token_ids), "not all finite"),
     ],
@@ -145,7 +149,8 @@ def returning(change):
         ({"__call__": lambda self, b, _: Plain.__call__(self, b)}, "cache must be its own"),
         ({"logits": lambda self, hidden: hidden[0]}, "logits must give floats of shape [rows=3"),
         ({"create_caches": lambda self, size: jnp.zeros(3)}, "an array or a number of its own"),
-        ({"max_positions": 80, "eos_token_ids": [VOCAB]}, "eos_token_ids must"),
+        ({"eos_token_ids": [VOCAB]}, "eos_token_ids must"),
+        ({"max_positions": 81}, "max_positions is 81, but a Rotary has only 80"),
     ],
 )
 def test_the_interface_is_checked_by_both(members, message):

@@ -14,7 +14,15 @@ from flax import nnx
 from jax_infer import LLM, SamplingParams
 from jax_infer.models import Batch, from_pretrained
 from tests import byte_tokenizer
-from tests.support import TINY, TINY_LLAMA, as_in, assert_reference, chosen_logprobs, tiny_cases
+from tests.support import (
+    TINY,
+    TINY_LLAMA,
+    as_in,
+    assert_reference,
+    chosen_logprobs,
+    edit_json,
+    tiny_cases,
+)
 
 CASE = tiny_cases()[0]
 LETTERS = as_in(CASE, allowed_token_ids=range(65, 91))  # so that each token is a piece of text
@@ -75,6 +83,10 @@ def changed(model):
     return jax.tree.map(lambda x: x * 0.9, nnx.state(model, nnx.Param))
 
 
+def as_orbax_restores(state):
+    return jax.tree.map(lambda x: {"value": x}, nnx.to_pure_dict(state))
+
+
 def assert_as_at_first(llm):
     assert_reference(*llm.generate(CASE["prompt_token_ids"], as_in(CASE)), CASE)
 
@@ -91,7 +103,9 @@ def test_rollout_logprobs_are_the_training_passs(llm, model, temperature):
     np.testing.assert_allclose(np.concatenate([*map(chosen_logprobs, outputs)]), trained, atol=1e-4)
 
 
-@pytest.mark.parametrize("form", [lambda state: state, nnx.to_pure_dict, jax.device_get])
+@pytest.mark.parametrize(
+    "form", [lambda state: state, nnx.to_pure_dict, jax.device_get, as_orbax_restores]
+)
 def test_new_weights_compile_nothing(llm, model, form, compilations):
     assert_as_at_first(llm)
     other, first = form(changed(model)), form(nnx.state(model, nnx.Param))
@@ -122,12 +136,37 @@ def test_the_trainers_arrays_are_shared_kept_and_let_go(llm, model):
 def test_weights_that_the_trainer_donated_are_named(llm, model):
     llm.update_weights(state := changed(model))
     jax.tree.leaves(state)[0].delete()
-    with pytest.raises(ValueError, match="pass the new ones to update_weights"):
+    with pytest.raises(
+        ValueError, match=r"embedding has been deleted.* pass the new one to update_weights"
+    ):
         llm.generate([1])
     with pytest.raises(ValueError, match=r"embed_tokens\.embedding has been deleted"):
         llm.update_weights(state)
     llm.update_weights(model)
     assert_as_at_first(llm)
+
+
+def test_the_engine_keeps_a_rope_table_of_its_own(model):
+    llm = LLM(model, max_num_seqs=4, max_num_batched_tokens=64)
+    model.rope.table[...].delete()  # as when a step donates the whole model
+    llm.update_weights(nnx.state(model, nnx.Param))
+    llm.update_weights(from_pretrained(TINY_LLAMA, dtype="float32", max_positions=8))
+    assert_as_at_first(llm)
+
+
+def test_a_weak_type_compiles_no_step(llm, model):
+    assert_as_at_first(llm)
+    before = llm.stats.compilations
+    model.norm.scale.set_value(jnp.full(64, 0.5))
+    llm.update_weights(model)
+    llm.generate(CASE["prompt_token_ids"], as_in(CASE))
+    assert llm.stats.compilations == before
+
+
+def test_a_pretrained_model_has_the_stop_tokens_of_both_its_configs(folder):
+    edit_json(folder / "config.json", eos_token_id=3)
+    edit_json(folder / "generation_config.json", eos_token_id=[79])
+    assert set(from_pretrained(folder).eos_token_ids) == {3, 79}
 
 
 @pytest.mark.parametrize(
