@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import NamedSharding
 
 from jax_infer import BatchState, SamplingParams, ops, sample
-from tests.support import KERNEL, collectives, lowered_kernels, mesh_of, normal
+from tests.support import collectives, lowered_kernels, mesh_of, normal
 
 BATCH, VOCAB = 8, 300
 ROWS = jax.P("devices")
@@ -131,7 +131,7 @@ def test_kernels_lower_on_explicit_axes_and_in_shard_map(as_if_on_hopper, name):
 @pytest.mark.kernel
 @pytest.mark.parametrize("way", [way for way in WAYS if way != "auto"])
 def test_a_kernel_runs_on_each_device(way):
-    function, arguments = sharded("apply_penalties", way, KERNEL)
+    function, arguments = sharded("apply_penalties", way, "interpret")
     assert_same(function(*arguments), "apply_penalties")
 
 
