@@ -7,43 +7,47 @@ from pathlib import Path
 import jax
 from flax import nnx
 
-port, index = map(int, sys.argv[1:3])
-jax.config.update("jax_platforms", "cpu")
-jax.config.update("jax_disable_most_optimizations", True)
-jax.config.update("jax_enable_compilation_cache", False)
-address = f"127.0.0.1:{port}"
-jax.distributed.initialize(
-    address, 2, index, coordinator_bind_address=address, cluster_detection_method="deactivate"
-)
 
-from jax_infer import LLM, SamplingParams  # noqa: E402
-from jax_infer.models import from_pretrained  # noqa: E402
-from tests.support import TINY, as_in, tiny_cases  # noqa: E402
+def generated(index):
+    from jax_infer import LLM, SamplingParams
+    from jax_infer.models import from_pretrained
+    from tests.support import TINY, as_in, tiny_cases  # which starts JAX's back end
+
+    def greedy(llm, name):
+        cases = tiny_cases(name)[1:4]
+        results = llm.generate([c["prompt_token_ids"] for c in cases], [as_in(c) for c in cases])
+        return [result.outputs[0].token_ids for result in results]
+
+    mesh, report = jax.make_mesh((2,), ("model",)), {}
+    for name in ("llama", "qwen3", "bamba"):
+        llm = LLM(TINY / name, mesh=mesh, max_num_seqs=1, max_num_batched_tokens=64)
+        report[name] = greedy(llm, name)
+
+    arrays = llm._loop._runner.weights.arrays
+    held = sum(shard.data.nbytes for x in arrays for shard in x.addressable_shards)
+    report["share"] = held / sum(x.nbytes for x in arrays)
+    report["unseeded"] = (
+        llm.generate([1, 2], SamplingParams(temperature=100))[0].outputs[0].token_ids
+    )
+    try:
+        llm.generate([index])
+    except ValueError as error:
+        report["with other prompts"] = str(error)
+    state = nnx.state(from_pretrained(TINY / "bamba"))
+    llm.update_weights(jax.tree.map(lambda x: 0 * x, state))
+    report["with zeros"] = greedy(llm, "bamba")
+    llm.update_weights(state)
+    llm.release_cache()
+    report["updated"] = greedy(llm, "bamba")
+    return report
 
 
-def greedy(llm, name):
-    cases = tiny_cases(name)[1:4]
-    results = llm.generate([c["prompt_token_ids"] for c in cases], [as_in(c) for c in cases])
-    return [result.outputs[0].token_ids for result in results]
-
-
-mesh, report = jax.make_mesh((2,), ("model",)), {}
-for name in ("llama", "qwen3", "bamba"):
-    llm = LLM(TINY / name, mesh=mesh, max_num_seqs=1, max_num_batched_tokens=64)
-    report[name] = greedy(llm, name)
-
-arrays = llm._loop._runner.weights.arrays
-held = sum(shard.data.nbytes for x in arrays for shard in x.addressable_shards)
-report["share"] = held / sum(x.nbytes for x in arrays)
-report["unseeded"] = llm.generate([1, 2], SamplingParams(temperature=100))[0].outputs[0].token_ids
-try:
-    llm.generate([index])
-except ValueError as error:
-    report["with other prompts"] = str(error)
-state = nnx.state(from_pretrained(TINY / "bamba"))
-llm.update_weights(jax.tree.map(lambda x: 0 * x, state))
-report["with zeros"] = greedy(llm, "bamba")
-llm.update_weights(state)
-llm.release_cache()
-report["updated"] = greedy(llm, "bamba")
-Path(sys.argv[3]).write_text(json.dumps(report))
+if __name__ == "__main__":
+    address, index = f"127.0.0.1:{sys.argv[1]}", int(sys.argv[2])
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_disable_most_optimizations", True)
+    jax.config.update("jax_enable_compilation_cache", False)
+    jax.distributed.initialize(
+        address, 2, index, coordinator_bind_address=address, cluster_detection_method="deactivate"
+    )
+    Path(sys.argv[3]).write_text(json.dumps(generated(index)))

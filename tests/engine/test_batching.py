@@ -137,6 +137,9 @@ class OnTheDevice:
         self._on_read()
         return np.asarray(self.array)
 
+    def delete(self):
+        self.array.delete()
+
 
 def test_no_step_waits_for_the_tokens_of_the_one_before(tiny, monkeypatch):
     programs, events, steps = tiny._loop._runner._programs, [], itertools.count()

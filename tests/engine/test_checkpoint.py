@@ -114,11 +114,10 @@ def test_biases_follow_their_projections(folder):
     save_file(TENSORS | biases, folder / "model.safetensors")
     edit_json(folder / "config.json", attention_bias=True, mlp_bias=True)
     layer, zeros = model(folder).layers[1], jnp.zeros((1, 64))
-    actual = [*layer.self_attn.qkv_proj.each(zeros), *layer.mlp.gate_up_proj.each(zeros)]
+    actual = jnp.concatenate([layer.self_attn.qkv_proj(zeros)[0], layer.mlp.gate_up_proj(zeros)[0]])
     names = ["self_attn.q", "self_attn.k", "self_attn.v", "mlp.gate", "mlp.up"]
-    chex.assert_trees_all_equal(
-        actual, [biases[f"model.layers.1.{n}_proj.bias"][None] for n in names]
-    )
+    expected = np.concatenate([biases[f"model.layers.1.{n}_proj.bias"] for n in names])
+    chex.assert_trees_all_equal(actual, expected)
 
 
 @pytest.mark.parametrize(
