@@ -60,12 +60,16 @@ class Programs:
         cache_shardings: Any,
         implementations: dict[str, Implementation],
         max_alternatives: int,
+        *,
+        has_callbacks: bool,
     ) -> None:
         setup, whole = Setup(tuple(implementations.items()), devices.split), devices.whole
         model_of, each = weights.model, devices.split.each
-        # JAX cannot lower the interpreter's ordered callbacks beside a second kind of memory.
-        pinned = devices.local.platform == "gpu" and devices.split.mesh is None
-        pinned = pinned and "interpret" not in implementations.values()
+        # JAX cannot lower ordered callbacks beside a second kind of memory.
+        has_callbacks = has_callbacks or "interpret" in implementations.values()
+        pinned = (
+            devices.local.platform == "gpu" and devices.split.mesh is None and not has_callbacks
+        )
         staging = whole.with_memory_kind("pinned_host") if pinned else whole
         self.stage = functools.partial(jax.device_put, device=staging) if pinned else devices.put
 

@@ -65,7 +65,12 @@ class Runner:
         self._cache_types = cache_types(weights, devices, capacity)
         shardings = jax.tree.map(lambda x: x.sharding, self._cache_types)
         self._programs = Programs(
-            weights, devices, shardings, implementations, row_format.limits.logprobs
+            weights,
+            devices,
+            shardings,
+            implementations,
+            row_format.limits.logprobs,
+            has_callbacks=traits.has_callbacks,
         )
 
         self._rows, self._pages = capacity.max_num_seqs, capacity.pages_a_row

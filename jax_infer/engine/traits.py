@@ -27,6 +27,7 @@ class Traits(NamedTuple):
     dtype: np.dtype  # of the hidden states
     max_positions: int
     eos_token_ids: tuple[int, ...]
+    has_callbacks: bool = False
 
 
 def traits_of(model: nnx.Module) -> Traits:
@@ -46,14 +47,15 @@ def traits_of(model: nnx.Module) -> Traits:
     types = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(np.shape(x), jax.typeof(x).dtype), variables
     )
-    hidden, logits = jax.eval_shape(functools.partial(_trace, graph), types)
+    trace = jax.make_jaxpr(functools.partial(_trace, graph), return_shape=True)
+    program, (hidden, logits) = trace(types)
     vocab_size = logits.shape[1]
     eos = token_id_set("eos_token_ids", getattr(own, "eos_token_ids", ()), vocab_size)
     positions = integer("max_positions", own.max_positions, low=2)
     for _, layer in nnx.iter_modules(model):
         if isinstance(layer, Rotary) and (rows := layer.table.shape[-2]) < positions:
             raise ValueError(f"max_positions is {positions}, but a Rotary has only {rows}")
-    return Traits(vocab_size, hidden.shape[1], hidden.dtype, positions, eos)
+    return Traits(vocab_size, hidden.shape[1], hidden.dtype, positions, eos, bool(program.effects))
 
 
 def layers_of(caches: Any) -> list[KVCache | MambaStates]:

@@ -9,6 +9,7 @@ import pytest
 from flax import nnx
 
 from jax_infer import LLM, SamplingParams
+from jax_infer.engine.traits import traits_of
 from jax_infer.models import Attention, Batch, CacheSize, Mamba2Mixer, Rotary
 from jax_infer.testing import check_model
 from tests.support import mesh_of
@@ -92,6 +93,20 @@ def test_its_end_of_sequence_tokens_stop_it():
     llm = LLM(broken(eos_token_ids=range(1, VOCAB)), max_num_seqs=1, max_num_batched_tokens=8)
     (result,) = llm.generate([1], SamplingParams(logit_bias={0: -100}))
     assert (len(result.outputs[0].token_ids), result.outputs[0].finish_reason) == (1, "stop")
+
+
+def test_it_can_call_back_to_the_host_in_order():
+    def inputs(self, batch):
+        jax.debug.callback(lambda at: seen.append(int(at.max())), batch.positions, ordered=True)
+        return self.embed(batch.token_ids)
+
+    seen, model = [], broken(inputs=inputs)
+    assert (traits_of(model).has_callbacks, traits_of(Plain()).has_callbacks) == (True, False)
+    LLM(model, max_num_seqs=1, max_num_batched_tokens=8).generate(
+        [1, 2], SamplingParams(max_tokens=3)
+    )
+    jax.effects_barrier()
+    assert seen == [1, 2, 3]
 
 
 def looking_ahead(self, batch):
