@@ -1,5 +1,7 @@
 """Files from the Hugging Face hub, or from its cache when the hub is out of reach."""
 
+import contextlib
+import functools
 import glob
 import logging
 import re
@@ -15,13 +17,15 @@ NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 def download(name: str, revision: str | None, files: list[str], *, progress: bool) -> Path:
     """The cache's folder for a revision, with those of the files that the revision has."""
+    snapshot = functools.partial(
+        huggingface_hub.snapshot_download,
+        name,
+        revision=revision,
+        allow_patterns=[glob.escape(file) for file in files],
+        tqdm_class=_OnTerminal if progress else _Hidden,
+    )
     try:
-        folder = huggingface_hub.snapshot_download(
-            name,
-            revision=revision,
-            allow_patterns=[glob.escape(file) for file in files],
-            tqdm_class=_OnTerminal if progress else _Hidden,
-        )
+        folder = snapshot()
     except GatedRepoError as error:
         raise PermissionError(
             f"{name} is gated: accept its terms on the hub, then run `hf auth login`"
@@ -34,7 +38,10 @@ def download(name: str, revision: str | None, files: list[str], *, progress: boo
         raise FileNotFoundError(f"{name} has no revision {revision!r} on the hub") from error
     except Exception as error:  # the hub's versions raise from different HTTP libraries
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
-        if cached := getattr(error, "snapshot_path", None):  # offline, with only some of the files
+        cached = getattr(error, "snapshot_path", None)  # offline, with only some of the files
+        with contextlib.suppress(OSError):  # given a commit, some versions skip their cache
+            cached = cached or snapshot(local_files_only=True)
+        if cached:
             logging.getLogger("jax_infer").warning("%s: using what is cached. %s", name, cause)
             return Path(cached)
         wanted = "it" if revision is None else f"its revision {revision!r}"
