@@ -1,52 +1,48 @@
 """Bamba-9B's shape: a few layers against transformers, and 1,000 requests through all of them."""
 
-import functools
 import tempfile
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
 
-from benchmarks import agreement, bamba_9b, record, serving
+from benchmarks import agreement, bamba_9b, llama_1b, record, serving, steps
+from benchmarks.timer import trace
 from jax_infer import LLM
 from jax_infer.models import Bamba
-from jax_infer.ops.implementation import Implementation
 
 CACHE_BYTES = 36 * 10**9  # the states of 256 requests take 32 GB
-MAX_MODEL_LEN = 4096
+ROWS, MAX_MODEL_LEN = 256, 4096
 KERNELS = "apply_rope", "segment_ids", "mamba2_scan"
 
 
 def agree(_: str) -> dict[str, Any]:
-    return {"agreement": agreement.measure(bamba_9b.FEW_LAYERS, KERNELS, "pallas")}
+    return {"agreement": agreement.measure(bamba_9b.FEW_LAYERS, KERNELS)}
 
 
-def serve(implementation: Implementation | None, cache: str) -> dict[str, Any]:
+def profiles(llm: LLM, ins: Sequence[int]) -> dict[str, Any]:
+    """Of the full steps that read a batch of these prompts, and of the decode steps that follow."""
+    work = llm, llama_1b.prompts(ins[:ROWS]), [serving.asking(24)] * ROWS
+    prompts, decodes = steps.prompt_and_decode_steps(trace(lambda: serving.timed(*work)[0]))
+    return {"prompts": steps.profile(prompts[:-1]), "decode": steps.profile(decodes[:8])}
+
+
+def serve(cache: str) -> dict[str, Any]:
     model = Bamba(
         bamba_9b.CONFIG, rngs=nnx.Rngs(0), dtype=jnp.bfloat16, max_positions=MAX_MODEL_LEN
     )
-    llm = LLM(
-        model,
-        seed=0,
-        max_num_seqs=256,
-        kv_cache_bytes=CACHE_BYTES,
-        implementation=implementation,
-        compilation_cache=cache,
-    )
+    llm = LLM(model, seed=0, max_num_seqs=ROWS, kv_cache_bytes=CACHE_BYTES, compilation_cache=cache)
     llm.warmup(progress=False)
     ins, outs = bamba_9b.lengths()
     row = serving.under_load(llm, ins, [serving.asking(n) for n in outs])
     row |= {"preemptions": llm.stats.preemptions, "implementations": llm.implementations}
-    return {implementation or "default": row}
+    return {"load": row, "profiles": profiles(llm, ins)}
 
 
 def measure() -> dict[str, Any]:
-    results: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as cache:
-        results |= serving.in_new_process(agree, cache)
-        for implementation in ("pallas", None):
-            results |= serving.in_new_process(functools.partial(serve, implementation), cache)
-    return results
+        return serving.in_new_process(agree, cache) | serving.in_new_process(serve, cache)
 
 
 if __name__ == "__main__":

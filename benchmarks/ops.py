@@ -59,14 +59,6 @@ def repetition_penalties(batch: int) -> Iterator[Case]:
     yield Case("repetition_kept", batch, close_to(expected), kept)
 
 
-def rope(tokens: int) -> Iterator[Case]:
-    for table, head_dim in (("rope_64", 64), ("rope_128", 128)):
-        q, k = (normal(heads, tokens, heads, head_dim, dtype=jnp.bfloat16) for heads in (32, 8))
-        positions = jax.random.randint(jax.random.key(0), (tokens,), 0, 8192)
-        cache = ops.rope_cache({"head_dim": head_dim}, 8192)
-        yield both(table, tokens, ops.apply_rope, q, k, positions, cache, tolerance=2**-7)
-
-
 def attention(batch: int) -> Iterator[Case]:
     length, pages = 384, batch * 384 // PAGE_SIZE
     page_table = jax.random.permutation(jax.random.key(0), pages).reshape(batch, -1)
@@ -141,7 +133,6 @@ def moves(max_len: int) -> Iterator[Case]:
 
 WORKLOADS = {
     repetition_penalties: (1, 8, 32, 256, 1024),
-    rope: (8, 256, 8192),
     attention: (1, 32, 256),
     long_context: (4096, 32_768),
     prefill: (256, 8192),

@@ -1,5 +1,6 @@
 """Qwen3-0.6B's shape: agreement with transformers, and the fused kernel's part in a decode step."""
 
+from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
@@ -7,8 +8,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from benchmarks import agreement, record, serving
-from jax_infer import LLM
+from jax_infer import LLM, ops
 from jax_infer.models import Qwen3, self_attention
+from jax_infer.ops.split_qkv_rmsnorm_rope import Static, split_into_cache
 
 CONFIG: dict[str, Any] = {
     "model_type": "qwen3",
@@ -24,29 +26,39 @@ CONFIG: dict[str, Any] = {
     "tie_word_embeddings": True,
     "rope_parameters": {"rope_type": "default", "rope_theta": 1_000_000.0},
 }
-FUSED = "split_qkv_rmsnorm_rope"
 
 
-def fused_kernel(*, on: bool) -> Any:
-    """Set this one op's default, and leave the other kernels as they are."""
-    return mock.patch.object(self_attention, "KERNEL_IS_FASTER", on)
+def in_xla(*arguments: Any) -> Any:
+    return split_into_cache(*arguments[:-1], "xla")
 
 
-def decode_steps(model: Qwen3, *, on: bool) -> dict[str, Any]:
-    with fused_kernel(on=on):
-        llm = LLM(model, seed=0, max_model_len=1024, kv_cache_bytes=2**33)
-    row: dict[str, Any] = {FUSED: llm.implementations[FUSED]}
-    # The first of each three calls compiles, so the median is one that does not.
-    row |= {"single": serving.uniform(llm, 1, 256), "batch": serving.uniform(llm, 256, 128)}
-    print(row, flush=True)
+def write_apart(arrays: Any, slots: Any, cache: Any, static: Static, _: Any) -> Any:
+    heads, kv_heads, eps = static
+    q, k, v = ops.split_qkv_rmsnorm_rope(*arrays, num_heads=heads, num_kv_heads=kv_heads, eps=eps)
+    return q, cache.write(k, v, slots)
+
+
+# What takes a layer from its projection to q and the cache.
+VARIANTS: dict[str, Callable[..., Any]] = {
+    "the kernel, which writes the cache": split_into_cache,
+    "the kernel, then XLA's write": write_apart,
+    "XLA": in_xla,
+}
+
+
+def decode_steps(model: Qwen3, variant: str) -> dict[str, Any]:
+    llm = LLM(model, seed=0, max_model_len=1024, kv_cache_bytes=2**33)
+    with mock.patch.object(self_attention, "split_into_cache", VARIANTS[variant]):
+        llm.warmup(progress=False)
+        row = {"single": serving.uniform(llm, 1, 256), "batch": serving.uniform(llm, 256, 128)}
+    print(variant, row, flush=True)
     return row
 
 
 def measure() -> dict[str, Any]:
-    with fused_kernel(on=True):
-        agreed = agreement.measure(CONFIG, [FUSED])
+    agreed = agreement.measure(CONFIG, ["split_qkv_rmsnorm_rope"])
     model = Qwen3(CONFIG, rngs=nnx.Rngs(0), dtype=jnp.bfloat16)
-    return {"agreement": agreed, "steps": [decode_steps(model, on=on) for on in (True, False)]}
+    return {"agreement": agreed, "steps": {name: decode_steps(model, name) for name in VARIANTS}}
 
 
 if __name__ == "__main__":

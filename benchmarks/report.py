@@ -71,7 +71,7 @@ def serving(results: dict[str, Any]) -> dict[str, str]:
         return across(name, lambda run: f"{run['profile'][name]:,.0f}")
 
     def busy(run: dict[str, Any]) -> float:
-        return sum(run["profile"][phase] for phase in PHASES)
+        return sum(run["profile"].get(phase, 0) for phase in PHASES)
 
     return {
         "steps": table(
@@ -84,7 +84,14 @@ def serving(results: dict[str, Any]) -> dict[str, str]:
                 across("GPU idle", lambda run: f"{1 - busy(run) / run['step_us']:.1%}"),
             ],
         ),
-        "phases": table(["", *runs], map(profiled, (*PHASES, *GAPS, "launches"))),
+        "phases": table(
+            ["", *runs],
+            (
+                profiled(n)
+                for n in (*PHASES, *GAPS, "launches")
+                if n in results["single"]["profile"]
+            ),
+        ),
         "traffic": table(
             [*counts, "ms to first token", "ms between tokens", "compilations"],
             [

@@ -55,7 +55,7 @@ def uniform(llm: LLM, batch: int, tokens: int, **settings: Any) -> dict[str, Any
     """As many tokens out as in: the wall time, and a decode step's profile."""
     work = llm, llama_1b.prompts([tokens] * batch), [asking(tokens, **settings)] * batch
     seconds, outputs = sorted((timed(*work) for _ in range(3)), key=lambda run: run[0])[1]
-    decodes = steps.decode_steps(trace(lambda: timed(*work)[0]))
+    _, decodes = steps.prompt_and_decode_steps(trace(lambda: timed(*work)[0]))
     # The profiler slows the host, so the time from step to step comes from a run without it.
     heard = sorted({moment for output in outputs for moment in output.token_seconds})
     return {

@@ -1,4 +1,4 @@
-"""Where the time of the engine's decode steps goes, from a profiler trace."""
+"""Where the time of the engine's steps goes, from a profiler trace."""
 
 import collections
 import itertools
@@ -7,15 +7,15 @@ from typing import Any
 
 from benchmarks.timer import Launch
 
-PHASES = "dense layers", "attention", "the rest of the model", "logits", "sampling"
+PHASES = "dense layers", "attention", "Mamba2's scan", "the rest of the model", "logits", "sampling"
 GAPS = "idle between programs", "idle within programs"
 
 _FORWARD, _DRAW = "jit_forward", "jit_draw"
 _MATRIX_PRODUCTS = "gemm", "nvjet", "cutlass", "dot", "splitK"
 
 
-def decode_steps(launches: Sequence[Launch]) -> list[list[Launch]]:
-    """The launches of each step after the last one with a prompt in it."""
+def prompt_and_decode_steps(launches: Sequence[Launch]) -> tuple[list[list[Launch]], ...]:
+    """The launches of each step up to the last one with a prompt in it, and of each after that."""
     steps: list[list[Launch]] = []
     previous = _DRAW
     for launch in launches:
@@ -25,7 +25,7 @@ def decode_steps(launches: Sequence[Launch]) -> list[list[Launch]]:
             steps[-1].append(launch)
             previous = launch.program
     prompts = [i for i, step in enumerate(steps) if any("ragged" in x.name for x in step)]
-    return steps[prompts[-1] + 1 :]
+    return steps[: prompts[-1] + 1], steps[prompts[-1] + 1 :]
 
 
 def _phase(launch: Launch) -> str:
@@ -34,6 +34,8 @@ def _phase(launch: Launch) -> str:
         return "logits" if is_product else "sampling"
     if "attention" in launch.name:
         return "attention"
+    if "mamba2_scan" in launch.name:
+        return "Mamba2's scan"
     return "dense layers" if is_product else "the rest of the model"
 
 
