@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallas_kernels.apply_repetition_penalties import penalise
-from pallas_kernels.launch import Ref, at_row, ceil_div, launch, pad_rows
+from pallas_kernels.launch import Ref, at_row, ceil_div, launch, overwriting, pad_rows
 from pallas_kernels.slots import Slots
 from pallas_kernels.tile import WORD_BITS, Tile
 
@@ -97,7 +97,6 @@ def apply_penalties(logits: jax.Array, history: History, *, interpret: bool) -> 
     (batch, vocab), max_len = logits.shape, history.token_ids.shape[1]
     tile, slots = Tile(interpret, ROWS), Slots.on_chip(vocab)
 
-    @pl.run_state
     def overwrite(logits_gmem: Ref) -> None:
         def body(row: jax.Array, history_gmem: Ref, *refs: Ref) -> None:
             x_gmem, own, tally_gmem = at_row((logits_gmem, history_gmem, refs[:-1]), row)
@@ -123,4 +122,4 @@ def apply_penalties(logits: jax.Array, history: History, *, interpret: bool) -> 
             interpret=interpret,
         )(history)
 
-    return overwrite(logits.astype(logits.dtype))  # which drops a weak type, as XLA does
+    return overwriting(overwrite, logits)[0]

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from pallas_kernels.launch import THREADS, Ref, launch, load, pad_rows, row_layout
+from pallas_kernels.launch import THREADS, Ref, launch, load, overwriting, pad_rows, row_layout
 
 TILE = 1024
 
@@ -70,7 +70,6 @@ def apply_repetition_penalties(
         launch, name="apply_repetition_penalties", grid=(batch, length // tile), interpret=interpret
     )
 
-    @pl.run_state
     def overwrite(logits_gmem: Ref) -> None:
         def block(row: jax.Array, index: jax.Array, *inputs: Ref) -> None:
             body(row, index, logits_gmem, *inputs, logits_gmem)
@@ -78,6 +77,6 @@ def apply_repetition_penalties(
         kernel(block)(*masks, penalties)
 
     if in_place:
-        return overwrite(logits.astype(logits.dtype))[:, :vocab]  # without a weak type
+        return overwriting(overwrite, logits)[0][:, :vocab]
     out_type = jax.ShapeDtypeStruct(logits.shape, logits.dtype)
     return kernel(body, out_type=out_type)(logits, *masks, penalties)[:, :vocab]

@@ -35,6 +35,7 @@ def apply_rope(
         grid=(len(q),),
         out_type=tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (q, k)),
         infer_layouts=False,
+        barriers=False,
         interpret=interpret,
     )
     return kernel((q, k), positions, cos_sin_cache)

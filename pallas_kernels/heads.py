@@ -14,10 +14,9 @@ from pallas_kernels import ptx
 from pallas_kernels.launch import Layout, Ref, load, store
 
 MAX_HEAD_DIM = 512
-LANES_PER_HEAD = 8
-HEADS_PER_WARP = 4
-WARPS = 4
-TILES = (WARPS * HEADS_PER_WARP, HEADS_PER_WARP, 1)  # heads taken at a time
+WARPS, LANES = 4, 32
+# For each number of heads that is taken at a time, how many threads share one.
+LANES_PER_HEAD = {16: 8, 8: 16, 4: 8, 1: 8}
 WIDEST_LOAD = 8  # entries: 16 bytes of bfloat16
 
 
@@ -45,16 +44,17 @@ class Span(NamedTuple):
 
     @property
     def layout(self) -> Layout:
-        """With under 16 heads or 8 columns, spare threads repeat the others' work."""
-        lanes = min(self.width // self.vector, LANES_PER_HEAD)
-        across_warps, within_warp = self.heads == TILES[0], self.heads > 1
+        """With under 8 heads or 8 columns, spare threads repeat the others' work."""
+        sharing = LANES_PER_HEAD[self.heads]
+        lanes, per_warp = min(self.width // self.vector, sharing), LANES // sharing
+        across_warps, within_warp = self.heads == WARPS * per_warp, self.heads > 1
         # The tiled shape ends in (warps, 1, heads of a warp, lanes, vector).
-        rows = (self.heads, HEADS_PER_WARP) if across_warps else (self.heads,)
-        spare = [plgpu.Replicated(LANES_PER_HEAD // lanes)] * (lanes < LANES_PER_HEAD)
+        rows = (self.heads, per_warp) if across_warps else (self.heads,)
+        spare = [plgpu.Replicated(sharing // lanes)] * (lanes < sharing)
         return plgpu.Layout.TILED(
             plgpu.Tiling((*((n, lanes * self.vector) for n in rows), (self.vector,))),
             warp_dims=(-5 if across_warps else plgpu.Replicated(WARPS),),
-            lane_dims=(-3 if within_warp else plgpu.Replicated(HEADS_PER_WARP), *spare, -2),
+            lane_dims=(-3 if within_warp else plgpu.Replicated(per_warp), *spare, -2),
             vector_dim=-1,
         )
 
@@ -78,7 +78,8 @@ def _spans(heads: int, start: int, stop: int, alignment: int) -> Iterator[Span]:
     """Cut columns into powers of two, such as 40 into 32 and 8, which threads can share evenly."""
     while start < stop:
         width = 1 << (stop - start).bit_length() - 1
-        yield Span(heads, start, width, math.gcd(max(width // LANES_PER_HEAD, 1), start, alignment))
+        vector = math.gcd(max(width // LANES_PER_HEAD[heads], 1), start, alignment)
+        yield Span(heads, start, width, vector)
         start += width
 
 
@@ -90,7 +91,7 @@ class Heads(NamedTuple):
 
 
 def write(tiles: Sequence[Heads], out_gmem: Ref) -> None:
-    """Every store is fenced by barriers, so a kernel's loads should all come before its first."""
+    """No load can move past a store, so a kernel's loads should all come before its first."""
     for rows, parts in tiles:
         for span, x in parts.items():
             store(out_gmem.at[rows, span.columns], x.astype(out_gmem.dtype))
@@ -118,7 +119,9 @@ class Rotation:
 
     def read(self, x_gmem: Ref, first: int, count: int) -> list[Heads]:
         """`count` heads from the `first` on. Their `rows` count from there."""
-        heads = next(size for size in TILES if size <= count)
+        # A tile of 8 is for spans that leave none of a head's 16 threads spare.
+        fills = math.gcd(self._half, self._head_dim) % LANES_PER_HEAD[8] == 0
+        heads = next(size for size in LANES_PER_HEAD if size <= count and (size != 8 or fills))
         spans = [span for pairs in self._pairs(heads) for span in self._holding(pairs)]
         spans += _spans(
             heads, 2 * self._half, self._head_dim, math.gcd(self._head_dim, WIDEST_LOAD)

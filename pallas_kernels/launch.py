@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 # Pallas has no public type that covers a ref and its sliced views, nor one for layouts.
@@ -27,10 +28,12 @@ def launch(
     approx_math: bool = False,
     infer_layouts: bool = True,
     detect_races: bool = True,
+    barriers: bool = True,
 ) -> Callable[..., Any]:
     """A function that runs `body(*grid_index, *inputs, *outputs, *scratch)` over the grid.
 
     Inferring layouts takes many seconds for a long kernel. One that states them all can do without.
+    Mosaic puts `barriers` around every store, in case a thread reads what another has written.
     """
     semantics = plgpu.LoweringSemantics.Warpgroup if infer_layouts else plgpu.LoweringSemantics.Lane
 
@@ -50,12 +53,35 @@ def launch(
         grid=(math.prod(grid),),
         grid_names=("block",),
         kernel_name=name,
-        compiler_params=plgpu.CompilerParams(approx_math=approx_math, lowering_semantics=semantics),
+        compiler_params=plgpu.CompilerParams(
+            approx_math=approx_math,
+            lowering_semantics=semantics,
+            unsafe_no_auto_barriers=not barriers,
+        ),
         interpret=plgpu.InterpretGPUParams(detect_races=detect_races) if interpret else None,
     )
     # Without barriers, XLA passes a slice as a pointer into its array, and Mosaic refuses any that
     # is not a multiple of 256.
     return lambda *inputs: lax.optimization_barrier(kernel(*lax.optimization_barrier(inputs)))
+
+
+def overwriting(
+    kernel: Callable[[Ref], Any], array: jax.Array, result_like: jax.Array | None = None
+) -> tuple[jax.Array, Any]:
+    """`array` once `kernel` has changed it through a ref, and the kernel's own result, if any.
+
+    Without the barriers, XLA passes a slice as a pointer, and points the result into another array.
+    The kernel would then write over the original, or work on what that other array held.
+    """
+
+    def run(refs: tuple[Ref, Ref]) -> None:
+        result = kernel(refs[0])
+        if result_like is not None:
+            refs[1][...] = result
+
+    array = lax.optimization_barrier(array.astype(array.dtype))  # without a weak type
+    array, result = pl.run_state(run)((array, result_like))
+    return lax.optimization_barrier(array), result
 
 
 def load(ref: Ref, layout: Layout) -> jax.Array:

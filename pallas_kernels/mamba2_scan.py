@@ -15,10 +15,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.launch import Ref, launch, load, store
+from pallas_kernels.launch import Ref, launch, load, overwriting, store
 from pallas_kernels.tile import WIDE_COLUMNS, WIDE_ROWS, wide_layout
 
-MOST_ROWS = 32  # of a state, in a block
+MOST_ROWS, MOST_ENTRIES = 64, 64 * 128  # of a state, in a block
+RUN = 4  # tokens that are loaded together
 MAX_STATE_SIZE = 256
 
 
@@ -53,7 +54,8 @@ def mamba2_scan(
     """
     pool, heads, head_dim, state_size = states.shape
     packing = [jnp.arange(pool) if column is None else column for column in packing]
-    shape, layout = (math.gcd(head_dim, MOST_ROWS), state_size), wide_layout()
+    most_rows = min(MOST_ENTRIES // pl.next_power_of_2(state_size), MOST_ROWS)
+    shape, layout = (math.gcd(head_dim, most_rows), state_size), wide_layout()
 
     def along(axis: int, ref: Ref) -> jax.Array:
         return load(ref, layout.reduce(1 - axis)).astype(jnp.float32)
@@ -70,12 +72,17 @@ def mamba2_scan(
         group = lax.div(head, jnp.int32(heads // tokens.b.shape[1]))
         a, d = a_gmem[head], d_gmem[head]
 
-        def advance(token: jax.Array, h: jax.Array) -> jax.Array:
-            x, dt = along(0, x_gmem.at[token, head, rows]), dt_gmem[token, head].astype(jnp.float32)
-            b, c = (spread(along(1, ref.at[token, group]), 1) for ref in (b_gmem, c_gmem))
-            h = jnp.exp(dt * a) * h + spread(dt * x, 0) * b
-            y = (h * c).sum(axis=1) + d * x
-            store(y_gmem.at[token, head, rows], y.astype(y_gmem.dtype))
+        def advance(h: jax.Array, first: jax.Array, count: int) -> jax.Array:
+            """All loads of x come first and all stores last, so that their waits overlap."""
+            run, ys = [first + i for i in range(count)], []
+            fed = [(along(0, x_gmem.at[t, head, rows]), dt_gmem[t, head]) for t in run]
+            for token, (x, dt) in zip(run, fed, strict=True):
+                dt = dt.astype(jnp.float32)
+                b, c = (spread(along(1, ref.at[token, group]), 1) for ref in (b_gmem, c_gmem))
+                h = jnp.exp(dt * a) * h + spread(dt * x, 0) * b
+                ys.append((h * c).sum(axis=1) + d * x)
+            for token, y in zip(run, ys, strict=True):
+                store(y_gmem.at[token, head, rows], y.astype(y_gmem.dtype))
             return h
 
         @pl.when(length > 0)
@@ -83,17 +90,21 @@ def mamba2_scan(
             own_gmem = states_gmem.at[slot, head, rows]
             h = load(own_gmem, layout).astype(jnp.float32)
             h = jnp.where(jnp.full(shape, resume) != 0, h, 0.0)
-            h = lax.fori_loop(start, start + length, advance, h)
+            runs = lax.div(length, jnp.int32(RUN))
+            h = lax.fori_loop(jnp.int32(0), runs, lambda i, h: advance(h, start + i * RUN, RUN), h)
+            h = lax.fori_loop(start + runs * RUN, start + length, lambda t, h: advance(h, t, 1), h)
             store(own_gmem, h.astype(own_gmem.dtype))
 
-    def overwrite(refs: tuple[Ref, Ref]) -> None:
-        refs[0][...] = launch(
-            functools.partial(body, refs[1]),
+    def overwrite(states_gmem: Ref) -> jax.Array:
+        return launch(
+            functools.partial(body, states_gmem),
             name="mamba2_scan",
             grid=(len(packing[0]), heads, head_dim // shape[0]),
             out_type=jax.ShapeDtypeStruct(tokens.x.shape, tokens.x.dtype),
             infer_layouts=False,
+            barriers=False,
             interpret=interpret,
         )(tokens, a, d, [column.astype(jnp.int32) for column in packing])
 
-    return pl.run_state(overwrite)((tokens.x, states.astype(states.dtype)))
+    states, y = overwriting(overwrite, states, tokens.x)
+    return y, states

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from pallas_kernels.launch import THREADS, Ref, launch
+from pallas_kernels.launch import THREADS, Ref, launch, overwriting
 from pallas_kernels.tile import Tile
 
 BLOCKS = 132  # one for each of an H100's multiprocessors
@@ -71,9 +71,9 @@ def _move(
             source = route(lanes, row, *indices_gmem)[1](row)
             lanes.scatter(new_lengths_gmem, row, lanes.gather(lengths_gmem, source, 0))
 
-    def overwrite(refs: tuple[Ref, Ref]) -> None:
-        refs[1][...] = launch(
-            functools.partial(body, refs[0]),
+    def overwrite(flat_gmem: Ref) -> jax.Array:
+        return launch(
+            functools.partial(body, flat_gmem),
             name="move_rows",
             grid=(blocks,),
             out_type=jax.ShapeDtypeStruct(lengths.shape, jnp.int32),
@@ -83,7 +83,7 @@ def _move(
         )(lengths, indices)
 
     stored = jnp.int8 if rows.dtype == bool else rows.dtype  # Mosaic does not load bools
-    flat, new_lengths = pl.run_state(overwrite)((rows.astype(stored).ravel(), lengths))
+    flat, new_lengths = overwriting(overwrite, rows.astype(stored).ravel(), lengths)
     return flat.reshape(rows.shape).astype(rows.dtype), new_lengths
 
 

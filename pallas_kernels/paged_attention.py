@@ -32,7 +32,7 @@ from pallas_kernels.pages import (
 from pallas_kernels.tile import Tile
 
 BLOCKS = 512  # that fill the GPU. A batch with fewer KV heads splits each sequence into parts.
-MOST_PARTS = 32
+FEWEST_PARTS, MOST_PARTS = 3, 32  # two would not pay for the launch that joins them
 FEWEST_PAGES = 2  # of the table, for each part
 
 
@@ -170,7 +170,8 @@ def paged_attention(
         return kernel(body, grid=q.shape[:3], out_type=typed(q.shape, q.dtype))(inputs)
 
     parts = min(BLOCKS // (batch * kv_heads), page_table.shape[1] // FEWEST_PAGES, MOST_PARTS)
-    each = batch, kv_heads, max(parts, 1)
+    parts = parts if parts >= FEWEST_PARTS else 1
+    each = batch, kv_heads, parts
     outs = [typed((*each, group, head_dim), q.dtype)]
     if parts > 1:
         outs = [typed(outs[0].shape, jnp.float32), typed((*each, ROWS), jnp.float32)]

@@ -4,9 +4,8 @@ import numpy as np
 from flax import nnx
 
 from jax_infer.engine.capacity import Capacity
-from jax_infer.models.interface import Kernel, Layer
+from jax_infer.models.interface import Kernel, layers_in
 from jax_infer.ops.implementation import Implementation, choose
-from jax_infer.ops.segment_ids import KERNEL_IS_FASTER as SEGMENTS_ARE_FASTER
 from jax_infer.ops.segment_ids import kernel_limit as segments_limit
 from pallas_kernels.move_rows import limit as moving_limit
 from pallas_kernels.slots import limit as sampling_limit
@@ -20,18 +19,17 @@ def choose_all(
     Where layers differ, an op gets its kernel only if that suits them all.
     """
     rows, tokens = capacity.max_num_seqs, capacity.max_num_batched_tokens
-    layers = (module for _, module in nnx.iter_modules(model) if isinstance(module, Layer))
     kernels = [
-        Kernel("segment_ids", segments_limit(rows, tokens), SEGMENTS_ARE_FASTER),
-        *(kernel for layer in layers for kernel in layer._kernels()),
+        Kernel("segment_ids", segments_limit(rows, tokens)),
+        *(kernel for layer in layers_in(model).values() for kernel in layer._kernels()),
         Kernel("sample_tokens", sampling_limit(vocab_size)),
         Kernel(
             "permute_rows", moving_limit((rows, capacity.max_model_len), np.dtype("int32"), rows)
         ),
     ]
     chosen: dict[str, Implementation] = {}
-    for op, limit, is_faster in dict.fromkeys(kernels):
-        choice = choose(op, requested, faster=is_faster)
+    for op, limit in dict.fromkeys(kernels):
+        choice = choose(op, requested)
         if limit or chosen.get(op) == "xla":
             choice = "xla"
         chosen[op] = "pallas" if choice == "pallas_on_gpu" else choice

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jax_infer import ops
-from jax_infer.models.batch import Batch
+from jax_infer.models.batch import Batch, Places
 from jax_infer.models.interface import CacheSize, Kernel, Layer
 from jax_infer.models.split import Units
 from jax_infer.ops.attention import score_scale
@@ -91,11 +92,15 @@ def _attend(
     if (places := batch._places_in(cache, ops.KVCache)) is None:
         return ops.prefill_attention(q, k, v, batch.segment_ids, scale=scale), None
     cache = cache.write(k, v, places.slots)
-    paged, using = (q, cache, places.page_table, places.seq_lens), batch._setup.using
+    return attend_to_cache(q, batch, cache, scale), cache
+
+
+def attend_to_cache(q: jax.Array, batch: Batch, cache: ops.KVCache, scale: float) -> jax.Array:
+    """On one device, once the cache has the batch's own keys and values."""
+    places, using = cast(Places, batch._places), batch._setup.using
+    paged = q, cache, places.page_table, places.seq_lens
     if batch._lengths is None:
-        out = ops.paged_attention(*paged, scale=scale, implementation=using("paged_attention"))
-    else:
-        out = ops.ragged_paged_attention(
-            *paged, batch._lengths, scale=scale, implementation=using("ragged_paged_attention")
-        )
-    return out, cache
+        return ops.paged_attention(*paged, scale=scale, implementation=using("paged_attention"))
+    return ops.ragged_paged_attention(
+        *paged, batch._lengths, scale=scale, implementation=using("ragged_paged_attention")
+    )

@@ -57,10 +57,6 @@ class ModelConfig:
         return next((m for m in self.mixers if isinstance(m, AttentionConfig)), None)
 
     @property
-    def mamba(self) -> MambaConfig | None:
-        return next((m for m in self.mixers if isinstance(m, MambaConfig)), None)
-
-    @property
     def lengths(self) -> Lengths:
         return self.attention.lengths if self.attention else Lengths(MAX_LENGTH, MAX_LENGTH)
 

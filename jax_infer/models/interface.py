@@ -50,7 +50,6 @@ class Model(Protocol):
 class Kernel(NamedTuple):
     op: str
     limit: str | None  # why it cannot take a layer's shapes
-    is_faster: bool = True
 
 
 class Layer(nnx.Module):
@@ -67,3 +66,8 @@ class Layer(nnx.Module):
         """All that a mesh has to divide."""
         cuts = jax.tree.leaves(self._cuts(), is_leaf=lambda cut: isinstance(cut, Cut))
         return (run for cut in cuts for run in cut.runs)
+
+
+def layers_in(model: nnx.Module) -> dict[tuple[Any, ...], Layer]:
+    """By their paths."""
+    return {path: module for path, module in nnx.iter_modules(model) if isinstance(module, Layer)}

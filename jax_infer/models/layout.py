@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 from jax import lax
 
-from jax_infer.models.interface import Layer
+from jax_infer.models.interface import layers_in
 from jax_infer.models.split import Cut, Split
 
 
@@ -19,8 +19,8 @@ def cuts_of(model: nnx.Module, split: Split) -> dict[str, Cut]:
     if split.mesh is None:
         return {}
     cuts: dict[int, Cut] = {}  # by identity, since a parameter may have several paths
-    for path, layer in nnx.iter_modules(model):
-        for name, own in layer._cuts().items() if isinstance(layer, Layer) else ():
+    for path, layer in layers_in(model).items():
+        for name, own in layer._cuts().items():
             if (part := getattr(layer, name)) is not None:
                 cuts |= _cuts_within(part, own, ".".join([*map(str, path), name]))
     variables = ((".".join(map(str, path)), id(node)) for path, node in nnx.iter_graph(model))
@@ -41,7 +41,7 @@ def _cuts_within(part: Any, cuts: Cut | dict[str, Cut], name: str) -> dict[int, 
 
 
 def check_divides(model: nnx.Module, split: Split) -> None:
-    layers = (module for _, module in nnx.iter_modules(model) if isinstance(module, Layer))
+    layers = layers_in(model).values()
     units = list(dict.fromkeys(u._replace(width=1) for layer in layers for u in layer._units()))
     if uneven := [f"{u.number} {u.name}" for u in units if not u.suit(split.size)]:
         most = min(u.number for u in units if u.if_uneven == "refuse")

@@ -18,7 +18,7 @@ from jax_infer.models.interface import CacheSize, Cuts, Kernel, Layer
 from jax_infer.models.mamba_config import MambaConfig
 from jax_infer.models.split import Cut, Units
 from jax_infer.ops.checks import POSITIVE, Arguments, float_dtype, integer
-from jax_infer.ops.mamba2_scan import KERNEL_IS_FASTER, kernel_limit
+from jax_infer.ops.mamba2_scan import kernel_limit
 
 _RANDOM_STEPS = 0.001, 0.1  # the range that a new layer's steps are drawn from
 
@@ -120,8 +120,7 @@ class Mamba2Mixer(Layer):
         return out, None if without_cache else cache
 
     def _kernels(self) -> Iterable[Kernel]:
-        limit = kernel_limit(self.sizes.head_dim, self.sizes.state_size)
-        yield Kernel("mamba2_scan", limit, KERNEL_IS_FASTER)
+        yield Kernel("mamba2_scan", kernel_limit(self.sizes.head_dim, self.sizes.state_size))
 
     def _cuts(self) -> Cuts:
         projected, convolved = _projected_and_convolved(self.sizes)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from jax_infer import ops
 from jax_infer.models.batch import Batch
 from jax_infer.models.interface import Kernel, Layer
-from jax_infer.ops.apply_rope import kernel_is_faster, kernel_limit
+from jax_infer.ops.apply_rope import kernel_limit
 from jax_infer.ops.checks import Arguments, flag, integer
 
 
@@ -62,7 +62,4 @@ class Rotary(Layer):
         return split.each(turn, (*axes, None, None), axes)(q, k, batch.positions, self.table[...])
 
     def _kernels(self) -> Iterable[Kernel]:
-        widths = self.head_dim, self.table.shape[-1]
-        yield Kernel(
-            "apply_rope", kernel_limit(*widths), kernel_is_faster(*widths, self.interleaved)
-        )
+        yield Kernel("apply_rope", kernel_limit(self.head_dim, self.table.shape[-1]))

@@ -1,8 +1,7 @@
 """The attention block of the built-in models: projections around `Rotary` and `Attention`."""
 
-import functools
 from collections.abc import Iterable
-from typing import cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jax_infer import ops
-from jax_infer.models.attention import Attention
+from jax_infer.models.attention import Attention, attend_to_cache
 from jax_infer.models.attention_config import AttentionConfig
 from jax_infer.models.batch import Batch
 from jax_infer.models.config import ModelConfig
@@ -18,7 +17,8 @@ from jax_infer.models.interface import Cuts, Kernel, Layer
 from jax_infer.models.layers import Projections, apart, linear_options, rms_norm
 from jax_infer.models.rotary import Rotary
 from jax_infer.models.split import Cut
-from jax_infer.ops.split_qkv_rmsnorm_rope import KERNEL_IS_FASTER, kernel_limit
+from jax_infer.ops.implementation import choose
+from jax_infer.ops.split_qkv_rmsnorm_rope import Static, kernel_limit, split_into_cache
 
 FUSED = "split_qkv_rmsnorm_rope"
 
@@ -38,12 +38,6 @@ class SelfAttention(Layer):
         options = linear_options(config, sizes.output_bias, dtype, rngs)
         self.o_proj = nnx.Linear(q.number * q.width, config.hidden_size, **options)
 
-    def heads(self, x: jax.Array, batch: Batch, rope: Rotary) -> tuple[jax.Array, ...]:
-        """q, k and v, the first two rotated."""
-        parts = apart(self.qkv_proj(x), self.cut, batch._setup.split)
-        q, k, v = (part.reshape(len(x), -1, rope.head_dim) for part in parts)
-        return *rope(q, k, batch), v
-
     def __call__(
         self,
         x: Float[Array, "tokens hidden"],
@@ -51,9 +45,15 @@ class SelfAttention(Layer):
         rope: Rotary,
         cache: ops.KVCache | None,
     ) -> tuple[Float[Array, "tokens hidden"], ops.KVCache | None]:
-        q, k, v = self.heads(x, batch, rope)
-        out, cache = self.attention(q, k, v, batch, cache)
+        out, cache = self.attend(self.qkv_proj(x), batch, rope, cache)
         return self.o_proj(out.reshape(len(x), -1)), cache
+
+    def attend(
+        self, qkv: jax.Array, batch: Batch, rope: Rotary, cache: ops.KVCache | None
+    ) -> tuple[jax.Array, ops.KVCache | None]:
+        parts = apart(qkv, self.cut, batch._setup.split)
+        q, k, v = (part.reshape(len(qkv), -1, rope.head_dim) for part in parts)
+        return self.attention(*rope(q, k, batch), v, batch, cache)
 
     def _cuts(self) -> Cuts:
         return {
@@ -72,23 +72,32 @@ class NormedSelfAttention(SelfAttention):
         self.q_norm = rms_norm(config, dtype, rngs, sizes.head_dim)
         self.k_norm = rms_norm(config, dtype, rngs, sizes.head_dim)
 
-    def heads(self, x: jax.Array, batch: Batch, rope: Rotary) -> tuple[jax.Array, ...]:
-        split = batch._setup.split
+    def attend(
+        self, qkv: jax.Array, batch: Batch, rope: Rotary, cache: ops.KVCache | None
+    ) -> tuple[jax.Array, ops.KVCache | None]:
+        split, using, eps = batch._setup.split, batch._setup.using(FUSED), self.q_norm.epsilon
         heads, kv_heads = (units.on_each(split.size) for units in self.attention._units())
-        fused = functools.partial(
-            ops.split_qkv_rmsnorm_rope,
-            num_heads=heads,
-            num_kv_heads=kv_heads,
-            eps=self.q_norm.epsilon,
-            implementation=batch._setup.using(FUSED),
-        )
         weights = (cast(nnx.Param, norm.scale)[...] for norm in (self.q_norm, self.k_norm))
-        fused_on_each = split.each(fused, (1, None, None, None, None), 1)
-        return fused_on_each(self.qkv_proj(x), batch.positions, rope.table[...], *weights)
+        shared = batch.positions, rope.table[...], *weights
+        if batch._places_in(cache, ops.KVCache) is None:
+            q, k, v = ops.split_qkv_rmsnorm_rope(
+                qkv, *shared, num_heads=heads, num_kv_heads=kv_heads, eps=eps, implementation=using
+            )
+            return self.attention(q, k, v, batch, None)
+
+        choice = choose(FUSED, using, limit=kernel_limit(rope.head_dim, rope.table.shape[-1]))
+        static = Static(heads, kv_heads, eps)
+
+        def on_one_device(qkv: jax.Array, cache: ops.KVCache, batch: Any, shared: Any) -> Any:
+            q, cache = split_into_cache((qkv, *shared), batch._places.slots, cache, static, choice)
+            return attend_to_cache(q, batch, cache, self.attention.scale), cache
+
+        on_each = split.each(on_one_device, (1, 1, None, None), 1)
+        return on_each(qkv.astype(self.attention.dtype), cache, batch, shared)
 
 
 class FusedRotary(Rotary):
     """One whose table only `NormedSelfAttention` reads."""
 
     def _kernels(self) -> Iterable[Kernel]:
-        yield Kernel(FUSED, kernel_limit(self.head_dim, self.table.shape[-1]), KERNEL_IS_FASTER)
+        yield Kernel(FUSED, kernel_limit(self.head_dim, self.table.shape[-1]))

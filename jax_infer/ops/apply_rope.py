@@ -38,9 +38,8 @@ def apply_rope(
     check.nonempty("q", "heads")
     check.nonempty("k", "kv_heads")
     positions, cache = checked_lookup(check, positions, cos_sin_cache)
-    interleaved, widths = flag("interleaved", interleaved), (q.shape[2], cache.shape[1])
-    faster = kernel_is_faster(*widths, interleaved)
-    choice = choose("apply_rope", implementation, limit=kernel_limit(*widths), faster=faster)
+    interleaved = flag("interleaved", interleaved)
+    choice = choose("apply_rope", implementation, limit=kernel_limit(q.shape[2], cache.shape[1]))
     return _apply_rope(q, k, positions, cache, interleaved=interleaved, choice=choice)
 
 
@@ -57,11 +56,6 @@ def checked_lookup(
             f"got {rotary_dim}"
         )
     return check.indices("positions", positions, "tokens", low=-1, high=len(cache) - 1), cache
-
-
-def kernel_is_faster(head_dim: int, rotary_dim: int, interleaved: bool) -> bool:
-    """As far as is known: its other shapes have not been timed on a GPU."""
-    return head_dim in (64, 128) and rotary_dim == head_dim and not interleaved
 
 
 @functools.partial(jax.jit, static_argnames=("interleaved", "choice"))

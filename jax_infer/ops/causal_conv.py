@@ -10,8 +10,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jax_infer.ops.checks import Arguments, flag
-from jax_infer.ops.devices import on_each_device
-from jax_infer.ops.packing import Packing, Sequences, where_rows
+from jax_infer.ops.packing import Packing, Sequences, on_devices, where_rows
 
 
 class _Windows(NamedTuple):
@@ -55,8 +54,7 @@ def causal_conv(
 
 @functools.partial(jax.jit, static_argnames="silu")
 def _causal_conv(own: tuple[Any, ...], shared: tuple[Any, ...], *, silu: bool) -> Any:
-    per_row, shared = (own, shared) if own[2].are_rows else ((), (*own, *shared))
-    return on_each_device(functools.partial(_convolve, silu=silu), per_row, shared)
+    return on_devices(functools.partial(_convolve, silu=silu), own, shared)
 
 
 def _convolve(

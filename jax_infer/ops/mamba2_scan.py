@@ -9,13 +9,11 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jax_infer.ops import ssd
 from jax_infer.ops.checks import Arguments, integer
-from jax_infer.ops.devices import on_each_device
 from jax_infer.ops.implementation import Choice, Implementation, choose, run
-from jax_infer.ops.packing import Packing, Sequences
+from jax_infer.ops.packing import Packing, Sequences, on_devices
 from pallas_kernels import mamba2_scan as kernel
 
 kernel_limit = kernel.limit
-KERNEL_IS_FASTER = False  # as far as is known: it has not been timed on a GPU
 MAX_CHUNK_SIZE = 1024
 
 
@@ -72,15 +70,14 @@ def mamba2_scan(
     sequences = Sequences.checked(check, lengths, slots, resume)
     chunk_size = integer("chunk_size", chunk_size, low=1, high=MAX_CHUNK_SIZE)
     limit = kernel_limit(head_dim, state_size)
-    choice = choose("mamba2_scan", implementation, limit=limit, faster=KERNEL_IS_FASTER)
+    choice = choose("mamba2_scan", implementation, limit=limit)
     own = kernel.Tokens._make([x, dt, b, c]), states, sequences
     return _mamba2_scan(own, (a, d), chunk_size=chunk_size, choice=choice)
 
 
 @functools.partial(jax.jit, static_argnames=("chunk_size", "choice"))
 def _mamba2_scan(own: tuple[Any, ...], shared: tuple[Any, ...], **static: Any) -> Any:
-    per_row, shared = (own, shared) if own[2].are_rows else ((), (*own, *shared))
-    return on_each_device(functools.partial(_scan, **static), per_row, shared)
+    return on_devices(functools.partial(_scan, **static), own, shared)
 
 
 def _scan(

@@ -1,5 +1,6 @@
 """Sequences that lie one after another in a run of tokens, and the slots that hold their states."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_infer.ops.checks import Arguments, Checked, refuse
+from jax_infer.ops.devices import on_each_device
 
 
 def checked_lengths(
@@ -67,6 +69,13 @@ class Sequences(NamedTuple):
     def are_rows(self) -> bool:
         """Whether row i of every array is sequence i's, and needs no other."""
         return self.is_decode and self.slots is None
+
+
+def on_devices(function: Callable[..., Any], own: tuple[Any, ...], shared: tuple[Any, ...]) -> Any:
+    """`own` ends in its `Sequences`. A mesh can divide it only if those are rows."""
+    if own[-1].are_rows:
+        return on_each_device(function, own, shared)
+    return on_each_device(function, (), (*own, *shared))
 
 
 class Packing(NamedTuple):

@@ -14,7 +14,6 @@ from jax_infer.ops.packing import checked_lengths, spans
 from pallas_kernels import segment_ids as kernel
 
 kernel_limit = kernel.limit
-KERNEL_IS_FASTER = False  # as far as is known: it has not been timed on a GPU
 
 
 def segment_ids(
@@ -62,7 +61,7 @@ def _checked(
     total = integer("total", total, low=0, high=INT32_MAX)
     lengths = checked_lengths(check, "lengths", lengths, "sequences", "total", total)
     limit = kernel_limit(len(lengths), total)
-    return lengths, total, choose(op, implementation, limit=limit, faster=KERNEL_IS_FASTER)
+    return lengths, total, choose(op, implementation, limit=limit)
 
 
 @functools.partial(jax.jit, static_argnames=("total", "choice"))

@@ -10,10 +10,11 @@ from jaxtyping import Array, ArrayLike, Float, Float32, Int
 from jax_infer.ops.apply_rope import checked_lookup, rotate
 from jax_infer.ops.checks import NOT_NEGATIVE, Arguments, integer
 from jax_infer.ops.implementation import Choice, Implementation, choose, run
+from jax_infer.ops.kv_cache import KVCache
 from pallas_kernels import split_qkv_rmsnorm_rope as kernel
+from pallas_kernels.split_qkv_rmsnorm_rope import Inputs, Static
 
 kernel_limit = kernel.limit
-KERNEL_IS_FASTER = False  # as far as is known: it has not been timed on a GPU
 
 
 def split_qkv_rmsnorm_rope(
@@ -62,45 +63,51 @@ def split_qkv_rmsnorm_rope(
         )
     positions, cache = checked_lookup(check, positions, cos_sin_cache)
     limit = kernel_limit(head_dim, cache.shape[1])
-    choice = choose("split_qkv_rmsnorm_rope", implementation, limit=limit, faster=KERNEL_IS_FASTER)
-    return _split_qkv_rmsnorm_rope(
-        (qkv, positions), (cache, q_weight, k_weight), heads, kv_heads, eps, choice
-    )
+    choice = choose("split_qkv_rmsnorm_rope", implementation, limit=limit)
+    static = Static(heads, kv_heads, eps)
+    return _split((qkv, positions), (cache, q_weight, k_weight), static, choice)
 
 
-@functools.partial(jax.jit, static_argnames=("heads", "kv_heads", "eps", "choice"))
-def _split_qkv_rmsnorm_rope(
-    per_token: tuple[jax.Array, ...],
-    shared: tuple[jax.Array, ...],
-    heads: int,
-    kv_heads: int,
-    eps: float,
-    choice: Choice,
+@functools.partial(jax.jit, static_argnames=("static", "choice"))
+def _split(
+    per_token: tuple[jax.Array, ...], shared: tuple[jax.Array, ...], static: Static, choice: Choice
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    xla, fused = (
-        functools.partial(function, heads=heads, kv_heads=kv_heads, eps=eps)
-        for function in (_xla, kernel.split_qkv_rmsnorm_rope)
-    )
+    def xla(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+        return _xla(_by_head(*arrays), static)
+
+    def fused(*arrays: jax.Array, interpret: bool) -> tuple[jax.Array, ...]:
+        return kernel.split(_by_head(*arrays), static=static, interpret=interpret)
+
     return run(choice, xla, fused, per_token, shared)
 
 
-def _xla(
-    qkv: jax.Array,
-    positions: jax.Array,
-    cache: jax.Array,
-    q_weight: jax.Array,
-    k_weight: jax.Array,
-    *,
-    heads: int,
-    kv_heads: int,
-    eps: float,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+@functools.partial(jax.jit, static_argnames=("static", "choice"))
+def split_into_cache(
+    arrays: tuple[jax.Array, ...], slots: jax.Array, cache: KVCache, static: Static, choice: Choice
+) -> tuple[jax.Array, KVCache]:
+    """The op's q, and `cache.write` of its k and v, in the same launch. Nothing is checked."""
+
+    def xla(inputs: Inputs, slots: jax.Array, pages: jax.Array) -> tuple[jax.Array, jax.Array]:
+        q, k, v = _xla(inputs, static)
+        return q, KVCache(pages).write(k, v, slots)._pages
+
+    fused = functools.partial(kernel.split_into_pages, static=static)
+    q, pages = run(choice, xla, fused, (), (_by_head(*arrays), slots, cache._pages))
+    return q, KVCache(pages)
+
+
+def _by_head(qkv: jax.Array, *rest: jax.Array) -> Inputs:
+    head_dim = len(rest[-1])
+    return Inputs(qkv.reshape(len(qkv), qkv.shape[1] // head_dim, head_dim), *rest)
+
+
+def _xla(inputs: Inputs, static: Static) -> tuple[jax.Array, jax.Array, jax.Array]:
     def normalise(x: jax.Array, weight: jax.Array) -> jax.Array:
         x = x.astype(jnp.float32)
-        scale = lax.rsqrt(jnp.mean(x * x, axis=2, keepdims=True) + eps)
+        scale = lax.rsqrt(jnp.mean(x * x, axis=2, keepdims=True) + static.eps)
         return x * scale * weight.astype(jnp.float32)[None, None]
 
-    counts = heads, kv_heads, kv_heads
-    q, k, v = lax.split(qkv.reshape(len(qkv), sum(counts), len(q_weight)), counts, axis=1)
-    q, k = rotate(normalise(q, q_weight), normalise(k, k_weight), positions, cache)
-    return q.astype(qkv.dtype), k.astype(qkv.dtype), v
+    q, k, v = lax.split(inputs.qkv, static.counts, axis=1)
+    q, k = normalise(q, inputs.q_weight), normalise(k, inputs.k_weight)
+    q, k = rotate(q, k, inputs.positions, inputs.cos_sin_cache)
+    return q.astype(v.dtype), k.astype(v.dtype), v

@@ -11,7 +11,7 @@ from jax_infer import LLM, SamplingParams
 from jax_infer.engine.loading import load
 from jax_infer.models import Llama, Qwen2, Qwen3
 from jax_infer.ops import rope_cache
-from tests.support import KERNEL, TINY, assert_is_tiny, edited, read_json
+from tests.support import TINY, assert_is_tiny, edited, read_json
 
 SMALL = {
     "vocab_size": 32,
@@ -109,7 +109,6 @@ def test_a_built_model_generates_in_bfloat16(kind):
 
 
 @pytest.mark.kernel
-def test_kernels_that_have_not_been_timed_run_only_on_request(as_if_on_hopper):
+def test_each_familys_kernel_is_the_default(as_if_on_hopper):
     for name, op in (("qwen2", "apply_rope"), ("qwen3", "split_qkv_rmsnorm_rope")):
-        assert LLM(TINY / name).implementations[op] == "xla"
-        assert LLM(TINY / name, implementation=KERNEL).implementations[op] == KERNEL
+        assert LLM(TINY / name).implementations[op] == "pallas"

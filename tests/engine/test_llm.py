@@ -37,7 +37,7 @@ def tokens(llm, prompts, params=None):
 def wide_headed(dtype):
     """A model whose heads are large enough for the kernels."""
     changes = {"head_dim": 64, "num_attention_heads": 3, "num_key_value_heads": 1}
-    changes |= {"num_hidden_layers": 1, "initializer_range": 0.1}
+    changes |= {"num_hidden_layers": 1, "initializer_range": 0.1, "max_position_embeddings": 384}
     config = read_json(TINY_LLAMA / "config.json") | changes
     return Llama(config, rngs=nnx.Rngs(0), dtype=dtype)
 
@@ -61,10 +61,7 @@ def test_each_kernel_runs_and_agrees_with_xla(kernels_run, dtype, tolerance):
     through_xla = {"ragged_paged_attention"}
     if dtype != "float32":
         kernels, through_xla = {*kernels, *through_xla, "join_attention"}, set()
-    if ON_HOPPER:  # by default
-        kernels, through_xla = kernels | {"move_rows"}, through_xla | {"segment_ids"}
-    else:
-        kernels |= {"segment_ids", "segment_positions"}
+    kernels |= {"segment_ids", "segment_positions", *["move_rows"] * ON_HOPPER}
     assert kernels_run() == kernels
     assert {op for op, used in llm.implementations.items() if used != KERNEL} == through_xla
     for one, other in zip(actual, expected, strict=True):

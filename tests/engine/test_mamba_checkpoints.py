@@ -51,7 +51,7 @@ def test_what_a_config_leaves_out(kind, state_size, groups):
 
 @pytest.mark.parametrize("high", [math.inf, None, "Infinity", {"__float__": "Infinity"}, 1.79e308])
 def test_every_spelling_of_no_limit(high):
-    assert parsed("mamba2", time_step_limit=[0, high]).mamba.dt_limits == (0, math.inf)
+    assert parsed("mamba2", time_step_limit=[0, high]).mixers[0].dt_limits == (0, math.inf)
 
 
 def test_the_step_is_limited_in_prompts_and_in_decoding(tmp_path):

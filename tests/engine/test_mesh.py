@@ -119,6 +119,7 @@ def test_a_checkpoint_is_read_a_shard_at_a_time(monkeypatch):
 @pytest.mark.parametrize("name", ["qwen3", "bamba"])
 def test_a_trainers_weights_are_laid_out_as_a_checkpoints(name, sharded, monkeypatch, compilations):
     state, mesh = nnx.state(from_pretrained(TINY / name), nnx.Param), mesh_of(2)
+    state = jax.device_put(state, mesh.devices[0])
     if sharded:  # as for FSDP, on other devices than the engine's
         state = jax.tree.map(
             lambda x: jax.device_put(

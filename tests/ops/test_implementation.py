@@ -88,7 +88,7 @@ def test_the_default_penalty_is_xlas_where_the_kernel_could_be_slower(as_if_on_h
 
 
 @pytest.mark.kernel
-def test_rope_kernels_that_have_not_been_timed_are_not_the_default(as_if_on_hopper):
+def test_the_rope_kernels_are_the_default_for_every_shape_that_they_take(as_if_on_hopper):
     x, weight, table = normal(0, (1, 3, 64)), np.ones(64), ops.rope_cache({"head_dim": 64}, 4)
     heads = {"num_heads": 1, "num_kv_heads": 1}
     for call in (
@@ -99,8 +99,7 @@ def test_rope_kernels_that_have_not_been_timed_are_not_the_default(as_if_on_hopp
             ops.split_qkv_rmsnorm_rope, x.reshape(1, -1), [1], table, weight, weight, **heads
         ),
     ):
-        assert lowered_kernels(call) == 0
-        assert lowered_kernels(functools.partial(call, implementation="pallas")) == 1
+        assert lowered_kernels(call) == 1
 
 
 @pytest.mark.kernel

@@ -291,7 +291,7 @@ def test_the_kernel_runs_when_asked_for(kernels_run):
 @pytest.mark.parametrize(
     ("size", "dtypes"), [((64, 128), (BF16, F32)), ((80, 256), (F16, BF16)), (SMALLEST, (F32, F32))]
 )
-def test_lowers_as_one_kernel_on_request(as_if_on_hopper, size, dtypes):
+def test_lowers_as_one_kernel(as_if_on_hopper, size, dtypes):
     inputs = {
         k: shaped(v.shape, v.dtype) for k, v in scan_inputs(6, size=size, dtypes=dtypes).items()
     }
@@ -300,5 +300,4 @@ def test_lowers_as_one_kernel_on_request(as_if_on_hopper, size, dtypes):
         def scan(inputs, lengths=lengths, **options):
             return mamba2_scan(**inputs, lengths=lengths, **options)
 
-        assert lowered_kernels(functools.partial(scan, implementation="pallas"), inputs) == 1
-        assert lowered_kernels(scan, inputs) == 0
+        assert lowered_kernels(scan, inputs) == 1

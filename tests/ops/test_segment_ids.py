@@ -68,11 +68,10 @@ def test_too_many_tokens_are_refused(op):
 
 @pytest.mark.kernel
 @pytest.mark.parametrize("op", [segment_ids, segment_positions])
-def test_lowers_as_one_kernel_on_request(as_if_on_hopper, op):
+def test_lowers_as_one_kernel(as_if_on_hopper, op):
     for sequences, total in ((1, 1), (256, 8192), (2048, 2**19)):
         call, lengths = functools.partial(op, total=total), shaped((sequences,), "int32")
-        assert lowered_kernels(functools.partial(call, implementation="pallas"), lengths) == 1
-        assert lowered_kernels(call, lengths) == 0
+        assert lowered_kernels(call, lengths) == 1
     with pytest.raises(
         ValueError, match="up to 2048 sequences and 524288 tokens, not 1 and 524289"
     ):

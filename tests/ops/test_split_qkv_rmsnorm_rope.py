@@ -7,22 +7,21 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_infer.ops import rope_cache, split_qkv_rmsnorm_rope
+from jax_infer.ops import KVCache, rope_cache, split_qkv_rmsnorm_rope
+from jax_infer.ops.split_qkv_rmsnorm_rope import Static, split_into_cache
 from tests import oracle
 from tests.support import BF16, F16, F32, ON_HOPPER, assert_rounded, lowered_kernels, normal
 
-SHAPES = pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim", "rotary_dim", "dtype"),
-    [
-        (32, 8, 128, 128, BF16),
-        (16, 8, 128, 128, F16),
-        (14, 2, 64, 64, F32),
-        (17, 3, 80, 80, BF16),
-        (5, 5, 96, 48, F16),
-        (1, 1, 256, 64, BF16),
-        (4, 2, 32, 32, F32),
-    ],
-)
+SIZES = "heads", "kv_heads", "head_dim", "rotary_dim", "dtype"
+SHAPES = [
+    (32, 8, 128, 128, BF16),
+    (16, 8, 128, 128, F16),
+    (14, 2, 64, 64, F32),
+    (17, 3, 80, 80, BF16),
+    (5, 5, 96, 48, F16),
+    (1, 1, 256, 64, BF16),
+    (4, 2, 32, 32, F32),
+]
 POSITIONS = [511, -1, 0, 37]
 
 
@@ -47,17 +46,33 @@ def assert_exact(actual, args, heads=2, eps=1e-6, dtype=F32):
         assert_rounded(part, exact, dtype, atol=2e-6)
 
 
-@SHAPES
+@pytest.mark.parametrize(SIZES, SHAPES)
 def test_matches_the_oracle(implementation, heads, kv_heads, head_dim, rotary_dim, dtype):
     args = inputs(1025 if ON_HOPPER else 4, heads, kv_heads, head_dim, rotary_dim, dtype)
     assert_exact(op(implementation, heads, kv_heads, eps=0.5)(*args), args, heads, 0.5, dtype)
 
 
 @pytest.mark.kernel
-@SHAPES
+@pytest.mark.parametrize(SIZES, SHAPES)
 def test_is_one_kernel_for_cuda(as_if_on_hopper, heads, kv_heads, head_dim, rotary_dim, dtype):
     args = inputs(9, heads, kv_heads, head_dim, rotary_dim, dtype)
     assert lowered_kernels(op("pallas", heads, kv_heads), *args) == 1
+    cache = KVCache.create(2, kv_heads, head_dim, dtype=dtype)
+    static = Static(heads, kv_heads, 1e-6)
+    writing = functools.partial(split_into_cache, static=static, choice="pallas")
+    assert lowered_kernels(writing, args, np.arange(9), cache) == 1
+
+
+@pytest.mark.parametrize(SIZES, SHAPES[:: 1 if ON_HOPPER else 3])
+def test_writing_the_cache_too_changes_only_the_tokens_slots(
+    implementation, heads, kv_heads, head_dim, rotary_dim, dtype
+):
+    args = inputs(6, heads, kv_heads, head_dim, rotary_dim, dtype)
+    cache = KVCache(jnp.asarray(normal(5, (3, kv_heads, 2, 64, head_dim), dtype)))
+    slots = jnp.array([191, 0, -1, 64, 192, 63])
+    q, k, v = op(implementation, heads, kv_heads)(*args)
+    actual = split_into_cache(args, slots, cache, Static(heads, kv_heads, 1e-6), implementation)
+    chex.assert_trees_all_equal(actual, (q, cache.write(k, v, slots)))
 
 
 def test_heads_of_zeros_and_heads_whose_squares_pass_float16(implementation):
