@@ -16,7 +16,6 @@ import numpy as np
 from benchmarks import llama_1b, random_model, record
 from benchmarks.timer import trace
 from jax_infer import LLM, SamplingParams
-from jax_infer.ops.implementation import Implementation
 
 PROMPT_LENGTHS = (1, 63, 64, 200, 256, 379, 700, 1500)
 NEW_TOKENS = 96
@@ -36,16 +35,10 @@ def with_wrong_base(folder: Path) -> Path:
 
 
 def compare(
-    folder: Path,
-    dtype: str,
-    references: dict[str, Any],
-    kernels: list[str],
-    implementation: Implementation | None,
+    folder: Path, dtype: str, references: dict[str, Any], kernels: list[str]
 ) -> dict[str, Any]:
     limits: dict[str, Any] = {"max_num_seqs": len(PROMPT_LENGTHS), "max_num_batched_tokens": 1024}
-    llm = LLM(
-        folder, dtype=dtype, max_model_len=2048, seed=0, implementation=implementation, **limits
-    )
+    llm = LLM(folder, dtype=dtype, max_model_len=2048, seed=0, **limits)
     prompts = llama_1b.prompts(PROMPT_LENGTHS)
     params = SamplingParams(max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=0)
     with jax.default_matmul_precision("highest" if dtype == "float32" else None):
@@ -66,16 +59,14 @@ def compare(
 
 
 def measure(
-    config: dict[str, Any] = llama_1b.CONFIG,
-    own_kernels: Sequence[str] = ("apply_rope",),
-    implementation: Implementation | None = None,
+    config: dict[str, Any] = llama_1b.CONFIG, own_kernels: Sequence[str] = ("apply_rope",)
 ) -> list[dict[str, Any]]:
     rows, kernels = [], [*own_kernels, *KERNELS]
     with random_model.checkpoint(config) as folder:
         references = {d: random_model.in_transformers(folder, d) for d in ("float32", "bfloat16")}
         for base, source in (("right", folder), ("wrong", with_wrong_base(folder))):
             for dtype in references:
-                row = compare(source, dtype, references, kernels, implementation)
+                row = compare(source, dtype, references, kernels)
                 rows.append({"rope_base": base} | row)
                 print(rows[-1], flush=True)
     for row in rows:

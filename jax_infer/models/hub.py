@@ -39,7 +39,8 @@ def download(name: str, revision: str | None, files: list[str], *, progress: boo
     except Exception as error:  # the hub's versions raise from different HTTP libraries
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
         cached = getattr(error, "snapshot_path", None)  # offline, with only some of the files
-        with contextlib.suppress(OSError):  # given a commit, some versions skip their cache
+        # Given a commit, some versions never look in their cache.
+        with contextlib.suppress(OSError, ValueError):
             cached = cached or snapshot(local_files_only=True)
         if cached:
             logging.getLogger("jax_infer").warning("%s: using what is cached. %s", name, cause)

@@ -44,6 +44,11 @@ def test_a_cache_that_is_known_to_lack_an_optional_file(cached):
     assert isinstance(load(NAME, "auto", None).model, Llama)
 
 
+def test_a_mistyped_folder_that_the_hub_would_not_take_as_a_name(cached):
+    with pytest.raises(FileNotFoundError, match="is not a folder"):
+        Checkpoint("runs/lr--3")
+
+
 def test_what_the_cache_lacks_is_named(cached, capsys):
     assert main(["generate", NAME, "a", "--revision", "v2"]) == 1
     assert "its revision 'v2'" in capsys.readouterr().err
