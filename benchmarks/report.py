@@ -13,6 +13,22 @@ from benchmarks.steps import GAPS, PHASES
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 TEMPLATE = Path(__file__).with_name("performance.template.md")
 
+OF_OPS = "sampling", "ops", "rope", "mamba2"
+OF_MODELS = "generate", "serving", "agreement", "qwen3"
+OTHER_ROPES = {
+    "rope_64": "64",
+    "rope_80": "80",
+    "rope_96": "96",
+    "rope_256": "256",
+    "rope_128_interleaved": "128, interleaved",
+    "rope_128_partial": "128, half rotated",
+}
+PACKED_SCANS = {
+    "one_prompt": "one prompt of 8,192 tokens",
+    "32_prompts": "32 prompts of 256",
+    "a_prompt_among_decodes": "a prompt of 257 beside 255 single tokens",
+}
+
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines: list[Sequence[object]] = [header, ["---"] * len(header), *rows]
@@ -53,6 +69,11 @@ def generation(rows: list[dict[str, Any]]) -> str:
     return table(header, map(line, rows))
 
 
+def busy(run: dict[str, Any]) -> float:
+    """The µs that the GPU works in a decode step."""
+    return sum(run["profile"].get(phase, 0) for phase in PHASES)
+
+
 def serving(results: dict[str, Any]) -> dict[str, str]:
     """The tables that benchmarks.serving fills, by their names in the template."""
     runs = {
@@ -69,9 +90,6 @@ def serving(results: dict[str, Any]) -> dict[str, str]:
 
     def profiled(name: str) -> list[str]:
         return across(name, lambda run: f"{run['profile'][name]:,.0f}")
-
-    def busy(run: dict[str, Any]) -> float:
-        return sum(run["profile"].get(phase, 0) for phase in PHASES)
 
     return {
         "steps": table(
@@ -126,6 +144,28 @@ def serving(results: dict[str, Any]) -> dict[str, str]:
     }
 
 
+def qwen3_steps(variants: dict[str, Any]) -> str:
+    def figures(run: dict[str, Any]) -> list[str]:
+        return [f"{x:,.0f}" for x in (busy(run), run["profile"]["launches"], run["step_us"])]
+
+    columns = "µs of GPU work", "launches", "µs a step"
+    return table(
+        ["", *(f"{batch}: {column}" for batch in (1, 256) for column in columns)],
+        ([name, *figures(v["single"]), *figures(v["batch"])] for name, v in variants.items()),
+    )
+
+
+def side_by_side(tables: dict[str, list[dict[str, Any]]], lines: dict[str, str]) -> str:
+    """A line for each of some tables that have one size, and a column for each variant."""
+    return table(
+        ["", *(row["variant"] for row in tables[next(iter(lines))])],
+        (
+            [line, *(f"{row['warm_us']:,.0f}" for row in tables[name])]
+            for name, line in lines.items()
+        ),
+    )
+
+
 def agreement(rows: list[dict[str, Any]]) -> str:
     def errors(row: dict[str, Any], prefix: str) -> str:
         if f"{prefix}max_error" not in row:
@@ -164,18 +204,27 @@ def op_table(rows: list[dict[str, Any]], figure: str = "warm_us") -> str:
 
 
 def page() -> str:
-    records = {
-        name: json.loads((RESULTS / f"{name}.json").read_text())
-        for name in ("sampling", "generate", "serving", "agreement", "ops")
-    }
+    records = {n: json.loads((RESULTS / f"{n}.json").read_text()) for n in OF_OPS + OF_MODELS}
     tables = collections.defaultdict(list)
-    for row in records["sampling"]["results"] + records["ops"]["results"]:
+    for row in (row for name in OF_OPS for row in records[name]["results"]):
         tables[row["table"]].append(row)
+    walls = [[row["variant"], f"{row['wall_us']:,.0f}"] for row in tables.pop("segment_ids_wall")]
+    other_ropes = [
+        row | {"variant": f"{label}: {row['variant']}"}
+        for name, label in OTHER_ROPES.items()
+        for row in tables[name]
+    ]
+    qwen3 = records["qwen3"]["results"]
     return TEMPLATE.read_text("utf-8").format(
         provenance=provenance(records),
         generation=generation(records["generate"]["results"]),
         agreement=agreement(records["agreement"]["results"]),
+        qwen3_agreement=agreement(qwen3["agreement"]),
+        qwen3_steps=qwen3_steps(qwen3["steps"]),
         top_p_mean=op_table(tables["top_p"], "warm_mean_us"),
+        other_ropes=op_table(other_ropes),
+        segment_ids_wall=table(["", "µs on the host's clock"], walls),
+        packed_scans=side_by_side(tables, PACKED_SCANS),
         **serving(records["serving"]["results"]),
         **{name: op_table(rows) for name, rows in tables.items()},
     )
