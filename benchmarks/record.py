@@ -5,6 +5,7 @@ import datetime
 import json
 import os
 import platform
+import re
 import subprocess
 from collections.abc import Callable
 from importlib import metadata
@@ -29,6 +30,7 @@ def run(name: str, measure: Callable[[], Any], *peers: str) -> None:
 
     record = {
         "gpu": jax.devices()[0].device_kind,
+        "cpu": _cpu(),
         "date": datetime.date.today().isoformat(),
         "commit": args.commit or _commit(),
         "versions": {"python": platform.python_version()}
@@ -37,6 +39,12 @@ def run(name: str, measure: Callable[[], Any], *peers: str) -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     text = json.dumps(record | {"results": measure()}, indent=1)
     (args.out / f"{name}.json").write_text(text + "\n")
+
+
+def _cpu() -> str:
+    """The host sets the pace of small steps."""
+    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return name[1] if name else platform.machine()
 
 
 def _commit() -> str:
