@@ -17,7 +17,7 @@ run: $(VENV)/.installed
 	@$(BIN)/jax-infer generate --chat --temperature 0 -- "$$MODEL" "$$PROMPT"
 
 test: $(VENV)/.installed-test
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadscope $(PYTEST_ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadscope --no-loadscope-reorder $(PYTEST_ARGS)
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .
