@@ -145,6 +145,7 @@ def test_all_64_bits_of_a_seed_count():
     assert tokens[0] == tokens[3]
 
 
+@pytest.mark.slow_to_interpret
 def test_a_seeded_row_is_the_same_anywhere(implementation):
     seeded = SamplingParams(seed=7)
     (alone,), _ = draw(create([[1]], seeded), 6, implementation="xla")
