@@ -129,10 +129,10 @@ class Runner:
     ) -> tuple[Shape, np.ndarray, list[tuple[Chunk[Generation], int]]]:
         """A step's inputs, and the chunks to score with their places in the packed run."""
         _, *columns = zip(*step.chunks, strict=True)
-        rows, starts, stops, sources, draws = np.array(columns, np.intp)
+        rows, starts, stops, sources, draws = np.array(columns)
         counts = stops - starts
         # The host has the tokens of these. The others' single token is still on the device.
-        known = [step.chunks[i] for i in np.flatnonzero(sources < 0)]
+        known = [chunk for chunk in step.chunks if chunk.source < 0]
         shape = Shape(step.size, self._pages)
         if counts.max() > 1 or any(map(is_scored, known)):
             shape = Shape(self._rows, self._pages, self._token_buckets.fit(counts.sum()))

@@ -1,12 +1,10 @@
 """Which tokens run on each step, and in which rows and pages. Plain Python, with no JAX.
 
 The scheduler counts tokens and never sees them, so it can plan a step while the last one runs.
-Its loops over the running requests are most of the host's work in a step, so they are kept few.
 """
 
 import collections
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
@@ -39,10 +37,6 @@ class Chunk(NamedTuple, Generic[R]):
     draws: bool
 
 
-# The constructor of a named tuple is written in Python, and takes over twice as long.
-_chunk = functools.partial(tuple.__new__, Chunk)
-
-
 @dataclasses.dataclass
 class Step(Generic[R]):
     size: int = 0  # the bucket that every row lies in
@@ -65,10 +59,9 @@ class Scheduler(Generic[R]):
         self, *, sizes: Sequence[int], step_tokens: int, pages: int, page_size: int
     ) -> None:
         self.waiting: collections.OrderedDict[R, None] = collections.OrderedDict()
-        self.running: dict[R, None] = {}
+        self.running: collections.OrderedDict[R, None] = collections.OrderedDict()
         self.free_pages = list(range(pages))
         self._sizes, self._step_tokens, self._page_size = sizes, step_tokens, page_size
-        self._size = 0  # of the last step
 
     def add(self, request: R) -> None:
         self.waiting[request] = None
@@ -93,11 +86,10 @@ class Scheduler(Generic[R]):
         self._compact(step)
 
         budget = self._step_tokens  # only the youngest request can be left wanting
-        for request in self.running:
-            start = request.cached
-            draws = request.length - start <= budget
-            stop = request.length if draws else start + budget
-            step.chunks.append(_chunk((request, request.row, start, stop, request.source, draws)))
+        for request in list(self.running):
+            start, stop = request.cached, min(request.length, request.cached + budget)
+            draws = stop == request.length
+            step.chunks.append(Chunk(request, request.row, start, stop, request.source, draws))
             budget -= stop - start
             request.cached = stop
             if draws:
@@ -105,12 +97,9 @@ class Scheduler(Generic[R]):
         return step
 
     def _grow(self, step: Step[R]) -> None:
-        page_size = self._page_size
-        due = [r for r in self.running if r.length == r.end or r.length > len(r.pages) * page_size]
-        for request in due:
-            if request.length == request.end:
-                self.remove(request)
-        for request in due:
+        for request in [r for r in self.running if r.length == r.end]:
+            self.remove(request)
+        for request in [r for r in self.running if r.length > len(r.pages) * self._page_size]:
             if request in self.running and not self.free_pages:
                 victim = next(reversed(self.running))
                 self.remove(victim)
@@ -122,7 +111,7 @@ class Scheduler(Generic[R]):
                 step.repaged.append(request)
 
     def _start(self, step: Step[R]) -> None:
-        if not self.waiting or len(self.running) == self._sizes[-1]:
+        if not self.waiting:
             return
         tokens = sum(request.length - request.cached for request in self.running)
         while self.waiting and tokens < self._step_tokens and len(self.running) < self._sizes[-1]:
@@ -138,10 +127,9 @@ class Scheduler(Generic[R]):
     def _compact(self, step: Step[R]) -> None:
         """Give a row of the smallest bucket to each request that has none there."""
         step.size = size = next(size for size in self._sizes if size >= len(self.running))
-        shrinks, self._size = size < self._size, size
-        if not (shrinks or step.started):
-            return
         outside = [request for request in self.running if not 0 <= request.row < size]
+        if not outside:
+            return
         free = sorted(set(range(size)) - {request.row for request in self.running})
         for request, row in zip(outside, free, strict=False):
             if request.row >= 0:
