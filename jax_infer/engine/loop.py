@@ -148,13 +148,14 @@ class Loop:
         if launched.scores:
             launched.scores.deliver()
         out, now, tokens = launched.read(), time.perf_counter(), 0
-        for generation, row, _, stop, _, draws in launched.step.chunks:
-            if not draws or generation.over:  # it may have ended while this step was in flight
+        step = launched.step
+        for generation, row, length in zip(step.drawing, step.rows, step.lengths, strict=True):
+            if generation.over:  # it may have ended while this step was in flight
                 continue
             generation.add(out, row, now)
             tokens += out.token_ids[row] >= 0
             caller = generation.caller
-            caller.settled += generation.end - stop if generation.finish_reason else 1
+            caller.settled += generation.end - length if generation.finish_reason else 1
             if generation.finish_reason:
                 self._retire(generation)
             if caller.news.empty():

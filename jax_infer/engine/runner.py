@@ -107,8 +107,9 @@ class Runner:
         self._state_slots = np.arange(self._rows)  # a state stays where it is when its row moves
 
     def launch(self, step: Step[Generation]) -> Launched:
+        order = self._order(step.moves)
         if step.moves:
-            self._permute(self._order(step.moves))
+            self._permute(order)
             old, new = list(step.moves), list(step.moves.values())
             self._state_slots[old + new] = self._state_slots[new + old]
         most = self._insert_buckets.sizes[-1]
@@ -118,36 +119,38 @@ class Runner:
         for request in step.repaged:
             self._page_table[request.row, : len(request.pages)] = request.pages
 
-        shape, packed, scored = self._lay_out(step)
+        shape, packed, scored = self._lay_out(step, order)
         hidden = self._forward(packed, shape)
         results = self._draw(self._draw_buckets.fit(step.size))
         scores = PromptScores(scored, functools.partial(self._score, hidden)) if scored else None
         return Launched(step, results, scores)
 
     def _lay_out(
-        self, step: Step[Generation]
+        self, step: Step[Generation], order: np.ndarray
     ) -> tuple[Shape, np.ndarray, list[tuple[Chunk[Generation], int]]]:
-        """A step's inputs, and the chunks to score with their places in the packed run."""
-        _, *columns = zip(*step.chunks, strict=True)
-        rows, starts, stops, sources, draws = np.array(columns)
-        counts = stops - starts
-        # The host has the tokens of these. The others' single token is still on the device.
-        known = [chunk for chunk in step.chunks if chunk.source < 0]
-        shape = Shape(step.size, self._pages)
-        if counts.max() > 1 or any(map(is_scored, known)):
-            shape = Shape(self._rows, self._pages, self._token_buckets.fit(counts.sum()))
+        """A step's inputs, and the chunks to score with their places in the packed run.
+
+        `order` has the row that each request had in the step before.
+        """
+        counts, rows = np.zeros(step.size, np.int32), np.array(step.rows, np.intp)
+        counts[rows] = 1
+        for _, row, start, stop in step.chunks:
+            counts[row] = stop - start
+        shape, places = Shape(step.size, self._pages), np.arange(step.size)
+        if any(chunk.stop - chunk.start > 1 or is_scored(chunk) for chunk in step.chunks):
+            shape = Shape(self._rows, self._pages, self._token_buckets.fit(int(counts.sum())))
+            places = np.cumsum(counts) - counts
 
         packed, inputs = shape.idle()
-        inputs.query_lens[rows], inputs.seq_lens[rows], inputs.draws[rows] = counts, stops, draws
-        inputs.state_slots[rows] = self._state_slots[rows]
+        inputs.query_lens[: step.size] = counts
+        inputs.state_slots[: step.size] = np.where(counts, self._state_slots[: step.size], -1)
         inputs.page_table[: step.size] = self._page_table[: step.size]
-        places = np.arange(shape.rows)
-        if shape.tokens is not None:
-            places = np.cumsum(inputs.query_lens) - inputs.query_lens
-        inputs.source_rows[places[rows]] = sources
-        for request, row, start, stop, *_ in known:
+        inputs.seq_lens[rows], inputs.draws[rows] = step.lengths, True
+        inputs.source_rows[places[rows]] = order[rows]
+        for request, row, start, stop in step.chunks:
+            inputs.seq_lens[row], inputs.source_rows[places[row]] = stop, -1
             inputs.token_ids[places[row] :][: stop - start] = request.tokens(start, stop)
-        return shape, packed, [(chunk, places[chunk.row]) for chunk in known if is_scored(chunk)]
+        return shape, packed, [(c, places[c.row]) for c in step.chunks if is_scored(c)]
 
     def _hidden(self, tokens: int) -> np.ndarray:
         return np.zeros((tokens, self._traits.hidden_size), self._traits.dtype)

@@ -1,6 +1,8 @@
 """Which tokens run on each step, and in which rows and pages. Plain Python, with no JAX.
 
 The scheduler counts tokens and never sees them, so it can plan a step while the last one runs.
+A step of hundreds of rows leaves the host a few microseconds for each, so a request that is
+decoding costs only an entry in each of a step's lists.
 """
 
 import collections
@@ -13,13 +15,12 @@ from typing import Generic, NamedTuple, TypeVar
 _RUNNING_PER_SPARE_PAGE = 4
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, slots=True)
 class Request:
     length: int  # of its prompt and output, with a token that is still being drawn
     end: int  # the length at which it is finished
-    cached: int = 0  # how many of its tokens the scheduled steps put in the cache
+    unread: int = 0  # how many of its last tokens the host has yet to send, once it is running
     row: int = -1
-    source: int = -1  # the row in which the last step drew its latest token, if it did
     pages: list[int] = dataclasses.field(default_factory=list)
 
 
@@ -27,20 +28,24 @@ R = TypeVar("R", bound=Request)
 
 
 class Chunk(NamedTuple, Generic[R]):
-    """The tokens `start:stop` of a request. If they are its last, the step draws the next."""
+    """The tokens `start:stop` of a request, which the host sends."""
 
     request: R
     row: int
     start: int
     stop: int
-    source: int
-    draws: bool
 
 
 @dataclasses.dataclass
 class Step(Generic[R]):
+    """A request that draws and has no chunk reads the token that it drew in the step before."""
+
     size: int = 0  # the bucket that every row lies in
     chunks: list[Chunk[R]] = dataclasses.field(default_factory=list)
+    # The requests that draw a token, with their rows and their lengths before it:
+    drawing: list[R] = dataclasses.field(default_factory=list)
+    rows: list[int] = dataclasses.field(default_factory=list)
+    lengths: list[int] = dataclasses.field(default_factory=list)
     # What has to happen first, in this order:
     moves: dict[int, int] = dataclasses.field(default_factory=dict)  # from old row to new
     started: list[R] = dataclasses.field(default_factory=list)
@@ -59,7 +64,7 @@ class Scheduler(Generic[R]):
         self, *, sizes: Sequence[int], step_tokens: int, pages: int, page_size: int
     ) -> None:
         self.waiting: collections.OrderedDict[R, None] = collections.OrderedDict()
-        self.running: collections.OrderedDict[R, None] = collections.OrderedDict()
+        self.running: dict[R, None] = {}
         self.free_pages = list(range(pages))
         self._sizes, self._step_tokens, self._page_size = sizes, step_tokens, page_size
 
@@ -73,7 +78,7 @@ class Scheduler(Generic[R]):
         if request in self.running:
             del self.running[request]
             self.free_pages += request.pages
-            request.cached, request.row, request.source, request.pages = 0, -1, -1, []
+            request.row, request.pages = -1, []
 
     def schedule(self) -> Step[R] | None:
         """The next step, if there is work. All steps but the last must have been heard of."""
@@ -84,22 +89,21 @@ class Scheduler(Generic[R]):
         if not self.running:
             return None
         self._compact(step)
-
-        budget = self._step_tokens  # only the youngest request can be left wanting
-        for request in list(self.running):
-            start, stop = request.cached, min(request.length, request.cached + budget)
-            draws = stop == request.length
-            step.chunks.append(Chunk(request, request.row, start, stop, request.source, draws))
-            budget -= stop - start
-            request.cached = stop
-            if draws:
-                request.length, request.source = stop + 1, request.row
+        self._read(step)
+        step.drawing = [request for request in self.running if not request.unread]
+        for request in step.drawing:
+            step.rows.append(request.row)
+            step.lengths.append(request.length)
+            request.length += 1
         return step
 
     def _grow(self, step: Step[R]) -> None:
-        for request in [r for r in self.running if r.length == r.end]:
-            self.remove(request)
-        for request in [r for r in self.running if r.length > len(r.pages) * self._page_size]:
+        page_size = self._page_size
+        due = [r for r in self.running if r.length == r.end or r.length > len(r.pages) * page_size]
+        for request in due:
+            if request.length == request.end:
+                self.remove(request)
+        for request in due:
             if request in self.running and not self.free_pages:
                 victim = next(reversed(self.running))
                 self.remove(victim)
@@ -111,15 +115,16 @@ class Scheduler(Generic[R]):
                 step.repaged.append(request)
 
     def _start(self, step: Step[R]) -> None:
-        if not self.waiting:
+        if not self.waiting or len(self.running) == self._sizes[-1]:
             return
-        tokens = sum(request.length - request.cached for request in self.running)
+        tokens = sum(request.unread or 1 for request in self.running)
         while self.waiting and tokens < self._step_tokens and len(self.running) < self._sizes[-1]:
             request = next(iter(self.waiting))
             pages = -(-request.length // self._page_size)
             if pages + len(self.running) // _RUNNING_PER_SPARE_PAGE > len(self.free_pages):
                 return
             request.pages = [self.free_pages.pop() for _ in range(pages)]
+            request.unread = request.length
             self.running[request] = self.waiting.pop(request)
             step.started.append(request)
             tokens += request.length
@@ -136,3 +141,13 @@ class Scheduler(Generic[R]):
                 step.moves[request.row] = row
             request.row = row
         step.repaged += outside
+
+    def _read(self, step: Step[R]) -> None:
+        """Share out what the decoding requests leave of a step. Only the youngest can go short."""
+        reading = [request for request in self.running if request.unread]
+        budget = self._step_tokens - (len(self.running) - len(reading))
+        for request in reading:
+            start, count = request.length - request.unread, min(request.unread, budget)
+            step.chunks.append(Chunk(request, request.row, start, start + count))
+            request.unread -= count
+            budget -= count

@@ -273,7 +273,7 @@ def test_threads_share_the_batch(cramped, assert_as_alone, monkeypatch):
     launch, callers = runner.Runner.launch, []
 
     def watched(self, step):
-        callers.append(len({chunk.request.caller for chunk in step.chunks}))
+        callers.append(len({request.caller for request in step.drawing}))
         return launch(self, step)
 
     def call(shape):
@@ -298,8 +298,8 @@ def test_the_hosts_work_and_memory_grow_linearly(monkeypatch):
     class Instant(runner.Launched):
         def read(self):
             table = np.zeros((self.step.size, 3), np.int32)
-            for chunk in self.step.chunks:
-                table[chunk.row, 1] = 2 * (chunk.stop + 1 == chunk.request.end)
+            ends = np.array([request.end for request in self.step.drawing])
+            table[self.step.rows, 1] = 2 * (ends - 1 == self.step.lengths)
             return Results.unpack(table)
 
     monkeypatch.setattr(loop.Runner, "launch", lambda _, step: Instant(step, None, None))

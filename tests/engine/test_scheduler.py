@@ -15,12 +15,18 @@ def scheduler_of(*shapes):
 
 
 def spans(step):
-    return [(chunk.start, chunk.stop, chunk.draws) for chunk in step.chunks]
+    """For each request, its row, the tokens that it reads, and whether it draws."""
+    drawing = zip(step.drawing, step.rows, step.lengths, strict=True)
+    own = {request: (row, length - 1, length, True) for request, row, length in drawing}
+    for request, row, start, stop in step.chunks:
+        assert request not in own or own[request] == (row, stop - 1, stop, True)
+        own[request] = row, start, stop, request in own
+    return own
 
 
 def test_a_long_prompt_is_read_in_chunks_beside_a_decode():
     scheduler, _ = scheduler_of((2, 9), (20, 1))
-    assert [spans(scheduler.schedule()) for _ in range(4)] == [
+    assert [[span[1:] for span in spans(scheduler.schedule()).values()] for _ in range(4)] == [
         [(0, 2, True), (0, 8, False)],
         [(2, 3, True), (8, 17, False)],
         [(3, 4, True), (17, 20, True)],
@@ -38,7 +44,7 @@ def test_the_last_request_moves_to_a_smaller_bucket():
     assert scheduler.schedule().size == 4
     step = scheduler.schedule()
     assert (step.size, step.moves) == (1, {2: 0})
-    assert (step.chunks[0].row, step.chunks[0].source) == (0, 2)
+    assert (step.rows, step.chunks) == ([0], [])
 
 
 @settings(max_examples=300)
@@ -53,18 +59,22 @@ def test_a_device_that_follows_the_steps_sees_each_request_whole(shapes):
         table |= {request.row: list(request.pages) for request in step.repaged}
         started += step.started
         assert not set(step.started) & set(drew.values())  # the host does not have that token yet
-        assert step.size == min(size for size in SIZES if size >= len(step.chunks))
-        assert sum(chunk.stop - chunk.start for chunk in step.chunks) <= STEP_TOKENS
-        for request, row, start, stop, source, draws in step.chunks:
+        assert step.size == min(size for size in SIZES if size >= len(spans(step)))
+        assert sum(stop - start for _, start, stop, _ in spans(step).values()) <= STEP_TOKENS
+        sent, sources = {c.request for c in step.chunks}, {n: o for o, n in step.moves.items()}
+        for request, (row, start, stop, draws) in spans(step).items():
             assert start < stop
             assert rows[row] is request
             assert row < step.size
-            assert drew[source] is request if source >= 0 else request not in drew.values()
+            if request in sent:
+                assert request not in drew.values()
+            else:
+                assert drew[sources.get(row, row)] is request
             slots = {(table[row][i // PAGE], i % PAGE): (request, i) for i in range(stop)}
             cache |= dict(list(slots.items())[start:])
             assert slots.items() <= cache.items()
             drawn[request] += draws
-        drew = {chunk.row: chunk.request for chunk in step.chunks if chunk.draws}
+        drew = dict(zip(step.rows, step.drawing, strict=True))
     assert list(dict.fromkeys(started)) == requests
     assert list(drawn.values()) == [output for _, output in shapes]
     assert sorted(scheduler.free_pages) == list(range(PAGES))
