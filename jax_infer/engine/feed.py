@@ -16,7 +16,7 @@ def as_completed(
     groups: Iterator[tuple[Key, Group]], caller: Caller, loop: Loop, most: int
 ) -> Generator[tuple[Key, RequestOutput], None, None]:
     """A group is taken from `groups` whenever fewer than `most` outputs are held."""
-    # By each group's last output, which is all that a step has to look at while it is under way.
+    # Under one of its outputs: while that runs, a step need not look at the others.
     held: dict[Generation, tuple[Key, Group, contextlib.ExitStack]] = {}
     outputs = 0
     try:
@@ -29,13 +29,13 @@ def as_completed(
             if not held:
                 return
             loop.advance(caller)
-            for last in [last for last in held if last.over]:
-                key, group, serving = held[last]
+            for watched in [generation for generation in held if generation.over]:
+                key, group, serving = held[watched]
                 if all(generation.over for generation in group.generations):
                     yield key, group.result()
                     serving.close()
                     outputs -= len(group.generations)
-                    del held[last]
+                    del held[watched]
     finally:
         for *_, serving in held.values():
             serving.close()

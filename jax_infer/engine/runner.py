@@ -130,7 +130,7 @@ class Runner:
     ) -> tuple[Shape, np.ndarray, list[tuple[Chunk[Generation], int]]]:
         """A step's inputs, and the chunks to score with their places in the packed run.
 
-        `order` has the row that each request had in the step before.
+        `order[row]` is where the row was in the step before, and so where it drew its token.
         """
         counts, rows = np.zeros(step.size, np.int32), np.array(step.rows, np.intp)
         counts[rows] = 1
@@ -147,6 +147,7 @@ class Runner:
         inputs.page_table[: step.size] = self._page_table[: step.size]
         inputs.seq_lens[rows], inputs.draws[rows] = step.lengths, True
         inputs.source_rows[places[rows]] = order[rows]
+        # A row with a chunk may draw too, but takes its tokens from the host.
         for request, row, start, stop in step.chunks:
             inputs.seq_lens[row], inputs.source_rows[places[row]] = stop, -1
             inputs.token_ids[places[row] :][: stop - start] = request.tokens(start, stop)

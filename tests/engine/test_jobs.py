@@ -103,6 +103,15 @@ def test_plain_text_stays_text_and_keeps_its_line_numbers(job):
     assert {result["line"]: result["prompt"] for result in results()} == prompts
 
 
+def test_a_line_waits_for_all_of_its_outputs(job, llm):
+    settings = {"temperature": 1, "seed": 1, "n": 8, "max_tokens": 30}
+    settings |= {"allowed_token_ids": [5, 6, 7, 8], "stop_token_ids": [5]}
+    assert job(json.dumps({"prompt": [1]} | settings))[0] == 0
+    expected = [x.token_ids for x in llm.generate([1], SamplingParams(**settings))[0].outputs]
+    assert len(expected[-1]) < max(map(len, expected))
+    assert [output["token_ids"] for output in results()[0]["outputs"]] == expected
+
+
 def test_more_lines_than_are_held_at_once(job, llm):
     assert job("a\n" * 30, "--chat", name="prompts")[0] == 0
     (expected,) = llm.chat([{"role": "user", "content": "a"}], SamplingParams(temperature=0))

@@ -156,6 +156,13 @@ def test_a_prompt_of_one_token_has_nothing_to_score(tiny):
     assert tiny.generate([1], greedy(prompt_logprobs=1))[0].prompt_logprobs == [None]
 
 
+def test_a_prompt_that_is_read_a_token_at_a_time_is_scored():
+    llm = LLM(TINY_LLAMA, max_num_seqs=1, max_num_batched_tokens=1)
+    (result,) = llm.generate(PROMPT + TOKENS[:3], greedy(prompt_logprobs=0, max_tokens=1))
+    actual = [x.logprob for entry in result.prompt_logprobs[-3:] for x in entry.values()]
+    np.testing.assert_allclose(actual, CASE["logprobs"][:3], atol=1e-3)
+
+
 def test_limits_can_be_raised():
     params = greedy(logprobs=30, prompt_logprobs=25, max_tokens=1)
     llm = LLM(TINY_LLAMA, limits=Limits(logprobs=30))
