@@ -1,5 +1,6 @@
 """The sampling step's device time, beside FlashInfer, a sort and one read of the logits."""
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -26,6 +27,7 @@ from benchmarks.cases import (
     on_host,
 )
 from benchmarks.other_samplers import Settings
+from benchmarks.timer import trace
 from jax_infer import BatchState, SamplingParams, ops, sample
 from jax_infer.ops.implementation import Implementation
 
@@ -57,6 +59,11 @@ STEPS = {
         max_tokens=None,
     ),
     "Temperature alone": SamplingParams(temperature=0.8),
+}
+PARTS = {
+    "edit_logits": "the edits",
+    "summarise_logits": "the pass over the logits",
+    "sample_tokens": "the cutoff and the draw",
 }
 
 
@@ -118,6 +125,18 @@ def steps(table: str, label: str, logits: jax.Array, max_len: int = MAX_LEN) -> 
 
     label += f", `max_len` {max_len:,}" if max_len != MAX_LEN else ""
     return labelled(Case(table, batch, is_right, {n: stepping(n) for n in IMPLEMENTATIONS}), label)
+
+
+def parts(case: Case, variant: str, calls: int = 20) -> Iterator[dict[str, Any]]:
+    """The mean µs of each of a step's kernels, and of XLA's launches together."""
+    step = case.variants[variant]
+    jax.block_until_ready(step())
+    means: dict[str, float] = collections.defaultdict(float)
+    for launch in trace(lambda: [jax.block_until_ready(step()) for _ in range(calls)]):
+        named = (part for kernel, part in PARTS.items() if kernel in launch.name)
+        means[next(named, "the state's update, in XLA")] += launch.microseconds / calls
+    for part, mean in means.items():
+        yield {"table": "parts", "variant": part, "size": case.size, "warm_mean_us": round(mean, 2)}
 
 
 def _penalties(logits: jax.Array, history: Any, settings: Any, **options: Any) -> jax.Array:
@@ -192,7 +211,8 @@ def measure() -> list[dict[str, Any]]:
     ]
     with ThreadPoolExecutor() as pool:  # most of the time goes into compiling
         cases = list(itertools.chain(*pool.map(checked, groups)))
-    return [row for case in cases for row in case.time()]
+    rows = [row for case in cases for row in case.time()]
+    return [*rows, *parts(steps("step", usual, logits), f"{usual}: pallas")]
 
 
 if __name__ == "__main__":
