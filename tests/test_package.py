@@ -15,7 +15,7 @@ from tests.support import ROOT
 # A module may import from its own layer and those below. Those on one line are independent.
 LAYERS = [
     ["pallas_kernels"],
-    ["jax_infer.ops"],
+    ["jax_infer.ops", "jax_infer.progress"],
     ["jax_infer.buckets", "jax_infer.sampling", "jax_infer.models"],
     ["jax_infer.engine"],
     ["jax_infer.cli", "jax_infer.testing"],

@@ -6,11 +6,10 @@ import dataclasses
 import sys
 from pathlib import Path
 
-from tqdm.auto import tqdm
-
 from jax_infer.cli import arguments, engine, fingerprint, job_input, job_output
 from jax_infer.cli.job_input import Line
 from jax_infer.cli.job_output import Output
+from jax_infer.progress import Bar
 from jax_infer.sampling import SamplingParams
 
 
@@ -47,5 +46,5 @@ def _generate(args: argparse.Namespace, lines: list[Line], output: Output) -> No
             ids = llm._checked_ids(line.prompt, params, line.is_chat, line.variables)
             requests.append((line, ids, params))
     with engine.reporting(llm), contextlib.closing(llm._as_completed(requests)) as results:
-        for line, result in tqdm(results, total=len(lines), unit="line", disable=None, leave=False):
+        for line, result in Bar(results, total=len(lines), unit="line", disable=None, leave=False):
             output.add(line, result)

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
-from tqdm.auto import tqdm
 
 from jax_infer.engine.runner import Rehearsal
 from jax_infer.ops.checks import refuse
+from jax_infer.progress import Bar
 
 _MOST_THREADS = 8
 
@@ -45,9 +45,7 @@ class CompilationMeter:
 def rehearse(rehearsals: Sequence[Rehearsal], meter: CompilationMeter, *, progress: bool) -> None:
     """Lower the programs here, under the caller's JAX settings, while other threads compile."""
     hidden = None if progress else True
-    bar = tqdm(
-        desc="Warming up", total=len(rehearsals), unit="program", disable=hidden, leave=False
-    )
+    bar = Bar(desc="Warming up", total=len(rehearsals), unit="program", disable=hidden, leave=False)
     with bar, meter.watching() as threads:
         pool = concurrent.futures.ThreadPoolExecutor(
             min(_MOST_THREADS, os.cpu_count() or 1),

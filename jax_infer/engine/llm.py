@@ -11,7 +11,6 @@ from typing import Any, TypeAlias
 import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
-from tqdm.auto import tqdm
 
 from jax_infer.engine.capacity import Capacity
 from jax_infer.engine.chat import ChatTemplate, Conversation, Variables
@@ -31,6 +30,7 @@ from jax_infer.models.checkpoint import Checkpoint
 from jax_infer.models.interface import Model
 from jax_infer.ops.checks import float_dtype, integer, length, refuse, token_id_set
 from jax_infer.ops.implementation import Implementation, choose
+from jax_infer.progress import Bar
 from jax_infer.sampling import Limits, SamplingParams
 from jax_infer.sampling.limits import checked_limits
 from jax_infer.sampling.params import one_each
@@ -258,7 +258,7 @@ class LLM:
         each = one_each(self.default_params if params is None else params, len(prompts))
         groups = self._intake.groups(prompts, each, caller := Caller())
         generations = [generation for group in groups for generation in group.generations]
-        bar = tqdm(
+        bar = Bar(
             desc="Generating",
             total=sum(generation.end - generation.length for generation in generations),
             unit="token",

@@ -42,10 +42,14 @@ class Loop:
             self._inbox.append(generations)
             yield
         finally:
-            for generation in generations:
-                generation.over = True
-            self._inbox.append(generations)
-            self._tidy()
+            self.cancel(generations)
+
+    def cancel(self, generations: Sequence[Generation]) -> None:
+        """From any thread, and whether or not they have started or finished."""
+        for generation in generations:
+            generation.over = True
+        self._inbox.append(generations)
+        self._tidy()
 
     def advance(self, caller: Caller) -> None:
         """Take a turn, or if another thread is taking one, wait a little for news."""

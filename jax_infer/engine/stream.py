@@ -1,7 +1,9 @@
 """One output's text, piece by piece."""
 
+import contextlib
 import dataclasses
-from collections.abc import Generator, Iterator
+import functools
+from collections.abc import Callable, Generator, Iterator
 from typing import Self
 
 from jax_infer.engine.loop import Loop
@@ -14,11 +16,12 @@ class Stream:
     """What `LLM.stream` returns: an iterator over pieces of text, each of whole characters.
 
     The request starts when the first piece is asked for. It is cancelled by leaving a `for` loop
-    or a `with` block over the stream, by `close`, and when the stream is dropped.
+    or a `with` block over the stream, by `close` in any thread, and when the stream is dropped.
     """
 
     _pieces: Generator[str, None, None]
     _results: list[RequestOutput]
+    _cancel: Callable[[], None]
 
     @property
     def result(self) -> RequestOutput | None:
@@ -26,7 +29,9 @@ class Stream:
         return self._results[0] if self._results else None
 
     def close(self) -> None:
-        self._pieces.close()
+        self._cancel()
+        with contextlib.suppress(ValueError):  # another thread is in it, and will soon leave
+            self._pieces.close()
 
     def __iter__(self) -> Iterator[str]:
         # A loop that is left drops this generator.
@@ -57,7 +62,8 @@ class Stream:
 def stream_of(group: Group, loop: Loop) -> Stream:
     # The generator must not refer to the stream, or only the cycle collector would close it.
     results: list[RequestOutput] = []
-    return Stream(_pieces(group, loop, results), results)
+    cancel = functools.partial(loop.cancel, group.generations)
+    return Stream(_pieces(group, loop, results), results, cancel)
 
 
 def _pieces(group: Group, loop: Loop, results: list[RequestOutput]) -> Generator[str, None, None]:
@@ -72,6 +78,8 @@ def _pieces(group: Group, loop: Loop, results: list[RequestOutput]) -> Generator
             characters += len(piece)
             if piece:
                 yield piece
+    if not generation.finish_reason:  # another thread has closed the stream
+        return
     results.append(whole := group.result())
     if rest := whole.outputs[0].text[characters:]:
         yield rest

@@ -50,6 +50,8 @@ class Checkpoint:
     def text(self, file: str) -> str | None:
         """The file's text, or None if there is no such file."""
         if not self.has(file):
+            if (path := self.folder / file).is_symlink():  # as in a copy of a hub's snapshot
+                raise FileNotFoundError(f"{path} is a link to {path.readlink()}, which is missing")
             return None
         with self.reading(file):
             self.refuse_pointer(file)

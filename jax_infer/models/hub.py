@@ -10,7 +10,8 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
-from tqdm.auto import tqdm
+
+from jax_infer.progress import Bar
 
 NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -52,7 +53,7 @@ def download(name: str, revision: str | None, files: list[str], *, progress: boo
     return Path(folder)
 
 
-class _Hidden(tqdm):
+class _Hidden(Bar):
     hidden: bool | None = True
 
     def __init__(self, *args: Any, **options: Any) -> None:

@@ -32,6 +32,9 @@ class Tensors:
     def __contains__(self, name: str) -> bool:
         return name in self._held.get(self._places.get(name, ""), ())
 
+    def __iter__(self) -> Iterator[str]:
+        return filter(self.__contains__, self._places)
+
     def check(self, name: str, shape: tuple[int, ...]) -> None:
         """Look at the tensor's entry, without reading its values."""
         with self._reading(file := self._places.get(name, self._list)):

@@ -77,9 +77,11 @@ def _warn_of_unused(
     checkpoint: Checkpoint, tensors: Tensors, used: set[str], embedding: str
 ) -> None:
     """The config decides, but these tensors suggest that it is not the model's own."""
-    biases = {f"{name.removesuffix('.weight')}.bias" for name in used} - used
-    if stray := sorted(name for name in biases if name in tensors):
-        checkpoint.warn(f"ignoring {stray[0]} and the like, since config.json has no such bias")
+    biases = {f"{name.removesuffix('.weight')}.bias" for name in used}
+    # Old checkpoints store RoPE's frequencies in every layer.
+    of_layers = {name for name in tensors if ".layers." in name and ".rotary_emb." not in name}
+    if stray := (of_layers | biases.intersection(tensors)) - used:
+        checkpoint.warn(f"ignoring {min(stray)} and the like, for which config.json has no place")
     head = f"{_HEAD}.weight"
     if head in tensors and head not in used and not tensors.start_alike(embedding, head):
         checkpoint.warn(

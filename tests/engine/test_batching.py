@@ -3,10 +3,13 @@
 import concurrent.futures
 import functools
 import gc
+import io
 import itertools
 import linecache
 import sys
+import threading
 import tracemalloc
+from unittest import mock
 
 import chex
 import jax
@@ -15,10 +18,12 @@ import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
+from tqdm import tqdm
 
 from jax_infer import LLM, SamplingParams
 from jax_infer.engine import loop, runner
 from jax_infer.engine.step import Results
+from jax_infer.progress import Bar
 from tests.support import ON_HOPPER, ROOT, TINY_LLAMA, TINY_PAGE_BYTES, chosen_logprobs, tiny_cases
 
 SETTINGS = [
@@ -238,6 +243,21 @@ def test_ctrl_c_at_any_line_harms_neither_an_open_stream_nor_the_next_call(
         if not was_interrupted:
             break
     assert line > 500
+
+
+def test_ctrl_c_in_a_progress_bar_holds_up_no_other_thread(cramped):
+    bar = Bar(file=io.StringIO(), leave=False)
+    with (
+        mock.patch.object(bar, "display", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        bar.refresh()
+    bar.close()
+    other = threading.Thread(target=generate, args=(cramped, [(1, 2, 3)]), daemon=True)
+    with tqdm.get_lock():  # as an interrupt can leave it
+        other.start()
+        other.join(120)
+        assert not other.is_alive()
 
 
 def test_ctrl_c_in_a_compilation_costs_only_that_one():

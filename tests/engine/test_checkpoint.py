@@ -102,6 +102,9 @@ def test_tensors_that_contradict_the_config_get_a_warning(folder, caplog, stored
     assert f"ignoring {HEAD}, which differs from the embedding" in warnings({})
     assert f"ignoring {HEAD}" in warnings({HEAD: np.zeros(())})
     assert f"ignoring {bias}" in warnings(tied | {bias: np.ones(64)})
+    for name in ("model.layers.0.self_attn.q_norm.weight", "model.layers.9.mlp.up_proj.weight"):
+        assert f"ignoring {name}" in warnings(tied | {name: np.ones(16)})
+    assert warnings(tied | {"model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(8)}) == ""
 
 
 def test_biases_follow_their_projections(folder):
@@ -175,6 +178,13 @@ def test_a_truncated_file_is_named(with_tokenizer, file, kept):
 def test_a_missing_file_is_named(folder, file):
     (folder / file).unlink()
     with pytest.raises(FileNotFoundError, match=f"has no {file}"):
+        LLM(folder)
+
+
+def test_a_link_to_nowhere_is_not_an_absent_file(folder):
+    (link := folder / "generation_config.json").unlink()
+    link.symlink_to("blob")
+    with pytest.raises(FileNotFoundError, match=f"{link.name} is a link to blob, which is missing"):
         LLM(folder)
 
 

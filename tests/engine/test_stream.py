@@ -1,10 +1,12 @@
 import gc
 import itertools
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from jax_infer import SamplingParams
+from jax_infer.engine.loop import Loop
 from tests.byte_tokenizer import ids
 
 LONG = SamplingParams(seed=1, max_tokens=100, ignore_eos=True, allowed_token_ids=ids("abc"))
@@ -68,6 +70,21 @@ def test_leaving_frees_the_request_though_the_stream_is_still_held(cramped, leav
     with pytest.raises(ValueError, match="this stream was cancelled"):
         list(stream)
     assert cramped.stats.steps - before == 2
+
+
+def test_another_thread_can_close_a_stream_that_is_being_waited_for(cramped, monkeypatch):
+    stream, advance = cramped.stream("x", LONG), Loop.advance
+
+    def closed_meanwhile(*arguments):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(stream.close).result()
+        advance(*arguments)
+
+    next(stream)
+    monkeypatch.setattr(Loop, "advance", closed_meanwhile)
+    with pytest.raises(ValueError, match="this stream was cancelled"):
+        next(stream)
+    assert (cramped.stats.running, cramped.stats.used_pages, stream.result) == (0, 0, None)
 
 
 def test_dropping_a_stream_frees_its_request(cramped):
