@@ -23,6 +23,7 @@ __all__ = ["check_model"]
 _LENGTHS = 5, 1, 70  # the last goes past the end of a page
 _NEW_TOKENS, _CHUNK, _ALTERNATIVES = 4, 16, 5
 _TOLERANCE, _16_BIT_TOLERANCE = 2e-3, 0.25
+_MASKED = -1000.0  # a token with a logprob below this is ruled out, by however much
 
 
 class _Comparison(NamedTuple):
@@ -45,6 +46,7 @@ def check_model(model: Model, *, mesh: Mesh | None = None, tolerance: float | No
     `tolerance` is the largest error in a logprob, as a share of the logits' standard deviation:
     0.002 by default, and 0.25 if the model uses 16-bit floats. That can hide real faults, and so
     can weights that are small and random. So check in float32, with trained weights if you can.
+    Tokens that the model masks, with a logprob below -1,000, have no part in that deviation.
     """
     if not isinstance(model, nnx.Module):
         raise refuse("model", "an nnx.Module", model)
@@ -61,11 +63,11 @@ def check_model(model: Model, *, mesh: Mesh | None = None, tolerance: float | No
         state = jax.tree.map(lambda x: resharded(x, devices.sharding_for(x)), state)
         model = nnx.merge(graph, state, copy=True)
         longest = _reference(model, prompts[-1], traits.max_positions)
-        allowed = (tolerance or _default_tolerance(model)) * longest.std(axis=1).mean()
+        allowed = (tolerance or _default_tolerance(model)) * _spread(longest)
         for what, advice, actual, expected in itertools.chain(
             _without_caches(model, prompts, longest), _in_the_engine(model, prompts, new, mesh)
         ):
-            errors = np.abs(actual - expected).max(axis=1)
+            errors = np.abs(actual.clip(_MASKED) - expected.clip(_MASKED)).max(axis=1)
             if not (is_close := errors <= allowed).all():
                 position = is_close.argmin()
                 raise AssertionError(
@@ -77,9 +79,9 @@ def check_model(model: Model, *, mesh: Mesh | None = None, tolerance: float | No
 def _reference(model: Any, prompt: list[int], max_positions: int) -> np.ndarray:
     batch = Batch.pack(np.array(prompt), np.array([len(prompt)]))
     logprobs = np.asarray(_logprobs(model, batch))
-    if not (np.isfinite(logprobs).all() and np.ptp(logprobs, axis=1).any()):
+    if np.isnan(logprobs).any() or not _spread(logprobs):
         raise AssertionError(
-            "the model's logits are all equal, or not all finite, so nothing can be compared"
+            "the model's logits are all equal, or hold NaN or +inf, so nothing can be compared"
         )
     last = dataclasses.replace(batch, positions=batch.positions + max_positions - len(prompt))
     if np.isnan(_logprobs(model, last)).any():
@@ -88,6 +90,10 @@ def _reference(model: Any, prompt: list[int], max_positions: int) -> np.ndarray:
             "positions shorter than that?"
         )
     return logprobs
+
+
+def _spread(logprobs: np.ndarray) -> float:
+    return float(logprobs.astype(np.float64).clip(_MASKED).std(1, where=logprobs > _MASKED).mean())
 
 
 def _default_tolerance(model: Any) -> float:

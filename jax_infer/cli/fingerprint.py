@@ -9,6 +9,14 @@ from pathlib import Path
 from jax_infer.cli.job_input import Line
 
 _SAMPLES, _SAMPLE_BYTES = 256, 1024  # of each file of weights
+_SETTINGS = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
 
 
 def of_model(args: argparse.Namespace) -> str:
@@ -19,7 +27,8 @@ def of_model(args: argparse.Namespace) -> str:
     if not (folder / "config.json").is_file():
         digest.update(os.fsencode(args.model))
         return digest.hexdigest()
-    digest.update(b"".join((folder / "config.json").read_bytes().split()))
+    for path in filter(Path.is_file, (folder / name for name in _SETTINGS)):
+        digest.update(b"".join(path.read_bytes().split()))
     for path in sorted(folder.glob("*.safetensors")):
         with path.open("rb") as file:
             for sample in range(_SAMPLES):

@@ -17,6 +17,7 @@ from jax_infer.engine.devices import Devices
 from jax_infer.engine.traits import Traits, traits_of
 from jax_infer.models.checkpoint import GENERATION, Checkpoint
 from jax_infer.models.config import ModelConfig
+from jax_infer.models.decoder import Decoder
 from jax_infer.models.layout import check_divides
 from jax_infer.models.pretrained import read_model, wanted_dtype
 from jax_infer.ops.checks import refuse
@@ -47,6 +48,8 @@ def load(
         if revision is not None:
             raise refuse("revision", "None for a model that is already built", revision)
         devices = Devices(mesh, None if mesh else _device_of(source))
+        if isinstance(source, Decoder):
+            source._check_vocabulary()
         check_divides(source, devices.split)
         with jax.set_mesh(None):
             traits = traits_of(source)

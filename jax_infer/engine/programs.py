@@ -19,6 +19,7 @@ from jax_infer.models.batch import Setup
 from jax_infer.ops.implementation import Implementation
 from jax_infer.sampling import BatchState
 from jax_infer.sampling.logprobs import score
+from jax_infer.sampling.row_format import RowFormat
 from jax_infer.sampling.state import permuted, with_rows
 from pallas_kernels.logprobs import Scores
 from pallas_kernels.rows import Rows
@@ -59,7 +60,7 @@ class Programs:
         devices: Devices,
         cache_shardings: Any,
         implementations: dict[str, Implementation],
-        max_alternatives: int,
+        row_format: RowFormat,
         *,
         has_callbacks: bool,
     ) -> None:
@@ -85,12 +86,13 @@ class Programs:
             return state, latest, staged(results, jax.memory.Space.Host)
 
         def scores(logits: jax.Array, tokens: jax.Array, alternatives: jax.Array) -> Scores:
-            return score(logits, tokens, alternatives, max_alternatives)
+            return score(logits, tokens, alternatives, row_format.limits.logprobs)
 
         def score_prompts(
             _: int, arrays: list[jax.Array], hidden: jax.Array, *asked: Any
         ) -> Scores:
-            return each(scores)(step.logits_of(model_of(arrays), hidden, setup.split), *asked)
+            logits = step.logits_of(model_of(arrays), hidden, setup.split, row_format.vocab_size)
+            return each(scores)(logits, *asked)
 
         def take(_: int, hidden: jax.Array, places: jax.Array) -> jax.Array:
             return hidden[places]

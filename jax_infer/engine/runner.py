@@ -69,7 +69,7 @@ class Runner:
             devices,
             shardings,
             implementations,
-            row_format.limits.logprobs,
+            row_format,
             has_callbacks=traits.has_callbacks,
         )
 

@@ -136,7 +136,7 @@ def draw(
         return sample_first_rows(logits, state, None, draws, choice=setup.using("sample_tokens"))
 
     with jax.named_scope("logits"):
-        logits = logits_of(model, latest.hidden[:rows], setup.split)
+        logits = logits_of(model, latest.hidden[:rows], setup.split, state._format.vocab_size)
     with jax.named_scope("sample"):  # every device draws the same tokens
         out, state = setup.split.each(sample)(logits, state, latest.draws)
     results = Results(*(getattr(out, name)[:rows] for name in Results._fields))
@@ -144,6 +144,9 @@ def draw(
     return state, latest, results.pack()
 
 
-def logits_of(model: Model, hidden: jax.Array, split: Split) -> jax.Array:
+def logits_of(model: Model, hidden: jax.Array, split: Split, vocab_size: int) -> jax.Array:
+    """Whole on each device, and without the tokens that a mesh may have padded the head with."""
     logits = model.logits(hidden).astype(jnp.float32)
-    return logits if split.mesh is None or logits.shape[1] % split.size else gathered(logits)
+    if split.mesh is None or logits.shape[1] % split.size:
+        return logits
+    return gathered(logits)[:, :vocab_size]

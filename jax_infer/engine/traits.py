@@ -35,7 +35,7 @@ def traits_of(model: nnx.Module) -> Traits:
     if type(model).__module__ == Decoder.__module__:  # which saves tracing all its layers
         assert isinstance(model, Decoder)
         sizes = model.config.vocab_size, model.config.hidden_size
-        return Traits(*sizes, model.dtype, model.max_positions, model.eos_token_ids)
+        return Traits(*sizes, model.dtype, _max_positions(model), model.eos_token_ids)
     own: Any = model
     if missing := [member for member in _MEMBERS if not hasattr(own, member)]:
         raise ValueError(
@@ -51,11 +51,16 @@ def traits_of(model: nnx.Module) -> Traits:
     program, (hidden, logits) = trace(types)
     vocab_size = logits.shape[1]
     eos = token_id_set("eos_token_ids", getattr(own, "eos_token_ids", ()), vocab_size)
-    positions = integer("max_positions", own.max_positions, low=2)
+    positions = _max_positions(model)
+    return Traits(vocab_size, hidden.shape[1], hidden.dtype, positions, eos, bool(program.effects))
+
+
+def _max_positions(model: Any) -> int:
+    positions = integer("max_positions", model.max_positions, low=2)
     for _, layer in nnx.iter_modules(model):
         if isinstance(layer, Rotary) and (rows := layer.table.shape[-2]) < positions:
             raise ValueError(f"max_positions is {positions}, but a Rotary has only {rows}")
-    return Traits(vocab_size, hidden.shape[1], hidden.dtype, positions, eos, bool(program.effects))
+    return positions
 
 
 def layers_of(caches: Any) -> list[KVCache | MambaStates]:

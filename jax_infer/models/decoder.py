@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
@@ -113,6 +114,8 @@ class Decoder(Layer):
         return x.astype(self.dtype), caches and updated
 
     def logits(self, hidden: Float[Array, "rows hidden"]) -> Float32[Array, "rows vocab"]:
+        if jax.sharding.get_abstract_mesh().empty:
+            self._check_vocabulary()
         head = (self.lm_head or self.embed_tokens).embedding[...]
         logits = jnp.einsum(
             "rh,vh->rv", self.norm(hidden), head, preferred_element_type=jnp.float32
@@ -123,6 +126,15 @@ class Decoder(Layer):
 
     def create_caches(self, size: CacheSize) -> list[Any]:
         return [layer.create_cache(size) for layer in self.layers]
+
+    def _check_vocabulary(self) -> None:
+        for name in ("embed_tokens", "lm_head"):
+            layer, tokens = getattr(self, name), self.config.vocab_size
+            if isinstance(layer, nnx.Embed) and (rows := layer.embedding.shape[0]) != tokens:
+                raise ValueError(
+                    f"{name} has {rows} tokens, but vocab_size is {tokens}: build the model from "
+                    "a config with the new size, and copy the weights into it"
+                )
 
     def _cuts(self) -> Cuts:
         tokens = Cut(-2, (Units("tokens", self.config.vocab_size, if_uneven="pad"),))

@@ -30,7 +30,7 @@ class Limits:
         if count > (most := getattr(self, limit)):
             raise ValueError(
                 f"{what} must be at most {most}, got {count}: "
-                f"pass limits=Limits({limit}={count}) to allow it"
+                f"in Python, pass limits=Limits({limit}={count}) to allow it"
             )
 
 

@@ -14,7 +14,7 @@ from jax_infer import LLM, SamplingParams
 from jax_infer.cli import engine, job_output
 from tests import byte_tokenizer
 from tests.engine.test_cli import run
-from tests.support import REFERENCE, TINY_LLAMA
+from tests.support import REFERENCE, TINY_LLAMA, edit_json
 
 STORED = REFERENCE / "job"
 LINES = [
@@ -249,6 +249,9 @@ def test_a_folder_is_known_by_its_weights_and_not_by_its_name(job, capsys):
     weights = load_file(file := "b/final/model.safetensors")
     save_file(weights | {"lm_head.weight": weights["lm_head.weight"] * 2}, file, {"format": "pt"})
     assert list(map(resumed_with, folders)) == [0, 0, 1]
+    edit_json("moved/generation_config.json", temperature=5)
+    Path("a/final/chat_template.jinja").write_text("{{ messages }}")
+    assert list(map(resumed_with, folders[:2])) == [1, 1]
 
 
 def test_a_stored_job_is_resumed(capsys, tmp_path):

@@ -102,6 +102,37 @@ def test_padding_of_the_vocabulary_is_never_drawn_or_scored():
     assert chosen.logprob == pytest.approx(-np.log(257), abs=1e-5)
 
 
+SMALL = {
+    "vocab_size": 3,
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+
+
+def test_a_subclass_with_logits_of_its_own_draws_no_padding():
+    class Flat(Llama):
+        def logits(self, hidden):
+            return 0 * self.lm_head.attend(hidden)
+
+    llm = LLM(Flat(SMALL, rngs=nnx.Rngs(0)), mesh=mesh_of(2), max_num_batched_tokens=4)
+    (result,) = llm.generate([1], SamplingParams(max_tokens=1, logprobs=0))
+    (chosen,) = result.outputs[0].logprobs[0].values()
+    assert chosen.logprob == pytest.approx(-np.log(3))
+
+
+def test_a_built_in_model_that_has_outgrown_its_config_is_refused():
+    model = Llama(SMALL, rngs=nnx.Rngs(0), max_positions=8)
+    model.max_positions = 9
+    with pytest.raises(ValueError, match="max_positions is 9, but a Rotary has only 8"):
+        LLM(model)
+    model.lm_head = nnx.Embed(5, 8, rngs=nnx.Rngs(0))
+    for use in (lambda: LLM(model, mesh=mesh_of(2)), lambda: model.logits(np.ones((1, 8)))):
+        with pytest.raises(ValueError, match="lm_head has 5 tokens, but vocab_size is 3"):
+            use()
+
+
 def test_a_checkpoint_is_read_a_shard_at_a_time(monkeypatch):
     read, shares = tensors.Tensors.read, {}
 

@@ -139,12 +139,23 @@ def with_dropout(self, batch):
         (remembering_without_a_cache, "70 tokens read 16 at a time: a logprob after position 16 "),
         (with_a_short_table, "NaN at the last of its max_positions=80"),
         (with_dropout, "turn dropout off"),
-        (lambda self, batch: jnp.nan * self.embed(batch.token_ids), "not all finite"),
+        (lambda self, batch: jnp.nan * self.embed(batch.token_ids), "hold NaN or +inf"),
     ],
 )
 def test_a_fault_is_located(inputs, message):
     with pytest.raises(AssertionError, match=re.escape(message)):
         check_model(broken(inputs=inputs))
+
+
+@pytest.mark.parametrize("mask", [-1e4, -np.inf])
+def test_masked_tokens_hide_no_fault_and_are_none(mask):
+    def logits(self, hidden):
+        return Plain.logits(self, hidden).at[:, -3:].set(mask)
+
+    with pytest.raises(AssertionError, match="packed against alone"):
+        check_model(broken(inputs=counting_for_itself, logits=logits))
+    if mask == -np.inf:
+        check_model(broken(logits=logits))
 
 
 def returning(change):
