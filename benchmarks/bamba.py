@@ -1,9 +1,12 @@
 """Bamba-9B's shape: a few layers against transformers, and 1,000 requests through all of them."""
 
+import os
 import tempfile
 from collections.abc import Sequence
 from typing import Any
+from unittest import mock
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 
@@ -12,7 +15,11 @@ from benchmarks.timer import trace
 from jax_infer import LLM
 from jax_infer.models import Bamba
 
-CACHE_BYTES = 36 * 10**9  # the states of 256 requests take 32 GB
+CACHE_BYTES = 36_500_000_000  # the states of 256 requests take 31.9 GB, and leave an eighth
+MOST_OF_THE_GPU = {
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "true",
+    "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.85",
+}
 ROWS, MAX_MODEL_LEN = 256, 4096
 KERNELS = "apply_rope", "segment_ids", "mamba2_scan"
 
@@ -33,16 +40,20 @@ def serve(cache: str) -> dict[str, Any]:
         bamba_9b.CONFIG, rngs=nnx.Rngs(0), dtype=jnp.bfloat16, max_positions=MAX_MODEL_LEN
     )
     llm = LLM(model, seed=0, max_num_seqs=ROWS, kv_cache_bytes=CACHE_BYTES, compilation_cache=cache)
+    resting = (memory := jax.devices()[0].memory_stats)()["bytes_in_use"]
     llm.warmup(progress=False)
     ins, outs = bamba_9b.lengths()
     row = serving.under_load(llm, ins, [serving.asking(n) for n in outs])
     row |= {"preemptions": llm.stats.preemptions, "implementations": llm.implementations}
+    row |= {"resting_bytes": resting, "peak_bytes": memory()["peak_bytes_in_use"]}
     return {"load": row, "profiles": profiles(llm, ins)}
 
 
 def measure() -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as cache:
-        return serving.in_new_process(agree, cache) | serving.in_new_process(serve, cache)
+        agreed = serving.in_new_process(agree, cache)
+        with mock.patch.dict(os.environ, MOST_OF_THE_GPU):
+            return agreed | serving.in_new_process(serve, cache)
 
 
 if __name__ == "__main__":

@@ -160,9 +160,14 @@ def _mix(
     gate, xbc, dt = lax.split(projected, (inner, sum(convolved), heads), axis=1)
     xbc, conv_states = ops.causal_conv(xbc, taps, states.conv, bias=conv_bias, silu=True, **own)
     x, b, c = lax.split(xbc, convolved, axis=1)
+    dt = jnp.clip(nnx.softplus(dt.astype(jnp.float32) + dt_bias[None]), *sizes.dt_limits)
+    if places is not None:
+        # Nothing in a step reads the new states, so XLA would be free to write those of all layers
+        # at its end, and to hold every layer's projection until then.
+        dt, conv_states = lax.optimization_barrier((dt, conv_states))
     y, scan_states = ops.mamba2_scan(
         x.reshape(tokens, heads, -1),
-        jnp.clip(nnx.softplus(dt.astype(jnp.float32) + dt_bias[None]), *sizes.dt_limits),
+        dt,
         -jnp.exp(a_log),
         b.reshape(tokens, -1, sizes.state_size),
         c.reshape(tokens, -1, sizes.state_size),
