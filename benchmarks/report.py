@@ -14,7 +14,7 @@ PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 TEMPLATE = Path(__file__).with_name("performance.template.md")
 
 OF_OPS = "sampling", "ops", "rope", "mamba2"
-OF_MODELS = "generate", "serving", "agreement", "qwen3"
+OF_MODELS = "generate", "serving", "agreement", "qwen3", "bamba"
 OTHER_ROPES = {
     "rope_64": "64",
     "rope_80": "80",
@@ -36,19 +36,14 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def provenance(records: dict[str, Any]) -> str:
+    """A line for each GPU, commit and set of versions that some benchmarks share."""
+    runs = collections.defaultdict(list)
+    for name, record in records.items():
+        versions = ", ".join(" ".join(pair) for pair in record["versions"].items())
+        runs[record["gpu"], record["commit"], versions].append(f"`{name}`")
     return table(
-        ["benchmark", "GPU", "commit", "versions"],
-        (
-            [
-                f"`python -m benchmarks.{name}`",
-                record["gpu"],
-                record["commit"],
-                ", ".join(
-                    f"{package} {version}" for package, version in record["versions"].items()
-                ),
-            ]
-            for name, record in records.items()
-        ),
+        ["`python -m benchmarks.…`", "GPU", "commit", "versions"],
+        ([", ".join(names), *run] for run, names in runs.items()),
     )
 
 
@@ -74,6 +69,25 @@ def busy(run: dict[str, Any]) -> float:
     return sum(run["profile"].get(phase, 0) for phase in PHASES)
 
 
+def phases(profiles: dict[str, dict[str, float]]) -> str:
+    names = (n for n in (*PHASES, *GAPS, "launches") if all(n in p for p in profiles.values()))
+    return table(
+        ["", *profiles], ([n, *(f"{p[n]:,.0f}" for p in profiles.values())] for n in names)
+    )
+
+
+def traffic(load: dict[str, Any]) -> str:
+    counts = "tokens in", "tokens out", "seconds", "output tokens/s"
+    return table(
+        [*counts, "ms to first token", "ms between tokens", "compilations"],
+        [
+            [f"{load[n]:,}" for n in ("tokens_in", "tokens_out", "seconds", "tokens_per_second")]
+            + ["{:,} / {:,}".format(*load[n]) for n in ("first_token_ms", "between_tokens_ms")]
+            + [load["compilations"]]
+        ],
+    )
+
+
 def serving(results: dict[str, Any]) -> dict[str, str]:
     """The tables that benchmarks.serving fills, by their names in the template."""
     runs = {
@@ -81,15 +95,10 @@ def serving(results: dict[str, Any]) -> dict[str, str]:
         "256 requests, 128 in, 128 out": results["batch"],
         "the same, with a wait after each step": results["batch_waiting"],
     }
-    mixed, starts = results["mixed"], (results[f"{kind}_warmup"] for kind in ("cold", "cached"))
-
-    counts = "tokens in", "tokens out", "seconds", "output tokens/s"
+    starts = (results[f"{kind}_warmup"] for kind in ("cold", "cached"))
 
     def across(name: str, figure: Callable[[dict[str, Any]], str]) -> list[str]:
         return [name, *map(figure, runs.values())]
-
-    def profiled(name: str) -> list[str]:
-        return across(name, lambda run: f"{run['profile'][name]:,.0f}")
 
     return {
         "steps": table(
@@ -102,25 +111,8 @@ def serving(results: dict[str, Any]) -> dict[str, str]:
                 across("GPU idle", lambda run: f"{1 - busy(run) / run['step_us']:.1%}"),
             ],
         ),
-        "phases": table(
-            ["", *runs],
-            (
-                profiled(n)
-                for n in (*PHASES, *GAPS, "launches")
-                if n in results["single"]["profile"]
-            ),
-        ),
-        "traffic": table(
-            [*counts, "ms to first token", "ms between tokens", "compilations"],
-            [
-                [
-                    f"{mixed[n]:,}"
-                    for n in ("tokens_in", "tokens_out", "seconds", "tokens_per_second")
-                ]
-                + ["{:,} / {:,}".format(*mixed[n]) for n in ("first_token_ms", "between_tokens_ms")]
-                + [mixed["compilations"]]
-            ],
-        ),
+        "phases": phases({name: run["profile"] for name, run in runs.items()}),
+        "traffic": traffic(results["mixed"]),
         "long_prompts": table(
             ["tokens", "ms to first token", "ms between tokens", "peak GB", "MB above rest"],
             (
@@ -141,6 +133,18 @@ def serving(results: dict[str, Any]) -> dict[str, str]:
                 for name, start in zip(("empty", "filled"), starts, strict=True)
             ),
         ),
+    }
+
+
+def bamba(results: dict[str, Any]) -> dict[str, str]:
+    load, profiles = results["load"], results["profiles"]
+    steps = {"8,192 tokens of prompts": profiles["prompts"], "256 decodes": profiles["decode"]}
+    return {
+        "bamba_agreement": agreement(results["agreement"]),
+        "bamba_traffic": traffic(load),
+        "bamba_phases": phases(steps),
+        "bamba_resting": f"{load['resting_bytes'] / 1e9:.1f}",
+        "bamba_peak": f"{load['peak_bytes'] / 1e9:.1f}",
     }
 
 
@@ -209,6 +213,7 @@ def page() -> str:
     for row in (row for name in OF_OPS for row in records[name]["results"]):
         tables[row["table"]].append(row)
     walls = [[row["variant"], f"{row['wall_us']:,.0f}"] for row in tables.pop("segment_ids_wall")]
+    parts = [[row["variant"], f"{row['warm_mean_us']:.1f}"] for row in tables.pop("parts")]
     other_ropes = [
         row | {"variant": f"{label}: {row['variant']}"}
         for name, label in OTHER_ROPES.items()
@@ -222,10 +227,12 @@ def page() -> str:
         qwen3_agreement=agreement(qwen3["agreement"]),
         qwen3_steps=qwen3_steps(qwen3["steps"]),
         top_p_mean=op_table(tables["top_p"], "warm_mean_us"),
+        step_parts=table(["", "mean µs"], parts),
         other_ropes=op_table(other_ropes),
         segment_ids_wall=table(["", "µs on the host's clock"], walls),
         packed_scans=side_by_side(tables, PACKED_SCANS),
         **serving(records["serving"]["results"]),
+        **bamba(records["bamba"]["results"]),
         **{name: op_table(rows) for name, rows in tables.items()},
     )
 
