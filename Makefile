@@ -11,13 +11,16 @@ BIN := $(VENV)/bin
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m 1 '^GPU')
 CUDA := $(if $(HAS_GPU),[cuda])
 
-.PHONY: run test lint bench
+.PHONY: run test test-busy lint bench
 
 run: $(VENV)/.installed
 	@$(BIN)/jax-infer generate --chat --temperature 0 -- "$$MODEL" "$$PROMPT"
 
 test: $(VENV)/.installed-test
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadscope --no-loadscope-reorder $(PYTEST_ARGS)
+
+test-busy: $(VENV)/.installed-test
+	$(BIN)/pytest -m busy_gpu $(PYTEST_ARGS)
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

@@ -69,9 +69,9 @@ def uniform(llm: LLM, batch: int, tokens: int, **settings: Any) -> dict[str, Any
 def waiting_after_each_step(llm: LLM) -> dict[str, Any]:
     launch = Runner.launch
 
-    def launch_and_wait(*arguments: Any) -> Any:
-        launched = launch(*arguments)
-        launched.read()
+    def launch_and_wait(runner: Runner, step: Any) -> Any:
+        launched = launch(runner, step)
+        runner.read(launched)
         return launched
 
     with mock.patch.object(Runner, "launch", launch_and_wait):

@@ -16,8 +16,6 @@ def command() -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    import jax
-
     from jax_infer.cli import arguments
 
     args = arguments.parse(argv)
@@ -32,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Python would flush to the closed pipe again on its way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (ValueError, OSError, jax.errors.JaxRuntimeError) as error:
+    except (ValueError, OSError, RuntimeError) as error:
         print(f"jax-infer: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -49,7 +49,8 @@ class Generation(Request):
         self.seconds: list[float] = []  # an entry here is what makes a token count as heard
         self.finish_reason: int = FinishReason.RUNNING
         self.started = False
-        self.over = False  # finished or cancelled
+        self.over = False  # finished, cancelled or failed
+        self.fault: str | None = None  # how the host and the device disagreed, if it failed
         self._tokenizer = tokenizer
         self._text: TextStream | None = None
 
@@ -93,7 +94,15 @@ class Generation(Request):
             text.add(token)
         return text
 
+    def raise_if_failed(self) -> None:
+        if self.fault:
+            raise RuntimeError(
+                f"the host and the device disagree ({self.fault}), so the output cannot be "
+                "trusted. This is a fault in jax_infer or below it. The LLM can be used again."
+            )
+
     def output(self) -> CompletionOutput:
+        self.raise_if_failed()
         tokens, stopped = self.token_ids, self.finish_reason == FinishReason.STOP
         text, stop_reason = "", None
         if self._text:

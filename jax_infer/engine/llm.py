@@ -271,6 +271,7 @@ class LLM:
                 while not generation.over:
                     self._loop.advance(caller)
                     bar.update(caller.settled - bar.n)
+                generation.raise_if_failed()
         return [group.result() for group in groups]
 
 

@@ -8,7 +8,7 @@ import contextlib
 import queue
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -19,8 +19,15 @@ from jax_infer.engine.generation import Caller, Generation
 from jax_infer.engine.results import Stats
 from jax_infer.engine.runner import Launched, Runner
 from jax_infer.engine.scheduler import Scheduler, Step
+from jax_infer.engine.step import Results
+from jax_infer.sampling import FinishReason
 
 _PATIENCE_SECONDS = 0.005  # until a waiting thread looks whether it has to take the turns
+_STOP, _LENGTH, _ERROR = (
+    FinishReason.STOP.value,
+    FinishReason.LENGTH.value,
+    FinishReason.ERROR.value,
+)
 
 
 class Loop:
@@ -64,11 +71,16 @@ class Loop:
             with jax.profiler.TraceAnnotation("launch"), self._meter.watching():
                 launched = self._launch(step) if step else None
             earlier, self._in_flight = self._in_flight, launched
-            if earlier:
-                with jax.profiler.TraceAnnotation("collect"):
-                    self._collect(earlier)
             if launched:
                 self._count(launched)
+            if earlier:
+                with jax.profiler.TraceAnnotation("collect"):
+                    out = self._runner.read(earlier)
+                    if fault := _disagreement(earlier.step, out):
+                        return self._fail([*earlier.step.drawing, *self._scheduler.running], fault)
+                    self._collect(earlier, out)
+            elif not launched and self._unfinished:
+                return self._fail(self._unfinished, "a request has no step left, and no end")
             self._scheduler_is_sound = self._runner_is_sound = True
 
     def warm_up(self, *, progress: bool) -> None:
@@ -148,11 +160,17 @@ class Loop:
             else:
                 self._scheduler.add(generation)
 
-    def _collect(self, launched: Launched) -> None:
+    def _fail(self, generations: Iterable[Generation], fault: str) -> None:
+        """Nothing on the device can be trusted now, so the turn ends without counting as sound."""
+        for generation in generations:
+            if not generation.over:
+                generation.fault = fault
+                generation.over = True
+
+    def _collect(self, launched: Launched, out: Results) -> None:
         if launched.scores:
             launched.scores.deliver()
-        out, now, tokens = launched.read(), time.perf_counter(), 0
-        step = launched.step
+        step, now, tokens = launched.step, time.perf_counter(), 0
         for generation, row, length in zip(step.drawing, step.rows, step.lengths, strict=True):
             if generation.over:  # it may have ended while this step was in flight
                 continue
@@ -187,3 +205,16 @@ class Loop:
             pages=self._capacity.num_pages,
             page_size=self._capacity.page_size,
         )
+
+
+def _disagreement(step: Step[Generation], out: Results) -> str | None:
+    """How a step's results contradict the scheduler's count of tokens, if they do."""
+    for generation, row, length in zip(step.drawing, step.rows, step.lengths, strict=True):
+        reason = out.finish_reason[row]
+        if generation.over or reason == _ERROR:
+            continue
+        if out.seq_lens[row] != length + 1 or out.token_ids[row] < 0:
+            return f"a request should have {length + 1} tokens, and has {out.seq_lens[row]}"
+        if reason != _STOP and (reason == _LENGTH) != (length + 1 == generation.end):
+            return f"they differ on whether a request ends at {length + 1} tokens"
+    return None

@@ -7,6 +7,7 @@ the programs hand each other is donated, and inputs and results lie in the host'
 """
 
 import functools
+import operator
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -14,6 +15,7 @@ import jax
 
 from jax_infer.engine import step
 from jax_infer.engine.devices import Devices
+from jax_infer.engine.pinned import PinnedArrays
 from jax_infer.engine.weights import Weights
 from jax_infer.models.batch import Setup
 from jax_infer.ops.implementation import Implementation
@@ -30,9 +32,14 @@ class Program:
 
     If a `jit` is interrupted in its first call for some shapes, JAX compiles it anew on every later
     call. So one is kept only once it has run.
+
+    `pinned` holds the last argument and the outputs of each call, if those may be in pinned memory.
     """
 
-    def __init__(self, function: Callable[..., Any], **options: Any) -> None:
+    def __init__(
+        self, function: Callable[..., Any], pinned: PinnedArrays | None = None, **options: Any
+    ) -> None:
+        self._call: Callable[..., Any] = pinned.call if pinned else operator.call
         self._jit = lambda size: jax.jit(functools.partial(function, size), **options)
         self._lowered: dict[Hashable, Any] = {}
         self._proven: dict[Hashable, Any] = {}
@@ -45,7 +52,7 @@ class Program:
 
     def __call__(self, size: Hashable, *arrays: Any) -> Any:
         jitted = self._take(size)
-        results = jitted(*arrays)
+        results = self._call(jitted, *arrays)
         self._proven[size] = jitted
         return results
 
@@ -68,14 +75,13 @@ class Programs:
         model_of, each = weights.model, devices.split.each
         # JAX cannot lower ordered callbacks beside a second kind of memory.
         has_callbacks = has_callbacks or "interpret" in implementations.values()
-        pinned = (
-            devices.local.platform == "gpu" and devices.split.mesh is None and not has_callbacks
-        )
-        staging = whole.with_memory_kind("pinned_host") if pinned else whole
-        self.stage = functools.partial(jax.device_put, device=staging) if pinned else devices.put
+        pins = devices.local.platform == "gpu" and devices.split.mesh is None and not has_callbacks
+        staging = whole.with_memory_kind("pinned_host") if pins else whole
+        self.stage = functools.partial(jax.device_put, device=staging) if pins else devices.put
+        self.pinned = pinned = PinnedArrays()
 
         def staged(x: jax.Array, space: Any) -> jax.Array:
-            return jax.device_put(x, space) if pinned else x
+            return jax.device_put(x, space) if pins else x
 
         def forward(shape: step.Shape, arrays: list[jax.Array], *rest: Any) -> Any:
             caches, latest, packed = *rest[:2], staged(rest[2], jax.memory.Space.Device)
@@ -108,9 +114,10 @@ class Programs:
         # An argument that is only overwritten has to be kept, or its buffer would not be reused.
         outputs = cache_shardings, whole, whole
         self.forward = Program(
-            forward, donate_argnums=(1, 2), keep_unused=True, out_shardings=outputs
+            forward, pinned, donate_argnums=(1, 2), keep_unused=True, out_shardings=outputs
         )
-        self.draw = Program(draw, donate_argnums=(1, 2), out_shardings=(whole, whole, staging))
+        outputs = whole, whole, staging
+        self.draw = Program(draw, pinned, donate_argnums=(1, 2), out_shardings=outputs)
         self.score, self.take = program(score_prompts), program(take)
         self.insert = program(insert, donate_argnums=0)
         self.permute = program(permute, donate_argnums=0)

@@ -37,9 +37,6 @@ class Launched(NamedTuple):
     results: jax.Array
     scores: PromptScores | None
 
-    def read(self) -> Results:
-        return Results.unpack(np.asarray(self.results))
-
 
 class Rehearsal(NamedTuple):
     """How to lower one program, and how to run it without effect."""
@@ -49,7 +46,7 @@ class Rehearsal(NamedTuple):
 
 
 class Runner:
-    """Launches steps and never waits for one. After an exception, it has to be `reset`."""
+    """Launches steps without waiting for them. After an exception, it has to be `reset`."""
 
     def __init__(
         self,
@@ -89,6 +86,7 @@ class Runner:
 
     def release(self) -> None:
         """Free all but the weights, even if a traceback holds them. `reset` has to follow."""
+        self._programs.pinned.release_all()
         for array in jax.tree.leaves((self._caches, self._state, self._latest)):
             array.delete()
 
@@ -124,6 +122,12 @@ class Runner:
         results = self._draw(self._draw_buckets.fit(step.size))
         scores = PromptScores(scored, functools.partial(self._score, hidden)) if scored else None
         return Launched(step, results, scores)
+
+    def read(self, launched: Launched) -> Results:
+        """Wait for a step's results."""
+        table = np.asarray(launched.results)
+        self._programs.pinned.release_through(launched.results)
+        return Results.unpack(table)
 
     def _lay_out(
         self, step: Step[Generation], order: np.ndarray

@@ -73,6 +73,7 @@ class Results(NamedTuple):
 
     token_ids: Any
     finish_reason: Any
+    seq_lens: Any  # with the new token, for the host to check against its own count
     logprobs: Any
     top_token_ids: Any
     top_logprobs: Any
@@ -83,9 +84,10 @@ class Results(NamedTuple):
     @classmethod
     def unpack(cls, table: np.ndarray) -> "Results":
         """Columns come as lists, which are quicker to index."""
-        floats, middle = table.view(np.float32), (table.shape[1] + 3) // 2
-        columns = table[:, 0].tolist(), table[:, 1].tolist(), floats[:, 2].tolist()
-        return cls(*columns, table[:, 3:middle], floats[:, middle:])
+        floats, middle = table.view(np.float32), (table.shape[1] + 4) // 2
+        token_ids, reasons, seq_lens = table[:, :3].T.tolist()
+        logprobs, top = floats[:, 3].tolist(), (table[:, 4:middle], floats[:, middle:])
+        return cls(token_ids, reasons, seq_lens, logprobs, *top)
 
 
 def batch_of(shape: Shape, setup: Setup, packed: jax.Array, new_tokens: jax.Array) -> Batch:
@@ -139,7 +141,8 @@ def draw(
         logits = logits_of(model, latest.hidden[:rows], setup.split, state._format.vocab_size)
     with jax.named_scope("sample"):  # every device draws the same tokens
         out, state = setup.split.each(sample)(logits, state, latest.draws)
-    results = Results(*(getattr(out, name)[:rows] for name in Results._fields))
+    columns = vars(out) | {"seq_lens": state.seq_lens}
+    results = Results(*(columns[name][:rows] for name in Results._fields))
     latest = latest._replace(token_ids=jnp.where(latest.draws, out.token_ids, latest.token_ids))
     return state, latest, results.pack()
 

@@ -78,6 +78,7 @@ def _pieces(group: Group, loop: Loop, results: list[RequestOutput]) -> Generator
             characters += len(piece)
             if piece:
                 yield piece
+    generation.raise_if_failed()
     if not generation.finish_reason:  # another thread has closed the stream
         return
     results.append(whole := group.result())

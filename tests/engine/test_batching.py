@@ -315,14 +315,15 @@ def test_threads_share_the_batch(cramped, assert_as_alone, monkeypatch):
 def test_the_hosts_work_and_memory_grow_linearly(monkeypatch):
     """The device is left out, and work is counted in calls, of Python's functions and of C's."""
 
-    class Instant(runner.Launched):
-        def read(self):
-            table = np.zeros((self.step.size, 3), np.int32)
-            ends = np.array([request.end for request in self.step.drawing])
-            table[self.step.rows, 1] = 2 * (ends - 1 == self.step.lengths)
-            return Results.unpack(table)
+    def read(_, launched):
+        step = launched.step
+        table, lengths = np.zeros((step.size, 4), np.int32), np.array(step.lengths) + 1
+        table[step.rows, 1] = 2 * (lengths == [request.end for request in step.drawing])
+        table[step.rows, 2] = lengths
+        return Results.unpack(table)
 
-    monkeypatch.setattr(loop.Runner, "launch", lambda _, step: Instant(step, None, None))
+    monkeypatch.setattr(loop.Runner, "launch", lambda _, step: runner.Launched(step, None, None))
+    monkeypatch.setattr(loop.Runner, "read", read)
     llm, costs = LLM(TINY_LLAMA), []
     for requests in (1000, 10_000):
         prompts, calls = [[1, 2, 3]] * requests, itertools.count()
