@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jax_infer import ops
-from jax_infer.models.batch import Batch, Places
+from jax_infer.models.batch import Batch, Places, check_batch
 from jax_infer.models.interface import CacheSize, Kernel, Layer
 from jax_infer.models.split import Units
 from jax_infer.ops.attention import score_scale
@@ -60,6 +60,7 @@ class Attention(Layer):
         cache: ops.KVCache | None,
     ) -> tuple[Float[Array, "tokens heads head_dim"], ops.KVCache | None]:
         """The result, and the cache with these keys and values in it."""
+        check_batch(batch)
         split, kv_heads = batch._setup.split, self.num_kv_heads
         if kv_heads < split.size:  # each device needs one, unless the projection gave it its own
             repeats = split.size // kv_heads

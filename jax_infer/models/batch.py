@@ -79,3 +79,11 @@ class Batch:
             wanted = "its own, from its create_cache" if self._places else "None, for Batch.pack"
             raise ValueError(f"a layer's cache must be {wanted}, got {type(cache).__name__}")
         return self._places
+
+
+def check_batch(batch: object) -> None:
+    if not isinstance(batch, Batch):
+        raise ValueError(
+            f"batch must be a Batch, got {type(batch).__name__}: make one from token ids with "
+            "jax_infer.models.Batch.pack(token_ids, lengths)"
+        )

@@ -4,15 +4,15 @@ import contextlib
 import json
 import logging
 import os
-from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from jax_infer.models import hub
-from jax_infer.ops.checks import refuse
+from jax_infer.ops.checks import prefixed, refuse
 
 WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 GENERATION = "generation_config.json"
+TEMPLATE, TOOL_TEMPLATE = "chat_template.jinja", "additional_chat_templates/tool_use.jinja"
 
 _SMALL_FILES = [
     "config.json",
@@ -21,7 +21,8 @@ _SMALL_FILES = [
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
-    "chat_template.jinja",
+    TEMPLATE,
+    TOOL_TEMPLATE,
 ]
 _POINTER = b"version https://git-lfs"
 
@@ -43,6 +44,11 @@ class Checkpoint:
             self.folder = hub.download(source, revision, _SMALL_FILES, progress=False)
         elif revision is not None:
             raise ValueError(f"a revision is for a model on the hub, and {self.name} is a folder")
+
+    @property
+    def commit(self) -> str | None:
+        """Of a model on the hub, whose snapshot's folder is named after it."""
+        return self.folder.name if self._on_hub else None
 
     def has(self, file: str) -> bool:
         return os.path.isfile(self.folder / file)  # noqa: PTH113 (Path raises on a long name)
@@ -96,13 +102,9 @@ class Checkpoint:
     def warn(self, message: str) -> None:
         logging.getLogger("jax_infer").warning("%s: %s", self.name, message)
 
-    @contextlib.contextmanager
-    def reading(self, file: str) -> Iterator[None]:
+    def reading(self, file: str) -> contextlib.AbstractContextManager[None]:
         """Put the file's name on any `ValueError`."""
-        try:
-            yield
-        except ValueError as error:
-            raise ValueError(f"{os.path.join(self.name, file)}: {error}") from None  # noqa: PTH118
+        return prefixed(os.path.join(self.name, file))  # noqa: PTH118
 
     def refuse_pointer(self, file: str) -> None:
         """A clone made without Git LFS has a few lines of text in place of each large file."""
@@ -113,8 +115,8 @@ class Checkpoint:
     def _fetch(self, files: list[str]) -> bool:
         """Whether all the files are on disk, after downloading those that are not."""
         if self._on_hub and not all(map(self.has, files)):
-            # A snapshot's folder is named after its commit, so the weights match the config.
-            hub.download(self.name, self.folder.name, files, progress=True)
+            # From the config's commit, even if its branch has moved since.
+            hub.download(self.name, self.commit, files, progress=True)
         return all(map(self.has, files))
 
 

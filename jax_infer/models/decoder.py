@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
 
 from jax_infer.models import families
-from jax_infer.models.batch import Batch
+from jax_infer.models.batch import Batch, check_batch
 from jax_infer.models.config import MixerConfig, ModelConfig
 from jax_infer.models.config_keys import ConfigKeys
 from jax_infer.models.interface import CacheSize, Cuts, Layer
@@ -106,6 +106,7 @@ class Decoder(Layer):
     def __call__(
         self, batch: Batch, caches: list[Any] | None = None
     ) -> tuple[Float[Array, "tokens hidden"], list[Any] | None]:
+        check_batch(batch)
         x, updated = self.embed_tokens(batch.token_ids), []
         x = x.astype(jnp.float32) if self.config.float32_residual else x
         for layer, cache in zip(self.layers, caches or [None] * len(self.layers), strict=True):

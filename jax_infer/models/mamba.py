@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jax_infer import ops
-from jax_infer.models.batch import Batch
+from jax_infer.models.batch import Batch, check_batch
 from jax_infer.models.interface import CacheSize, Cuts, Kernel, Layer
 from jax_infer.models.mamba_config import MambaConfig
 from jax_infer.models.split import Cut, Units
@@ -105,6 +105,7 @@ class Mamba2Mixer(Layer):
         self, x: Float[Array, "tokens hidden"], batch: Batch, cache: MambaStates | None
     ) -> tuple[Float[Array, "tokens hidden"], MambaStates | None]:
         """The result, and the cache with each sequence's new states."""
+        check_batch(batch)
         check = Arguments(tokens=len(batch.positions), hidden=self.hidden_size)
         check.array("x", x, "tokens hidden")
         if without_cache := batch._places_in(cache, MambaStates) is None:

@@ -9,7 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jax_infer import ops
-from jax_infer.models.batch import Batch
+from jax_infer.models.batch import Batch, check_batch
 from jax_infer.models.interface import Kernel, Layer
 from jax_infer.ops.apply_rope import kernel_limit
 from jax_infer.ops.checks import Arguments, flag, integer
@@ -53,6 +53,7 @@ class Rotary(Layer):
         k: Float[Array, "tokens kv_heads head_dim"],
         batch: Batch,
     ) -> tuple[Float[Array, "tokens heads head_dim"], Float[Array, "tokens kv_heads head_dim"]]:
+        check_batch(batch)
         check = Arguments(tokens=len(batch.positions), head_dim=self.head_dim)
         check.array("q", q, "tokens heads head_dim")
         check.array("k", k, "tokens kv_heads head_dim")

@@ -1,6 +1,7 @@
 """A checkpoint's tensors, read one at a time from its safetensors files."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,15 +9,17 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from jax_infer.models.checkpoint import INDEX, Checkpoint
+from jax_infer.models.tensor_names import usual_names
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
-_ROWS_COMPARED = 256
 
 
 class Tensors:
-    """The files stay open until `closing` is closed."""
+    """By their usual names, which start with `root`. The files stay open until `closing` closes."""
 
-    def __init__(self, checkpoint: Checkpoint, closing: contextlib.ExitStack) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, closing: contextlib.ExitStack, root: str = "model"
+    ) -> None:
         self._checkpoint = checkpoint
         files, index = checkpoint.weight_files()
         self._shards: dict[str, Any] = {}
@@ -27,43 +30,44 @@ class Tensors:
                 self._shards[file] = closing.enter_context(shard)
         self._held = {file: set(shard.keys()) for file, shard in self._shards.items()}
         self._list = INDEX if index else files[0]
-        self._places = index or dict.fromkeys(self._held[self._list], self._list)
+        files_by_name = index or dict.fromkeys(self._held[self._list], self._list)
+        with checkpoint.reading(self._list):
+            self._stored_names = usual_names(files_by_name, root)
+        self._files = {name: files_by_name[stored] for name, stored in self._stored_names.items()}
 
     def __contains__(self, name: str) -> bool:
-        return name in self._held.get(self._places.get(name, ""), ())
+        return name in self._files and self._stored_names[name] in self._held[self._files[name]]
 
     def __iter__(self) -> Iterator[str]:
-        return filter(self.__contains__, self._places)
+        return filter(self.__contains__, self._files)
+
+    def size(self, name: str) -> int:
+        return math.prod(self._entry(name).get_shape())
 
     def check(self, name: str, shape: tuple[int, ...]) -> None:
         """Look at the tensor's entry, without reading its values."""
-        with self._reading(file := self._places.get(name, self._list)):
+        with self._reading(self._files.get(name, self._list)):
             if name not in self:
                 raise ValueError(f"the tensor {name} is missing")
-            stored = self._shards[file].get_slice(name)
-            if (dtype := stored.get_dtype()) not in _FLOATS:
+            entry = self._entry(name)
+            if (dtype := entry.get_dtype()) not in _FLOATS:
                 raise ValueError(
                     f"{name} must hold floats of 16 bits or more, got {dtype}: "
                     "quantised checkpoints are not supported"
                 )
-            if tuple(stored.get_shape()) != shape:
+            if tuple(entry.get_shape()) != shape:
                 raise ValueError(
-                    f"{name} must have shape {list(shape)} by config.json, got {stored.get_shape()}"
+                    f"{name} must have shape {list(shape)} by config.json, got {entry.get_shape()}"
                 )
 
     def read(self, name: str, *index: slice) -> np.ndarray:
-        with self._reading(file := self._places[name]):
-            shard = self._shards[file]
-            return shard.get_slice(name)[index] if index else shard.get_tensor(name)
+        with self._reading(file := self._files[name]):
+            if index:
+                return self._entry(name)[index]
+            return self._shards[file].get_tensor(self._stored_names[name])
 
-    def start_alike(self, name: str, other: str) -> bool:
-        """Whether `other` has the shape and the first rows of a matrix that has been checked."""
-        with self._reading(self._places[other]):
-            a, b = (self._shards[self._places[n]].get_slice(n) for n in (name, other))
-            if a.get_shape() != b.get_shape() or b.get_dtype() not in _FLOATS:
-                return False
-            rows = slice(0, min(a.get_shape()[0], _ROWS_COMPARED))
-            return np.array_equal(a[rows], b[rows])
+    def _entry(self, name: str) -> Any:
+        return self._shards[self._files[name]].get_slice(self._stored_names[name])
 
     @contextlib.contextmanager
     def _reading(self, file: str) -> Iterator[None]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -17,9 +17,10 @@ from jax_infer.models.layers import Projections
 from jax_infer.models.mamba import Mamba2Mixer
 from jax_infer.models.rotary import RotaryTable
 from jax_infer.models.split import Split
+from jax_infer.models.tensor_names import HEAD
 from jax_infer.models.tensors import Tensors
 
-_HEAD = "lm_head"
+_ROWS_COMPARED_AT_A_TIME = 8192
 
 
 class _Source(NamedTuple):
@@ -40,28 +41,23 @@ def load_model(
     max_positions: int | None,
 ) -> Decoder:
     """Every tensor is checked before any is read, and the host holds one parameter's at a time."""
-    tables = []
-
-    def build() -> Decoder:
-        model = kind(config, rngs=nnx.Rngs(0), dtype=dtype, max_positions=max_positions)
-        tables.append(nnx.to_pure_dict(nnx.state(model, RotaryTable)))
-        return model
-
+    build = functools.partial(kind, dtype=dtype, max_positions=max_positions)
     with checkpoint.reading("config.json"):
-        model = nnx.eval_shape(build)
-    nnx.update(model, tables[0])
+        model = _without_weights(build, config)
     layout.check_divides(model, split)
-    paths = {id(node): ".".join(map(str, path)) for path, node in nnx.iter_graph(model)}
-    cuts = layout.cuts_of(model, split)
     with contextlib.ExitStack() as closing:
-        tensors = Tensors(checkpoint, closing)
+        tensors = Tensors(checkpoint, closing, _stored_name(model, "layers").partition(".")[0])
         embedding = _embedding_name(model, tensors)
+        if model.lm_head is None and _stores_another_head(model, tensors, embedding):
+            model = _without_weights(build, config | {"tie_word_embeddings": False})
+        paths = {id(node): ".".join(map(str, path)) for path, node in nnx.iter_graph(model)}
+        cuts = layout.cuts_of(model, split)
         sources = list(_sources(model, embedding))
         for source in sources:
             for name, shape in source.shapes.items():
                 tensors.check(name, shape)
         used = {name for source in sources for name in source.shapes}
-        _warn_of_unused(checkpoint, tensors, used, f"{embedding}.weight")
+        _warn_of_unused(checkpoint, tensors, used)
         for source in sources:
             parameter, names, transposed = source
             if cut := cuts.get(paths[id(parameter)]):
@@ -73,21 +69,42 @@ def load_model(
     return model
 
 
-def _warn_of_unused(
-    checkpoint: Checkpoint, tensors: Tensors, used: set[str], embedding: str
-) -> None:
+def _without_weights(build: Callable[..., Decoder], config: dict[str, Any]) -> Decoder:
+    """Its parameters are only shapes, but its RoPE table is real."""
+    tables = []
+
+    def abstract() -> Decoder:
+        model = build(config, rngs=nnx.Rngs(0))
+        tables.append(nnx.to_pure_dict(nnx.state(model, RotaryTable)))
+        return model
+
+    model = nnx.eval_shape(abstract)
+    nnx.update(model, tables[0])
+    return model
+
+
+def _stores_another_head(model: Decoder, tensors: Tensors, embedding: str) -> bool:
+    """Tuning often unties the head and leaves the config as it was. transformers then uses it."""
+    names, like = (f"{HEAD}.weight", f"{embedding}.weight"), model.embed_tokens.embedding
+    if embedding == HEAD or names[0] not in tensors or tensors.size(names[0]) <= 1:
+        return False  # some tools leave an empty tensor in a tied one's place
+    for name in names:
+        tensors.check(name, like.shape)
+    for start in range(0, like.shape[0], _ROWS_COMPARED_AT_A_TIME):
+        rows = slice(start, min(start + _ROWS_COMPARED_AT_A_TIME, like.shape[0]))
+        head, own = (tensors.read(name, rows).astype(like.dtype).tobytes() for name in names)
+        if head != own:
+            return True
+    return False
+
+
+def _warn_of_unused(checkpoint: Checkpoint, tensors: Tensors, used: set[str]) -> None:
     """The config decides, but these tensors suggest that it is not the model's own."""
     biases = {f"{name.removesuffix('.weight')}.bias" for name in used}
     # Old checkpoints store RoPE's frequencies in every layer.
     of_layers = {name for name in tensors if ".layers." in name and ".rotary_emb." not in name}
     if stray := (of_layers | biases.intersection(tensors)) - used:
         checkpoint.warn(f"ignoring {min(stray)} and the like, for which config.json has no place")
-    head = f"{_HEAD}.weight"
-    if head in tensors and head not in used and not tensors.start_alike(embedding, head):
-        checkpoint.warn(
-            f"ignoring {head}, which differs from the embedding: to use it, set "
-            "tie_word_embeddings to false in config.json"
-        )
 
 
 @functools.partial(jax.jit, static_argnames=("dtype", "transposed"))
@@ -122,12 +139,12 @@ def _embedding_name(model: Decoder, tensors: Tensors) -> str:
     usual = _stored_name(model, "embed_tokens")
     # Early Mamba2 conversions keep mamba_ssm's singular. Of two tensors that are tied, some tools
     # save the one and some the other.
-    names = [usual, usual.replace("embeddings", "embedding"), *[_HEAD] * (model.lm_head is None)]
+    names = [usual, usual.replace("embeddings", "embedding"), *[HEAD] * (model.lm_head is None)]
     return next((name for name in names if f"{name}.weight" in tensors), usual)
 
 
 def _sources(model: Decoder, embedding: str) -> Iterator[_Source]:
-    outside: dict[Any, str] = {("embed_tokens",): embedding, ("lm_head",): _HEAD}
+    outside: dict[Any, str] = {("embed_tokens",): embedding, ("lm_head",): HEAD}
     for path, module in nnx.iter_modules(model):
         yield from _own_sources(module, outside.get(path) or _stored_name(model, *path))
 

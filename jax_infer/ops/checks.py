@@ -1,9 +1,10 @@
 """Checks of arguments. Host values are checked and copied; a `jax.Array`'s are never read."""
 
+import contextlib
 import dataclasses
 import numbers
 import reprlib
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, Sized
 from typing import Any, TypeAlias
 
 import jax
@@ -19,6 +20,15 @@ INT32_MAX = 2**31 - 1
 
 def refuse(name: str, expected: str, got: object) -> ValueError:
     return ValueError(f"{name} must be {expected}, got {reprlib.repr(got)}")
+
+
+@contextlib.contextmanager
+def prefixed(place: str) -> Iterator[None]:
+    """Start the message of any `ValueError` with where the fault lies."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{place}: {error}") from None
 
 
 def _number(value: Any) -> Any:
@@ -52,7 +62,7 @@ def integer(name: str, value: Any, *, low: int, high: int | None = None) -> int:
 
 
 def token_ids(name: str, ids: Any, vocab_size: int | None = None) -> tuple[int, ...]:
-    ids = ids.tolist() if hasattr(ids, "tolist") else ids
+    ids = on_host(name, ids).tolist() if hasattr(ids, "tolist") else ids
     if not isinstance(ids, Iterable) or isinstance(ids, str | bytes | Mapping):
         raise refuse(name, "a list of token ids", ids)
     high = None if vocab_size is None else vocab_size - 1
@@ -219,5 +229,10 @@ def on_host(name: str, value: Any) -> np.ndarray:
     """A copy, since JAX may alias a NumPy buffer that its owner goes on to rewrite."""
     try:
         return np.array(value)
+    except jax.errors.TracerArrayConversionError:
+        raise ValueError(
+            f"{name} is traced, but its values are needed on the host: make this call outside jit, "
+            "scan and vmap, and pass its result in"
+        ) from None
     except ValueError:
         raise refuse(name, "a rectangular array", value) from None

@@ -14,6 +14,7 @@ _KNOWN_KEYS = {
     *("rope_theta", "factor", "attention_factor", ORIGINAL_LENGTH),
     *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor"),
     *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "finetuned"),
+    *("attn_factor", "extrapolation_factor"),  # YaRN's own names, which vLLM reads
 }
 
 
@@ -102,10 +103,13 @@ def _yarn(rope: RopeConfig, _: int) -> Waves:
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, rope.width - 1)
     ramp = np.clip((np.arange(rope.width // 2) - first) / (last - first or 0.001), 0, 1)
+    extrapolation = rope.parameters.get("extrapolation_factor", 1)
+    unstretched = (1 - ramp) * NOT_NEGATIVE.scalar("extrapolation_factor", extrapolation)
 
     own, shared = unless_zero("mscale"), unless_zero("mscale_all_dim")
     amplitude = growth(own) / growth(shared) if own and shared else growth(1)
-    frequencies = _plain(rope) * (1 - ramp + ramp / stretch)
+    amplitude *= rope.number("attn_factor", 1)
+    frequencies = _plain(rope) * (unstretched + (1 - unstretched) / stretch)
     return Waves(frequencies, rope.number("attention_factor", amplitude))
 
 

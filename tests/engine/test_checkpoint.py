@@ -14,7 +14,8 @@ from safetensors.numpy import load_file, save_file
 
 from jax_infer import LLM
 from jax_infer.engine.loading import load
-from tests.support import ROOT, TINY_LLAMA, edit_json, read_json
+from jax_infer.models import weights
+from tests.support import ROOT, TINY_LLAMA, assert_is_tiny, edit_json, edited, read_json
 
 TENSORS = load_file(TINY_LLAMA / "model.safetensors")
 NORM, HEAD, EMBEDDING = "model.norm.weight", "lm_head.weight", "model.embed_tokens.weight"
@@ -77,6 +78,54 @@ def test_tied_embeddings_serve_as_the_head(folder):
     chex.assert_trees_all_equal(model(folder).logits(hidden), expected)
 
 
+@pytest.mark.parametrize("rows_at_a_time", [100, 8192])
+def test_a_stored_head_that_differs_outweighs_the_config(folder, monkeypatch, rows_at_a_time):
+    monkeypatch.setattr(weights, "_ROWS_COMPARED_AT_A_TIME", rows_at_a_time)
+    head = TENSORS[EMBEDDING].copy()
+    head[-1, -1] += 1
+    save_file(TENSORS | {HEAD: head}, folder / "model.safetensors")
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    np.testing.assert_array_equal(model(folder).lm_head.embedding[...], head.astype(np.float32))
+    save_file(TENSORS | {HEAD: np.concatenate([head, head])}, folder / "model.safetensors")
+    with pytest.raises(ValueError, match=f"{HEAD} must have shape"):
+        model(folder)
+
+
+RENAMINGS = {
+    "torch.compile": lambda name: f"_orig_mod.{name}",
+    "DDP around that": lambda name: f"module._orig_mod.{name}",
+    "FSDP with checkpointing": lambda name: re.sub(
+        r"(layers\.\d+\.)", r"\1_fsdp_wrapped_module._checkpoint_wrapped_module.", name
+    ),
+    "PEFT after merging": lambda name: (
+        f"base_model.model.{name.replace('proj.', 'proj.base_layer.')}"
+    ),
+    "Lightning": lambda name: f"model.{name}",
+    "the body without its prefix": lambda name: re.sub(r"^(model|backbone)\.", "", name),
+}
+
+
+@pytest.mark.parametrize("family", ["llama", "mamba2"])
+@pytest.mark.parametrize("rename", RENAMINGS.values(), ids=RENAMINGS)
+def test_names_as_trainers_leave_them(tmp_path, family, rename):
+    file = edited(family, tmp_path) / "model.safetensors"
+    save_file({rename(name): x for name, x in load_file(file).items()}, file)
+    assert_is_tiny(family, file.parent)
+
+
+@pytest.mark.parametrize(
+    ("tensors", "message"),
+    [
+        ({f"{m}.{k}": v for m in ("policy", "ema") for k, v in TENSORS.items()}, "several models"),
+        (TENSORS | {"model.layers.0.mlp.up_proj.lora_A.weight": np.ones(2)}, "a LoRA adapter"),
+    ],
+)
+def test_names_that_leave_the_model_in_doubt(folder, tensors, message):
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(ValueError, match=message):
+        model(folder)
+
+
 def test_an_index_that_was_left_behind(folder, caplog):
     files = set(shard(folder).values())
     save_file(TENSORS | {NORM: 0 * TENSORS[NORM]}, folder / "model.safetensors")
@@ -99,8 +148,7 @@ def test_tensors_that_contradict_the_config_get_a_warning(folder, caplog, stored
     edit_json(folder / "config.json", tie_word_embeddings=True)
     tied, bias = {HEAD: TENSORS[EMBEDDING]}, "model.layers.1.self_attn.q_proj.bias"
     assert warnings(tied) == ""
-    assert f"ignoring {HEAD}, which differs from the embedding" in warnings({})
-    assert f"ignoring {HEAD}" in warnings({HEAD: np.zeros(())})
+    assert warnings({HEAD: np.zeros(0)}) == ""
     assert f"ignoring {bias}" in warnings(tied | {bias: np.ones(64)})
     for name in ("model.layers.0.self_attn.q_norm.weight", "model.layers.9.mlp.up_proj.weight"):
         assert f"ignoring {name}" in warnings(tied | {name: np.ones(16)})

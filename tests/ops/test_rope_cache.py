@@ -48,6 +48,11 @@ def test_tables_match_transformers(name, spelling):
         assert (error <= 2e-7 * (1 + np.array(positions))).all()
 
 
+def test_yarn_without_extrapolation_stretches_every_wave():
+    frequencies, _ = waves(scaled(YARN | {"extrapolation_factor": 0}))
+    chex.assert_trees_all_close(frequencies, np.array([1, 0.01]) / 4, rtol=1e-6)
+
+
 def test_yarn_without_truncation():
     frequencies, _ = waves(CASES["gpt_oss_yarn"]["config"])
     assert frequencies[12] == pytest.approx(6.794959e-3, rel=1e-6)
@@ -58,6 +63,8 @@ def test_yarn_without_truncation():
     [
         ({}, 1 + 0.1 * math.log(4)),
         ({"attention_factor": 0.75}, 0.75),
+        ({"attn_factor": 0.8782488562869419}, 1),  # as DeepSeek-R1-0528-Qwen3-8B has it
+        ({"attn_factor": 2, "attention_factor": 0.75}, 0.75),
         ({"attention_factor": None, "mscale": 2}, 1 + 0.1 * math.log(4)),
         ({"mscale": 2, "mscale_all_dim": 1}, (1 + 0.2 * math.log(4)) / (1 + 0.1 * math.log(4))),
         ({"factor": None}, 1 + 0.1 * math.log(256 / 64)),
