@@ -59,7 +59,7 @@ def check_model(model: Model, *, mesh: Mesh | None = None, tolerance: float | No
         for length in _LENGTHS
     ]
     with devices.scope(), jax.default_matmul_precision("highest"):
-        graph, state = nnx.split(model)
+        graph, state = nnx.split(loaded.model)
         state = jax.tree.map(lambda x: resharded(x, devices.sharding_for(x)), state)
         model = nnx.merge(graph, state, copy=True)
         longest = _reference(model, prompts[-1], traits.max_positions)
@@ -120,7 +120,8 @@ def _without_caches(
     changed = prompts[-1][:half] + [(t + 1) % longest.shape[1] for t in prompts[-1][half:]]
     yield _Comparison(
         "run twice",
-        "Something in the model is random: turn dropout off with model.eval().",
+        "Something in the model is random even after model.eval(): keep each nnx.Dropout as an "
+        "attribute, and do not pass it deterministic=False.",
         _uncached(model, prompts[-1:])[0],
         longest,
     )

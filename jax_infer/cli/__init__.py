@@ -30,8 +30,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Python would flush to the closed pipe again on its way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (ValueError, OSError, RuntimeError) as error:
-        print(f"jax-infer: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
+    except (ValueError, OSError, RuntimeError, ExceptionGroup) as error:
+        for fault in error.exceptions if isinstance(error, ExceptionGroup) else [error]:
+            print(f"jax-infer: error: {' '.join(str(fault).splitlines())}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

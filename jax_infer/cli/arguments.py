@@ -9,6 +9,8 @@ from typing import Any, NoReturn, get_args
 
 from jax_infer.ops.implementation import Implementation
 
+PLAIN_MAX_TOKENS = 128
+
 _DTYPES = "float32", "bfloat16", "float16"
 _SAMPLING_FLAGS = {
     "temperature": (float, "0 is greedy"),
@@ -28,6 +30,7 @@ _LIST_FLAGS = {
     "stop_token_ids": ("--stop-token-id", int, "ID", "also stop at this token"),
     "bad_words": ("--bad-word", str, "TEXT", "ban this word's tokens"),
 }
+_SETTINGS = *_SAMPLING_FLAGS, *_LIST_FLAGS, "max_tokens", "ignore_eos"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -69,7 +72,8 @@ def _parser() -> argparse.ArgumentParser:
     add = generate.add_argument_group(
         "sampling", "What is not given comes from the model's generation_config.json."
     ).add_argument
-    add("--max-tokens", type=int, default=128, metavar="N", help="default: %(default)s")
+    text = f"default: to the end of a chat's turn, and {PLAIN_MAX_TOKENS} after a plain prompt"
+    add("--max-tokens", type=int, metavar="N", help=text)
     for name, (kind, text) in _SAMPLING_FLAGS.items():
         add(
             f"--{name.replace('_', '-')}", type=kind, metavar="N" if kind is int else "X", help=text
@@ -129,7 +133,17 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return args
 
 
-def settings(args: argparse.Namespace) -> dict[str, Any]:
-    """The fields of `SamplingParams` that the flags set."""
-    names = (*_SAMPLING_FLAGS, *_LIST_FLAGS, "max_tokens", "ignore_eos")
-    return {name: value for name in names if (value := getattr(args, name)) is not None}
+def settings(args: argparse.Namespace, *, is_chat: bool = True) -> dict[str, Any]:
+    """The fields of `SamplingParams` that the flags set, and the limit for a plain prompt."""
+    given = {name: value for name in _SETTINGS if (value := getattr(args, name)) is not None}
+    return given if is_chat else {"max_tokens": PLAIN_MAX_TOKENS} | given
+
+
+def affecting_results(args: argparse.Namespace) -> dict[str, Any]:
+    """Those of the given flags that change what a batch job writes, with their values."""
+    others = "chat", "chat_template_kwargs", "revision", "dtype", "state_dtype", "max_model_len"
+    return {
+        _LIST_FLAGS[name][0] if name in _LIST_FLAGS else f"--{name.replace('_', '-')}": value
+        for name in (*_SETTINGS, *others)
+        if (value := getattr(args, name)) is not None and value is not False and value != "auto"
+    }

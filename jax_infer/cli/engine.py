@@ -12,14 +12,15 @@ import jax
 
 from jax_infer.engine import LLM
 from jax_infer.engine.capacity import ACCELERATOR_SEQS, CPU_SEQS
-from jax_infer.engine.compilations import use_cache
+from jax_infer.engine.compilation_cache import use_cache
 from jax_infer.ops.checks import refuse
 from jax_infer.ops.implementation import default_device
 
 _FEWEST_ROWS_ON_A_GPU = 4  # which run faster than 1
 
 
-def start(args: argparse.Namespace, outputs: int) -> LLM:
+def start(args: argparse.Namespace, outputs: int, commit: str | None = None) -> LLM:
+    """For so many outputs. `commit` is the one that a batch job has chosen for its revision."""
     on_cpu = default_device().platform == "cpu"
     fewest, most = (1, CPU_SEQS) if on_cpu else (_FEWEST_ROWS_ON_A_GPU, ACCELERATOR_SEQS)
     mesh, devices = None, jax.local_devices()
@@ -30,7 +31,7 @@ def start(args: argparse.Namespace, outputs: int) -> LLM:
     _keep_compilations(args)
     return LLM(
         args.model,
-        revision=args.revision,
+        revision=commit or args.revision,
         dtype=args.dtype,
         state_dtype=args.state_dtype,
         max_model_len=args.max_model_len,

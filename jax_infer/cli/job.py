@@ -2,49 +2,59 @@
 
 import argparse
 import contextlib
-import dataclasses
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
-from jax_infer.cli import arguments, engine, fingerprint, job_input, job_output
-from jax_infer.cli.job_input import Line
-from jax_infer.cli.job_output import Output
+from jax_infer.cli import arguments, engine, job_input, job_output, job_resume
+from jax_infer.cli.job_input import BadLines, Line, settings_of
+from jax_infer.engine import RequestOutput
+from jax_infer.engine.defaults import UNTIL_THE_END, overridden
 from jax_infer.progress import Bar
-from jax_infer.sampling import SamplingParams
 
 
 def run(args: argparse.Namespace) -> None:
-    SamplingParams(**arguments.settings(args))  # or the fault would be put down to a line
+    overridden(UNTIL_THE_END, arguments.settings(args))  # or a line would get the blame
     lines = job_input.read(args)
     target = Path(args.output)
     if "-" not in (args.input, args.output) and target.is_file() and target.samefile(args.input):
         raise ValueError("--output must be another file than --input")
-    model = fingerprint.of_model(args)
-    fingerprints = {line.number: fingerprint.of_line(line, model) for line in lines}
-    with job_output.opened(args.output, fingerprints) as output:
+    if columns := job_input.own_columns(lines):
+        print(f"copying to the results: {', '.join(map(repr, columns))}", file=sys.stderr)
+    with job_output.opened(args.output) as output:
+        stored = output.stored()
+        if args.max_tokens is None and any(result.origin is None for result in stored):
+            args.max_tokens = arguments.PLAIN_MAX_TOKENS  # which in format 1 held for chats too
+        origin = job_resume.origin_of(args, stored)
+        requests = job_resume.fingerprints(args, lines, origin)
+        output.resume(stored, job_resume.lines_answered(args, lines, requests, stored))
         if output.done:
             print(f"{args.output} has {len(output.done)} of {len(lines)} results", file=sys.stderr)
         if left := [line for line in lines if line.number not in output.done]:
-            _generate(args, left, output)
+            with _generating(args, left, origin["model"].get("commit")) as results:
+                for line, result in results:
+                    output.add(line, result, requests[line.number], origin)
     if output.failed:
-        with job_input.at_line(args.input, min(output.failed)):
-            raise ValueError(
-                "the model gave NaN, or no token was allowed. All results are written, and "
-                f'{len(output.failed)} of them have the finish_reason "error": delete those to '
-                "run their lines again"
-            )
+        raise ValueError(
+            f"{job_input.place(args.input, [min(output.failed)])}: the model gave NaN, or no token "
+            f"was allowed. All results are written, and {len(output.failed)} of them have the "
+            'finish_reason "error": delete those to run their lines again'
+        )
 
 
-def _generate(args: argparse.Namespace, lines: list[Line], output: Output) -> None:
-    llm = engine.start(args, sum(line.settings.get("n", 1) for line in lines))
+@contextlib.contextmanager
+def _generating(
+    args: argparse.Namespace, lines: list[Line], commit: str | None
+) -> Iterator[Iterator[tuple[Line, RequestOutput]]]:
+    llm = engine.start(args, sum(settings_of(line, args).get("n", 1) for line in lines), commit)
     defaults, requests = llm.default_params, []
     # A flag that does not suit the model is no line's fault.
-    llm._checked_ids([0], dataclasses.replace(defaults, **arguments.settings(args)), False, None)
-    for line in lines:
-        with job_input.at_line(args.input, line.number):
-            params = dataclasses.replace(defaults, **line.settings)
-            ids = llm._checked_ids(line.prompt, params, line.is_chat, line.variables)
-            requests.append((line, ids, params))
+    llm._checked_ids([0], overridden(defaults, arguments.settings(args)), False, None)
+    with BadLines(args.input) as bad:
+        for line in lines:
+            with bad.at(line.number):
+                params = overridden(defaults, settings_of(line, args))
+                ids = llm._checked_ids(line.prompt, params, line.is_chat, line.variables)
+                requests.append((line, ids, params))
     with engine.reporting(llm), contextlib.closing(llm._as_completed(requests)) as results:
-        for line, result in Bar(results, total=len(lines), unit="line", disable=None, leave=False):
-            output.add(line, result)
+        yield iter(Bar(results, total=len(lines), unit="line", disable=None, leave=False))

@@ -1,43 +1,73 @@
 """The input of a batch job: JSON Lines with settings, or plain text with a prompt a line."""
 
 import argparse
+import collections
 import contextlib
-import dataclasses
 import difflib
+import itertools
 import json
 import math
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jax_infer.cli import arguments
+from jax_infer.cli.job_keys import KEYS, SETTINGS, fault_of
+from jax_infer.engine.defaults import UNTIL_THE_END, overridden
 from jax_infer.ops.checks import refuse
-from jax_infer.sampling import SamplingParams
 
 _JSON_FILES, _TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
 _LIKE_JSON = re.compile(r'\s*(\[\s*(\{|$)|\{\s*("|$))')
-_SETTINGS = [field.name for field in dataclasses.fields(SamplingParams)]
-_KEYS = ["prompt", "messages", "chat_template_kwargs", "id", *_SETTINGS]
+_MOST_NESTING = 256
 _LINE_END = re.compile(r"\r\n|\n|\r")  # `splitlines` would also cut at characters within a text
 
 
 class Line(NamedTuple):
     number: int
-    copied: dict[str, Any]  # to its result: the id, and the prompt or the messages
+    copied: dict[str, Any]  # to its result: the id, the prompt or messages, the user's own columns
     prompt: Any  # a text, token ids, or if `is_chat`, a conversation
     is_chat: bool
     variables: dict[str, Any] | None
-    settings: dict[str, Any]  # its own, over the command's
+    own_settings: dict[str, Any]
 
 
-@contextlib.contextmanager
-def at_line(file: str, number: int) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{_shown(file)}, line {number}: {error}") from None
+def settings_of(line: Line, args: argparse.Namespace) -> dict[str, Any]:
+    """The line's own, over the command's."""
+    return arguments.settings(args, is_chat=line.is_chat) | line.own_settings
+
+
+def own_columns(lines: Sequence[Line]) -> list[str]:
+    return list(dict.fromkeys(key for line in lines for key in line.copied if key not in KEYS))
+
+
+class BadLines(contextlib.AbstractContextManager["BadLines"]):
+    """Collects the faults of many lines, and raises them together at the end of its block."""
+
+    def __init__(self, file: str) -> None:
+        self._file, self._numbers = file, collections.defaultdict[str, list[int]](list)
+
+    @contextlib.contextmanager
+    def at(self, number: int) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            self._numbers[str(error)].append(number)
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        faults = self._numbers.items()
+        if kind is None and faults:
+            errors = [ValueError(f"{place(self._file, at)}: {fault}") for fault, at in faults]
+            raise ExceptionGroup("bad lines", errors)
+
+
+def place(file: str, numbers: Sequence[int]) -> str:
+    """As in "in.jsonl, lines 2, 5-9"."""
+    by_offset = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    runs = ([number for _, number in run] for _, run in by_offset)
+    spans = (f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"{_shown(file)}, line{'s' * (len(numbers) > 1)} {', '.join(spans)}"
 
 
 def _shown(file: str) -> str:
@@ -52,17 +82,13 @@ def read(args: argparse.Namespace) -> list[Line]:
     texts = {n: text for n, line in lines if (text := line.removeprefix("\ufeff")).strip()}
     if not texts:
         raise ValueError(f"{_shown(args.input)} has no prompts")
-    is_json, settings, parsed = (
-        _is_json(args, next(iter(texts.values()))),
-        arguments.settings(args),
-        [],
-    )
-    for number, text in texts.items():
-        with at_line(args.input, number):
-            if "\0" in text:
-                raise ValueError("this holds a NUL, as when UTF-16 is added to a file in UTF-8")
-            fields = _fields(text) if is_json else {"prompt": text}
-            parsed.append(_line(number, fields, settings, args))
+    is_json, parsed = _is_json(args, next(iter(texts.values()))), []
+    with BadLines(args.input) as bad:
+        for number, text in texts.items():
+            with bad.at(number):
+                if "\0" in text:
+                    raise ValueError("this holds a NUL, as when UTF-16 is added to a file in UTF-8")
+                parsed.append(_line(number, _fields(text) if is_json else {"prompt": text}, args))
     if args.chat_template_kwargs is not None and not any(line.is_chat for line in parsed):
         raise ValueError("--chat-template-kwargs needs --chat, or lines with 'messages'")
     return parsed
@@ -73,8 +99,8 @@ def _decoded(file: str, data: bytes) -> str:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         before = error.object[: error.start].decode(error.encoding, "replace")
-        with at_line(file, len(_LINE_END.split(before))):
-            raise ValueError("this is not text in UTF-8 or UTF-16") from None
+        where = place(file, [len(_LINE_END.split(before))])
+        raise ValueError(f"{where}: this is not text in UTF-8 or UTF-16") from None
 
 
 def _is_json(args: argparse.Namespace, first: str) -> bool:
@@ -90,6 +116,7 @@ def _is_json(args: argparse.Namespace, first: str) -> bool:
 
 
 def _fields(text: str) -> dict[str, Any]:
+    too_deep = f"lists and objects must be nested at most {_MOST_NESTING} deep"
     try:
         fields = json.loads(
             text, object_pairs_hook=_without_repeats, parse_constant=_finite, parse_float=_finite
@@ -98,14 +125,33 @@ def _fields(text: str) -> dict[str, Any]:
         raise ValueError(
             f"each line must be a whole JSON object: {error.msg} at column {error.colno}"
         ) from None
+    except RecursionError:
+        raise ValueError(too_deep) from None
+    if _is_too_deep(fields):
+        raise ValueError(too_deep)
     if not isinstance(fields, dict):
         raise refuse("each line", 'a JSON object, such as {"prompt": "Hello"}', fields)
-    for key in fields:
-        if key not in _KEYS:
-            near = difflib.get_close_matches(key.lower(), _KEYS, 1, cutoff=0.75)
-            advice = f"did you mean {near[0]!r}?" if near else f"the keys are {', '.join(_KEYS)}"
-            raise ValueError(f"there is no key {key!r}: {advice}")
-    return {key: value for key, value in fields.items() if value is not None}
+    # A null is the same as leaving a key out, except in a column of the user's own.
+    faults = {key: fault for key in fields if key not in KEYS and (fault := fault_of(key))}
+    if given := [fault for key, fault in faults.items() if fields[key] is not None]:
+        raise ValueError("; ".join(given))
+    return {
+        key: value
+        for key, value in fields.items()
+        if value is not None or not (key in KEYS or key in faults)
+    }
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(_MOST_NESTING + 1):
+        containers = [
+            x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list)
+        ]
+        if not containers:
+            return False
+        level = list(itertools.chain.from_iterable(containers))
+    return True
 
 
 def _finite(text: str) -> float:
@@ -123,11 +169,13 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-def _line(
-    number: int, fields: dict[str, Any], settings: dict[str, Any], args: argparse.Namespace
-) -> Line:
+def _line(number: int, fields: dict[str, Any], args: argparse.Namespace) -> Line:
     if ("prompt" in fields) == ("messages" in fields):
-        raise ValueError("give either 'prompt' or 'messages'")
+        others = [key for key in fields if key not in KEYS]
+        near = [key for key in others if difflib.get_close_matches(key.lower(), KEYS[:2])]
+        raise ValueError(
+            f"give either 'prompt' or 'messages'{f', not {near[0]!r}' if near else ''}"
+        )
     prompt, is_chat = fields.get("messages", fields.get("prompt")), "messages" in fields
     if is_chat and not isinstance(prompt, list):
         raise refuse("messages", "a list", prompt)
@@ -144,12 +192,13 @@ def _line(
     if variables and not is_chat:
         raise ValueError("chat_template_kwargs needs 'messages' or --chat")
     variables = (args.chat_template_kwargs or {}) | variables if is_chat else None
-    if own := {key: _setting(key, fields[key]) for key in _SETTINGS if key in fields}:
-        SamplingParams(**(settings := settings | own))
-    copied: dict[str, Any] = {
-        key: fields[key] for key in ("id", "prompt", "messages") if key in fields
-    }
-    return Line(number, copied, prompt, is_chat, variables or None, settings)
+    own = {key: _setting(key, fields[key]) for key in SETTINGS if key in fields}
+    kept = "id", "prompt", "messages", *(key for key in fields if key not in KEYS)
+    copied = {key: fields[key] for key in kept if key in fields}
+    line = Line(number, copied, prompt, is_chat, variables or None, own)
+    if own:
+        overridden(UNTIL_THE_END, settings_of(line, args))
+    return line
 
 
 def _setting(key: str, value: Any) -> Any:

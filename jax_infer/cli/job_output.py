@@ -3,89 +3,138 @@
 import contextlib
 import json
 import math
+import os
+import shutil
 import sys
-from collections.abc import Iterator, Mapping
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
-from jax_infer.cli.job_input import Line, at_line
+from jax_infer.cli.job_input import Line
 from jax_infer.engine import RequestOutput
 from jax_infer.engine.results import Logprobs
 
-_ADVICE = "delete this line of the output, or choose another --output"
 _START = b'{"line": '  # of every result
 
 
+class Stored(NamedTuple):
+    """What resuming needs of a result that is in the output already."""
+
+    position: int  # its line of the output
+    line: int  # of the input, when it was written
+    request: str
+    origin: dict[str, Any] | None  # None in format 1
+    failed: bool
+
+
 class Output:
-    def __init__(self, file: BinaryIO, fingerprints: Mapping[int, str]) -> None:
-        self._file, self._fingerprints = file, fingerprints
+    """A file, a pipe, or "-" for standard output. Only a file can be resumed."""
+
+    def __init__(self, name: str, file: BinaryIO, *, is_file: bool) -> None:
+        self._name, self._file, self._is_file = name, file, is_file
+        self._whole_bytes = 0  # up to a result that a killed run left half written
         self.done: set[int] = set()
         self.failed: list[int] = []  # the lines with an output that ended in "error"
 
-    def add(self, line: Line, result: RequestOutput) -> None:
-        record = {"line": line.number, **line.copied, **_fields(result)}
-        record["request"] = self._fingerprints[line.number]
-        # An id may hold half a surrogate pair, which this writes as JSON's own escape.
-        text = json.dumps(record, ensure_ascii=False)
-        for separator in "\x85\u2028\u2029":  # at which some readers would cut the line
-            text = text.replace(separator, f"\\u{ord(separator):04x}")
-        self._file.write(f"{text}\n".encode(errors="backslashreplace"))
-        self._file.flush()
-        self._count(record)
-
-    def resume(self, name: str) -> None:
-        """Take in the results that are there, and change the file only if all of them are ours."""
+    def stored(self) -> list[Stored]:
+        """The results that are there. This changes nothing, in case they are another job's."""
+        if not self._is_file:
+            return []
         self._file.seek(0)
-        end, text = 0, b"\n"
-        for number, text in enumerate(self._file, 1):
-            with at_line(name, number):
-                if self._take_in(text):
-                    end += len(text)
-        if end < self._file.tell():
-            self._file.truncate(end)
-        elif not text.endswith(b"\n"):
-            self._file.write(b"\n")
+        results: list[Stored] = []
+        for position, text in enumerate(self._file, 1):
+            try:
+                if text.strip():
+                    results.append(_stored(position, json.loads(text), results))
+            except (ValueError, KeyError, TypeError, RecursionError) as error:
+                is_torn = isinstance(error, ValueError) and not text.endswith(b"\n")
+                if is_torn and _START.startswith(text[: len(_START)]):
+                    break
+                raise ValueError(
+                    f"{self._name}, line {position}: this is not a result of jax-infer: delete "
+                    "this line of the output, or choose another --output"
+                ) from None
+            self._whole_bytes += len(text)
+        return results
 
-    def _take_in(self, text: bytes) -> bool:
-        """Whether the line is whole. The last one is not, if a run was killed as it wrote."""
-        if not text.strip():
-            return True
+    def resume(self, stored: Sequence[Stored], numbers: Sequence[int]) -> None:
+        """Go on after the stored results, whose lines of the input now have these numbers."""
+        pairs = list(zip(stored, numbers, strict=True))
+        self.done.update(numbers)
+        self.failed += [number for result, number in pairs if result.failed]
+        if not self._is_file:
+            return
+        with self._writing():
+            self._file.truncate(self._whole_bytes)
+            self._file.seek(max(self._whole_bytes - 1, 0))
+            if self._file.read() not in (b"", b"\n"):
+                self._file.write(b"\n")
+            if moved := {r.position: number for r, number in pairs if r.line != number}:
+                self._renumber(moved)
+
+    def add(self, line: Line, result: RequestOutput, request: str, origin: dict[str, Any]) -> None:
+        record = {"line": line.number, **line.copied, **_fields(result)}
+        with self._writing():
+            self._file.write(_encoded(record | {"request": request, "jax_infer": origin}))
+            self._file.flush()
+        self.done.add(line.number)
+        if _has_failed(record):
+            self.failed.append(line.number)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # closing tries a failed write again
+            self._file.close()
+
+    def _renumber(self, numbers: Mapping[int, int]) -> None:
+        """By way of a copy, so that the file is whole whenever the run may be killed."""
+        path = Path(self._name).resolve()
+        descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+        copy = os.fdopen(descriptor, "a+b")
+        self._file, original = copy, self._file  # later results go to the copy
         try:
-            record = json.loads(text)
-            request = record["request"]
-            expected = self._fingerprints.get(record["line"])
-            self._count(record)
-        except (ValueError, KeyError, TypeError) as error:
-            is_torn = isinstance(error, ValueError) and not text.endswith(b"\n")
-            if is_torn and _START.startswith(text[: len(_START)]):
-                return False
-            raise ValueError(f"this is not a result of jax-infer: {_ADVICE}") from None
-        if request != expected:
-            raise ValueError(
-                f"this result is for another prompt, settings or model than the input has now, at "
-                f"line {record['line']}: {_ADVICE}"
-            )
-        return True
+            original.seek(0)
+            for position, text in enumerate(original, 1):
+                moved = position in numbers
+                copy.write(
+                    _encoded(json.loads(text) | {"line": numbers[position]}) if moved else text
+                )
+            copy.flush()
+            os.fsync(descriptor)
+            shutil.copymode(path, name)
+            _lock(copy, self._name)
+            Path(name).replace(path)
+        finally:
+            original.close()
+            Path(name).unlink(missing_ok=True)
 
-    def _count(self, record: Mapping[str, Any]) -> None:
-        self.done.add(record["line"])
-        if any(output["finish_reason"] == "error" for output in record["outputs"]):
-            self.failed.append(record["line"])
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            name = "standard output" if self._name == "-" else self._name
+            kept = (
+                f". It keeps its {len(self.done)} results: put that right, and run the same "
+                "command again to go on"
+            )
+            raise OSError(f"cannot write {name}: {error.strerror}{kept * self._is_file}") from None
 
 
 @contextlib.contextmanager
-def opened(name: str, fingerprints: Mapping[int, str]) -> Iterator[Output]:
+def opened(name: str) -> Iterator[Output]:
     if name == "-":
-        yield Output(sys.stdout.buffer, fingerprints)
+        yield Output(name, sys.stdout.buffer, is_file=False)
         return
     path = Path(name)
     is_new = not path.exists()
-    can_resume = is_new or path.is_file()  # and is not a pipe or the like
-    with path.open("a+b") if can_resume else path.open("ab") as file:
-        output = Output(file, fingerprints)
-        if can_resume:
+    is_file = is_new or path.is_file()
+    file = path.open("a+b") if is_file else path.open("ab")
+    with contextlib.closing(Output(name, file, is_file=is_file)) as output:
+        if is_file:
             _lock(file, name)
-            output.resume(name)
         try:
             yield output
         finally:
@@ -103,6 +152,29 @@ def _lock(file: BinaryIO, name: str) -> None:
             raise OSError(f"another job is writing to {name}") from None
         except OSError:  # some network file systems have no locks
             return
+
+
+def _stored(position: int, record: Any, earlier: Sequence[Stored]) -> Stored:
+    line, request, origin = record["line"], record["request"], record.get("jax_infer")
+    if earlier and origin == earlier[-1].origin:
+        origin = earlier[-1].origin  # one object, however many results there are
+    elif origin is not None:
+        origin = {"format": origin["format"]} | {k: {**origin[k]} for k in ("flags", "model")}
+    if not (isinstance(line, int) and isinstance(request, str)):
+        raise TypeError
+    return Stored(position, line, request, origin, _has_failed(record))
+
+
+def _has_failed(record: Mapping[str, Any]) -> bool:
+    return any(output["finish_reason"] == "error" for output in record["outputs"])
+
+
+def _encoded(record: Mapping[str, Any]) -> bytes:
+    text = json.dumps(record, ensure_ascii=False)
+    for separator in "\x85\u2028\u2029":  # at which some readers would cut the line
+        text = text.replace(separator, f"\\u{ord(separator):04x}")
+    # An id may hold half a surrogate pair, which this writes as JSON's own escape.
+    return f"{text}\n".encode(errors="backslashreplace")
 
 
 def _fields(result: RequestOutput) -> dict[str, Any]:

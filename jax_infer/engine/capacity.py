@@ -100,9 +100,10 @@ class Capacity:
                 f"{name} is too long: its {prompt_len} tokens leave no room for output within "
                 f"max_model_len={self.max_model_len}"
             )
-        max_tokens = min(max_tokens or room, room)
         # The last token is never fed back, so it needs no slot.
-        if prompt_len + max_tokens - 1 > self.num_pages * self.page_size:
+        room_in_cache = self.num_pages * self.page_size - prompt_len + 1
+        max_tokens = min(max_tokens or max(room_in_cache, 1), room)
+        if max_tokens > room_in_cache:
             raise ValueError(
                 f"{name} and its output need {prompt_len + max_tokens - 1} tokens of KV cache, "
                 f"which holds {self.num_pages * PAGE_SIZE}: lower max_tokens or raise "

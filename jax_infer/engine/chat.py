@@ -1,102 +1,153 @@
 """Conversations to token ids, by the checkpoint's chat template."""
 
+import contextlib
 import datetime
+import functools
 import json
 import re
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeAlias
 
 import jinja2
+from jinja2 import nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from jax_infer.engine.added_tokens import named_tokens
-from jax_infer.engine.tokenizer import Tokenizer
-from jax_infer.models.checkpoint import Checkpoint
+from jax_infer.engine.messages import Arguments, Conversation, normalised
+from jax_infer.engine.tokenizer import AliasingEncoder, Tokenizer, any_of
+from jax_infer.models.checkpoint import TEMPLATE, TOOL_TEMPLATE, Checkpoint
 from jax_infer.ops.checks import refuse
 
-Conversation: TypeAlias = Sequence[Mapping[str, Any]]
 Variables: TypeAlias = Mapping[str, Any] | None
 
 _DEFAULTS = {"add_generation_prompt": True, "tools": None, "documents": None}
+_SAMPLE_ROLES = ("user",), ("system", "user"), ("user", "assistant", "tool")
 
 
 class ChatTemplate:
+    """Turns conversations into prompts, in which what people and tools wrote stays text."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
-        checkpoint = tokenizer.checkpoint
-        config = checkpoint.json("tokenizer_config.json")
-        source = checkpoint.text("chat_template.jinja") or config.get("chat_template")
-        named = source if isinstance(source, list) else [{"name": "default", "template": source}]
-        sources = {str(t.get("name")): t.get("template") for t in named if isinstance(t, dict)}
-        self._template = self._for_tools = _compile(sources.get("default"), checkpoint)
+        self._tokenizer, checkpoint = tokenizer, tokenizer.checkpoint
+        sources = _sources(checkpoint)
+        self._default = self._for_tools = _Template(sources.get("default"), checkpoint)
         if "tool_use" in sources:
-            self._for_tools = _compile(sources["tool_use"], checkpoint)
-        self._tokenizer = tokenizer
-        longest_first = sorted(tokenizer.aliases, key=len, reverse=True)
-        self._special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+            self._for_tools = _Template(sources["tool_use"], checkpoint)
+        # Markup is the special tokens, and any other added token that the template writes, such as
+        # Qwen3's <tool_response>. Some vocabularies also add runs of white space, which are text.
+        written = "\0".join([*self._default.own_texts(), *self._for_tools.own_texts()])
+        special = set(tokenizer.special_tokens.values())
+        self._markup = special | {t for t in tokenizer.added_tokens if t.strip() and t in written}
+        self._any_special, self._any_markup = any_of(special), any_of(self._markup)
 
     def encode(self, messages: Conversation, variables: Variables = None) -> tuple[str, list[int]]:
-        """The prompt's text and ids. A special token in a message or a variable stays text."""
-        _check(messages, variables := {} if variables is None else variables)
-        # Such tokens sit out the rendering as markers, so those that remain are the template's.
+        """The prompt's text and ids. Markup in a message or a variable is encoded as text.
+
+        The assistant's own turns keep the tokens that are not special, such as <think>.
+        """
+        variables = _DEFAULTS | _checked(variables)
+        template = self._default if variables["tools"] is None else self._for_tools
+        for name in ("tools", "documents"):
+            if variables[name] and name not in template.variables:
+                raise ValueError(
+                    f"the chat template of {self._tokenizer.checkpoint.name} never reads {name}, "
+                    "so the model would not see them: describe them in a message instead"
+                )
+        # Such markup sits out the rendering as markers, so what remains is the template's own.
         marker, hidden = uuid.uuid4().hex, []
 
-        def hide(match: re.Match[str]) -> str:
-            hidden.append(match[0])
-            return f"{marker}{len(hidden) - 1}_"
+        def hide(value: Any, pattern: re.Pattern[str]) -> Any:
+            def replace(match: re.Match[str]) -> str:
+                hidden.append(match[0])
+                return f"{marker}{len(hidden) - 1}_"
+
+            return _map_strings(value, functools.partial(pattern.sub, replace))
 
         def reveal(text: str) -> str:
             return re.sub(rf"{marker}(\d+)_", lambda match: hidden[int(match[1])], text)
 
-        context = {**_DEFAULTS, **variables, "messages": messages}
-        text = self._render(_map_strings(context, lambda s: self._special.sub(hide, s)))
+        try:
+            messages = normalised(messages)
+            for message in messages:
+                self._tokenizer.check_length(message["content"])
+            context = hide(variables, self._any_markup)
+            context["messages"] = [
+                hide(m, self._any_special if m["role"] == "assistant" else self._any_markup)
+                for m in messages
+            ]
+        except RecursionError:
+            raise ValueError("the messages or variables are nested too deeply") from None
+        text = template.render(context)
         if not hidden:
             return text, self._tokenizer.encode(text, add_special=False)
-        aliased = self._special.sub(lambda match: self._tokenizer.aliases[match[0]], text)
-        return reveal(text), self._tokenizer.encode_aliased(reveal(aliased))
+        self._tokenizer.check_length(shown := reveal(text))
+        return shown, self._aliasing.encode(reveal(self._aliasing.with_aliases(text)))
 
-    def _render(self, context: dict[str, Any]) -> str:
-        template = self._template if context["tools"] is None else self._for_tools
+    @functools.cached_property
+    def _aliasing(self) -> AliasingEncoder:
+        return AliasingEncoder(self._tokenizer, self._markup)
+
+
+class _Template:
+    def __init__(self, source: Any, checkpoint: Checkpoint) -> None:
+        if not isinstance(source, str):
+            raise ValueError(f"{checkpoint.name} has no chat template: give it plain prompts")
+        # This tag only marks the assistant's turns for training.
+        source = re.sub(r"({%[-+]?\s*)generation\b", r"\1if true", source)
+        source = re.sub(r"({%[-+]?\s*)endgeneration\b", r"\1endif", source)
+        environment = _environment()
         try:
-            return template.render(context)
+            self._tree = environment.parse(source)
+            self._compiled = environment.from_string(source, globals=named_tokens(checkpoint))
+        except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
+            raise ValueError(f"{checkpoint.name} has a faulty chat template: {error}") from None
+        self.variables = {n.name for n in self._tree.find_all(nodes.Name) if n.ctx == "load"}
+
+    def render(self, context: dict[str, Any]) -> str:
+        try:
+            return self._compiled.render(context)
         except Exception as error:  # a template is a program, and can fail in any way
             raise ValueError(f"the chat template refused the messages: {error}") from None
 
-
-def _compile(source: Any, checkpoint: Checkpoint) -> jinja2.Template:
-    if not isinstance(source, str):
-        raise ValueError(f"{checkpoint.name} has no chat template: give it plain prompts")
-    # This tag only marks the assistant's turns for training.
-    source = re.sub(r"({%[-+]?\s*)generation\b", r"\1if true", source)
-    source = re.sub(r"({%[-+]?\s*)endgeneration\b", r"\1endif", source)
-    try:
-        return _environment().from_string(source, globals=named_tokens(checkpoint))
-    except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
-        raise ValueError(f"{checkpoint.name} has a faulty chat template: {error}") from None
+    def own_texts(self) -> Iterator[str]:
+        """Its literals, and what it writes around each role, which it may put together."""
+        yield from (node.data for node in self._tree.find_all(nodes.TemplateData))
+        yield from (str(node.value) for node in self._tree.find_all(nodes.Const))
+        for roles in _SAMPLE_ROLES:
+            messages = [{"role": role, "content": "\0"} for role in roles]
+            with contextlib.suppress(ValueError):  # not every template takes every role
+                yield self.render(_DEFAULTS | {"messages": messages})
 
 
-def _check(messages: Conversation, variables: Any) -> None:
+def _sources(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The templates by name. Files of their own come before those in tokenizer_config.json."""
+    source = checkpoint.text(TEMPLATE)
+    source = source or checkpoint.json("tokenizer_config.json").get("chat_template")
+    named = source if isinstance(source, list) else [{"name": "default", "template": source}]
+    sources = {str(t.get("name")): t.get("template") for t in named if isinstance(t, dict)}
+    if for_tools := checkpoint.text(TOOL_TEMPLATE):
+        sources["tool_use"] = for_tools
+    return sources
+
+
+def _checked(variables: Any) -> dict[str, Any]:
+    variables = {} if variables is None else variables
     if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
         raise refuse("chat_template_kwargs", "a mapping from names to values", variables)
     if "messages" in variables:
         raise ValueError("chat_template_kwargs cannot set 'messages'")
     if variables.get("continue_final_message"):  # an option of transformers, not of templates
         raise ValueError("continue_final_message in chat_template_kwargs is not supported")
-    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-        raise refuse("messages", "a list of at least one message", messages)
-    for message in messages:
-        fields = message if isinstance(message, Mapping) else {}
-        only_calls = fields.get("tool_calls") and fields.get("content") is None
-        required = ("role",) if only_calls else ("role", "content")
-        if not all(isinstance(fields.get(key), str) for key in required):
-            raise refuse("each message", "a mapping with the strings 'role' and 'content'", message)
+    return dict(variables)
 
 
 def _map_strings(value: Any, function: Callable[[str], str]) -> Any:
     if isinstance(value, str):
         return function(value)
     if isinstance(value, Mapping):
-        return {_map_strings(k, function): _map_strings(v, function) for k, v in value.items()}
+        items = ((_map_strings(k, function), _map_strings(v, function)) for k, v in value.items())
+        return Arguments(items) if isinstance(value, Arguments) else dict(items)
     if isinstance(value, Sequence):
         return [_map_strings(item, function) for item in value]
     return value

@@ -1,19 +1,15 @@
-"""Compiling for the engine: counting it, doing it ahead of time, and keeping it on disk."""
+"""Compiling for the engine: counting it, and doing it ahead of time."""
 
 import concurrent.futures
 import contextlib
 import os
-import tempfile
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import jax
-from jax.experimental.compilation_cache import compilation_cache
 
 from jax_infer.engine.runner import Rehearsal
-from jax_infer.ops.checks import refuse
 from jax_infer.progress import Bar
 
 _MOST_THREADS = 8
@@ -62,19 +58,3 @@ def rehearse(rehearsals: Sequence[Rehearsal], meter: CompilationMeter, *, progre
             pool.shutdown(wait=False, cancel_futures=True)
         for rehearsal in rehearsals:  # a program's first run loads its kernels
             jax.block_until_ready(rehearsal.run())
-
-
-def use_cache(folder: str | os.PathLike[str]) -> None:
-    """Turn on JAX's persistent compilation cache, for this whole process and for every program."""
-    if not isinstance(folder, str | os.PathLike) or folder == "":
-        raise refuse("compilation_cache", "a folder", folder)
-    path = Path(os.path.expanduser(folder)).absolute()  # noqa: PTH111 (Path's raises on "~nobody")
-    try:
-        path.mkdir(parents=True, exist_ok=True, mode=0o700)  # what lies there is run as code
-        tempfile.TemporaryFile(dir=path).close()
-    except OSError as error:
-        raise OSError(f"compilation_cache cannot be written at {path}: {error.strerror}") from None
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    if jax.config.jax_compilation_cache_dir != str(path):
-        compilation_cache.set_cache_dir(str(path))
-        compilation_cache.reset_cache()  # JAX settles on a folder, or on none, at first use

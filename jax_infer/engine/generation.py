@@ -71,8 +71,8 @@ class Generation(Request):
             self.logprobs.append(logprobs_of(token, out.logprobs[row], *top))
         if self._tokenizer and (self.params.stop or self.caller.streaming):
             text = self._text = self._text or self._text_stream(self._tokenizer)
-            # A stop token is not part of the text, but may be one of the stop strings.
-            shown = reason != FinishReason.STOP or token in text.stop_tokens
+            # A stop token is not part of the text, but a special one may complete a stop string.
+            shown = reason != FinishReason.STOP or token in self._tokenizer.special_tokens
             self.pieces.append(text.add(token) if shown else "")
             reason = FinishReason.STOP if text.stopped_by else reason
         self.finish_reason = reason

@@ -5,21 +5,23 @@ import os
 import random
 import secrets
 import threading
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from jax_infer.engine import defaults
 from jax_infer.engine.capacity import Capacity
-from jax_infer.engine.chat import ChatTemplate, Conversation, Variables
-from jax_infer.engine.compilations import use_cache
+from jax_infer.engine.chat import ChatTemplate, Variables
+from jax_infer.engine.compilation_cache import use_cache
 from jax_infer.engine.feed import Key, as_completed
 from jax_infer.engine.generation import Caller
 from jax_infer.engine.implementations import choose_all
 from jax_infer.engine.loading import load
 from jax_infer.engine.loop import Loop
+from jax_infer.engine.messages import Conversation
 from jax_infer.engine.requests import Encoded, Intake
 from jax_infer.engine.results import RequestOutput, Stats
 from jax_infer.engine.runner import Runner
@@ -28,7 +30,15 @@ from jax_infer.engine.tokenizer import Tokenizer
 from jax_infer.engine.weights import Weights
 from jax_infer.models.checkpoint import Checkpoint
 from jax_infer.models.interface import Model
-from jax_infer.ops.checks import float_dtype, integer, length, refuse, token_id_set
+from jax_infer.ops.checks import (
+    float_dtype,
+    integer,
+    length,
+    on_host,
+    prefixed,
+    refuse,
+    token_id_set,
+)
 from jax_infer.ops.implementation import Implementation, choose
 from jax_infer.progress import Bar
 from jax_infer.sampling import Limits, SamplingParams
@@ -48,7 +58,8 @@ class LLM:
     Calls from several threads are safe, and their requests share the batch.
 
     Args:
-        model: A Hugging Face name, a folder with safetensors, or a `jax_infer.models.Model`.
+        model: A Hugging Face name, a folder with safetensors, or a `jax_infer.models.Model`, which
+            generates in evaluation mode.
         revision: A branch, tag or commit of a model on the hub.
         dtype: "auto" is the checkpoint's on a GPU and float32 on a CPU.
         state_dtype: Of the states that Mamba2 layers keep: float32 by default.
@@ -97,14 +108,16 @@ class LLM:
             use_cache(compilation_cache)
         loaded = load(model, dtype, max_model_len, revision, mesh)
 
+        traits, devices, longest = loaded.traits, loaded.devices, loaded.max_model_len
+        self._checkpoint, self._generation_config = loaded.checkpoint, loaded.generation_config
         self._tokenizer = None
         if tokenizer is not None:
-            self._tokenizer = Tokenizer(Checkpoint(tokenizer))
+            self._tokenizer = Tokenizer(Checkpoint(tokenizer), longest)
         elif loaded.checkpoint and loaded.checkpoint.has("tokenizer.json"):
-            self._tokenizer = Tokenizer(loaded.checkpoint)
-        self._default_params = loaded.default_params
-        traits, devices, longest = loaded.traits, loaded.devices, loaded.max_model_len
-        eos = traits.eos_token_ids or (self._tokenizer.eos_token_ids() if self._tokenizer else ())
+            self._tokenizer = Tokenizer(loaded.checkpoint, longest)
+        # Tuning a base model often changes the tokenizer's end of sequence and not the config's.
+        more_eos = self._tokenizer.eos_token_ids() if self._tokenizer else ()
+        eos = *traits.eos_token_ids, *(token for token in more_eos if token < traits.vocab_size)
         eos = token_id_set("eos_token_ids", eos, traits.vocab_size)
         row_format = RowFormat(traits.vocab_size, longest, limits, eos)
         with devices.scope():
@@ -120,8 +133,17 @@ class LLM:
 
     @functools.cached_property
     def default_params(self) -> SamplingParams:
-        """What applies when a call gives no `params`: the checkpoint's generation_config.json."""
-        return self._default_params()
+        """What applies when a call gives no `params`: the checkpoint's generation_config.json.
+
+        Where `max_tokens` is None, a chat runs to the end of its turn, and a plain prompt that
+        comes without `params` gets 16 tokens.
+        """
+        # Worked out only now, so that a fault in the file cannot stop a caller with own params.
+        if self._checkpoint is None:
+            return defaults.UNTIL_THE_END
+        rows, given = self._intake.row_format, self._generation_config
+        model = rows.vocab_size, rows.eos_token_ids, rows.limits
+        return defaults.default_params(self._checkpoint, given, *model)
 
     @property
     def implementations(self) -> dict[str, Implementation]:
@@ -144,7 +166,9 @@ class LLM:
         listed: list[Any] = [prompts] if isinstance(prompts, str) else list(_as_list(prompts))
         if listed and (isinstance(listed[0], int) or getattr(listed[0], "ndim", None) == 0):
             listed = [listed]
-        return self._generate([self._encode(prompt) for prompt in listed], params, progress)
+        encoded = _encode_each("prompt", listed, self._encode)
+        params = defaults.for_plain_prompts(self.default_params) if params is None else params
+        return self._generate(encoded, params, progress)
 
     def chat(
         self,
@@ -160,10 +184,11 @@ class LLM:
         variables of the template, such as Qwen3's `{"enable_thinking": False}`.
         """
         several = isinstance(messages, Sequence) and not isinstance(messages, str)
-        several = several and all(isinstance(m, list | tuple) for m in messages)
+        several = several and (not messages or any(isinstance(m, list | tuple) for m in messages))
         conversations: Sequence[Any] = messages if several else [messages]
-        prompts = [self._encode_chat(c, chat_template_kwargs) for c in conversations]
-        return self._generate(prompts, params, progress)
+        encode = functools.partial(self._encode_chat, variables=chat_template_kwargs)
+        encoded = _encode_each("conversation", conversations, encode)
+        return self._generate(encoded, self.default_params if params is None else params, progress)
 
     def stream(
         self,
@@ -179,12 +204,14 @@ class LLM:
         """
         if self._tokenizer is None:
             raise ValueError("this model has no tokenizer.json, and a stream of text needs one")
-        params = self.default_params if params is None else params
+        first = prompt[0] if isinstance(prompt, list | tuple) and prompt else None
+        if params is None:
+            params = self.default_params
+            params = params if isinstance(first, Mapping) else defaults.for_plain_prompts(params)
         if not isinstance(params, SamplingParams):
             raise refuse("params", "a SamplingParams", params)
         if params.n > 1:
             raise refuse("n", "1 for a stream, which is one text", params.n)
-        first = prompt[0] if isinstance(prompt, list | tuple) and prompt else None
         if isinstance(first, str | list | tuple):
             raise refuse("prompt", "one text, list of token ids or conversation", prompt)
         if isinstance(first, Mapping):
@@ -255,7 +282,7 @@ class LLM:
     def _generate(
         self, prompts: Sequence[Encoded], params: Params, progress: bool
     ) -> list[RequestOutput]:
-        each = one_each(self.default_params if params is None else params, len(prompts))
+        each = one_each(params, len(prompts))
         groups = self._intake.groups(prompts, each, caller := Caller())
         generations = [generation for group in groups for generation in group.generations]
         bar = Bar(
@@ -276,4 +303,14 @@ class LLM:
 
 
 def _as_list(prompts: Any) -> Any:
-    return prompts.tolist() if hasattr(prompts, "tolist") else prompts
+    return on_host("prompts", prompts).tolist() if hasattr(prompts, "tolist") else prompts
+
+
+def _encode_each(
+    kind: str, prompts: Sequence[Any], encode: Callable[[Any], Encoded]
+) -> list[Encoded]:
+    encoded = []
+    for index, prompt in enumerate(prompts):
+        with prefixed(f"{kind} {index}"):
+            encoded.append(encode(prompt))
+    return encoded

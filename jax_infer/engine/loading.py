@@ -1,9 +1,7 @@
 """From what `LLM` was given to a model, with the settings that came with it."""
 
 import dataclasses
-import functools
 import os
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,7 +9,6 @@ from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jax_infer.engine import defaults
 from jax_infer.engine.capacity import model_len
 from jax_infer.engine.devices import Devices
 from jax_infer.engine.traits import Traits, traits_of
@@ -22,7 +19,6 @@ from jax_infer.models.layout import check_divides
 from jax_infer.models.pretrained import read_model, wanted_dtype
 from jax_infer.ops.checks import refuse
 from jax_infer.ops.rope_scalings import Lengths
-from jax_infer.sampling import SamplingParams
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,8 +28,7 @@ class Loaded:
     devices: Devices
     max_model_len: int
     checkpoint: Checkpoint | None = None
-    # Called only when needed, so that a fault in it cannot stop a caller with their own params.
-    default_params: Callable[[], SamplingParams] = SamplingParams
+    generation_config: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
 def load(
@@ -51,12 +46,14 @@ def load(
         if isinstance(source, Decoder):
             source._check_vocabulary()
         check_divides(source, devices.split)
+        model = nnx.clone(source)  # with the same arrays
+        model.eval()
         with jax.set_mesh(None):
-            traits = traits_of(source)
+            traits = traits_of(model)
         if wanted is not None and wanted != traits.dtype:
             raise refuse("dtype", f"'auto' or the model's own, {traits.dtype}", wanted.name)
         lengths = Lengths(traits.max_positions, traits.max_positions)
-        return Loaded(source, traits, devices, model_len(max_model_len, lengths))
+        return Loaded(model, traits, devices, model_len(max_model_len, lengths))
     if not isinstance(source, str | os.PathLike):
         raise refuse("model", "a hub name, a folder or an nnx.Module", source)
 
@@ -67,8 +64,8 @@ def load(
 
     with jax.set_mesh(None), jax.default_device(devices.local):
         model = read_model(checkpoint, wanted, length, devices.split)
-    params = functools.partial(defaults.default_params, checkpoint, checkpoint.json(GENERATION))
-    return Loaded(model, traits_of(model), devices, model.max_positions, checkpoint, params)
+    generation = checkpoint.json(GENERATION)
+    return Loaded(model, traits_of(model), devices, model.max_positions, checkpoint, generation)
 
 
 def _device_of(model: nnx.Module) -> Any:

@@ -85,6 +85,9 @@ class Programs:
 
         def forward(shape: step.Shape, arrays: list[jax.Array], *rest: Any) -> Any:
             caches, latest, packed = *rest[:2], staged(rest[2], jax.memory.Space.Device)
+            # JAX drops an argument that is only overwritten, and then cannot reuse its buffer.
+            # With `keep_unused=True` instead, its caches would hold the program for ever.
+            latest = jax.lax.optimization_barrier(latest)
             return step.forward(model_of(arrays), caches, latest, packed, shape, setup)
 
         def draw(rows: int, arrays: list[jax.Array], state: BatchState, latest: step.Latest) -> Any:
@@ -111,11 +114,8 @@ class Programs:
             return each(functools.partial(permuted, implementation=using))(state, order)
 
         program = functools.partial(Program, out_shardings=whole)
-        # An argument that is only overwritten has to be kept, or its buffer would not be reused.
         outputs = cache_shardings, whole, whole
-        self.forward = Program(
-            forward, pinned, donate_argnums=(1, 2), keep_unused=True, out_shardings=outputs
-        )
+        self.forward = Program(forward, pinned, donate_argnums=(1, 2), out_shardings=outputs)
         outputs = whole, whole, staging
         self.draw = Program(draw, pinned, donate_argnums=(1, 2), out_shardings=outputs)
         self.score, self.take = program(score_prompts), program(take)

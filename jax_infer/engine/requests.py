@@ -84,6 +84,9 @@ class Intake:
         tokens = length(name, prompt, "a text or a list of token ids")
         max_tokens = self.capacity.max_tokens(name, tokens, params.max_tokens)
         ids = self.row_format.check(name, prompt, samples[0])
+        if params.max_tokens is None and tokens + max_tokens < self.row_format.max_len:
+            # The cache ends the output, and the sampler has to know that.
+            samples = [dataclasses.replace(row, max_tokens=max_tokens) for row in samples]
         generations = [
             Generation(
                 ids,

@@ -2,41 +2,61 @@
 
 import functools
 import json
+import re
 import uuid
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import tokenizers
 
 from jax_infer.engine.added_tokens import added_tokens, named_tokens
 from jax_infer.models.checkpoint import Checkpoint
-from jax_infer.ops.checks import unicode
+from jax_infer.ops.checks import INT32_MAX, unicode
+
+REPLACEMENT = "\ufffd"  # what bytes decode to if they are not a whole character
+
+_BYTE_FALLBACK = re.compile("<0x([0-9A-F]{2})>")
+# A byte-level vocabulary spells a printable byte as itself, and the nth of the others as 256 + n.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_LEVEL = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + n): byte for n, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+# A text is measured before it is encoded if it has this many characters for each token allowed.
+_CHARACTERS_PER_TOKEN = 8
+_PIECE_CHARACTERS, _TOKENS_ADDED_BY_A_CUT = 2**15, 64
 
 
 class Tokenizer:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.checkpoint = checkpoint
+    """`max_tokens` is the model's limit. A text far past it is refused before it is encoded."""
+
+    def __init__(self, checkpoint: Checkpoint, max_tokens: int = INT32_MAX) -> None:
+        self.checkpoint, self._max_tokens = checkpoint, max_tokens
         spec = self._spec()
         self._backend = self._build(spec)
+        self.added_tokens: list[str] = [token["content"] for token in spec["added_tokens"]]
         special = [token["content"] for token in spec["added_tokens"] if token.get("special")]
-        unguessable = uuid.uuid4().hex
-        self.aliases: dict[str, str] = {s: f"<{unguessable}:{i}>" for i, s in enumerate(special)}
-        self.special_ids: dict[str, int] = {s: self._backend.token_to_id(s) for s in special}
-        self.is_special = frozenset(self.special_ids.values()).__contains__
+        self.special_tokens: dict[int, str] = {self._backend.token_to_id(s): s for s in special}
+        self.spells_special = any_of(special).search
 
     def encode(self, text: str, *, add_special: bool = True) -> list[int]:
-        """`add_special` adds BOS and the like."""
-        return self._backend.encode(unicode("text", text), add_special_tokens=add_special).ids
+        """`add_special` adds BOS and the like, but no second BOS to a text that starts with one."""
+        self.check_length(text := unicode("text", text))
+        ids = self._backend.encode(text, add_special_tokens=add_special).ids
+        return ids[1:] if add_special and self._bos and ids[:2] == self._bos * 2 else ids
 
-    def encode_aliased(self, text: str) -> list[int]:
-        """Read each of `aliases` as its special token, and the token's own spelling as text."""
-        backend, real_ids = self._aliased
-        options = {"add_special_tokens": False}
-        if hasattr(backend, "encode_special_tokens"):  # before version 1.0
-            backend.encode_special_tokens = True
-        else:
-            options["encode_special_tokens"] = True
-        return [real_ids.get(i, i) for i in backend.encode(unicode("text", text), **options).ids]
+    def check_length(self, text: str) -> None:
+        """Encoding 50 MB takes gigabytes, so count a piece at a time and stop past the limit."""
+        if len(text) <= max(_CHARACTERS_PER_TOKEN * self._max_tokens, _PIECE_CHARACTERS):
+            return
+        tokens = 0
+        for start in range(0, len(text), _PIECE_CHARACTERS):
+            piece = self.encode(text[start : start + _PIECE_CHARACTERS], add_special=False)
+            if (tokens := tokens + len(piece) - _TOKENS_ADDED_BY_A_CUT) > self._max_tokens:
+                raise ValueError(
+                    f"the text is too long: its {len(text)} characters hold more than "
+                    f"max_model_len={self._max_tokens} tokens"
+                )
 
     def spellings(self, word: str) -> list[list[int]]:
         """A word's tokens with a space before it, and without."""
@@ -56,27 +76,29 @@ class Tokenizer:
         before, whole = self._decode(prompt), self._decode([*prompt, *output])
         return whole[len(before) :] if whole.startswith(before) else self._decode(output)
 
+    def raw_bytes(self, token: int) -> bytes | None:
+        """The bytes of a token that may be part of a character, and None for a token of text."""
+        if (piece := self._backend.id_to_token(token)) is None:
+            return b""  # a model may have more rows than its tokenizer has tokens
+        text = self._decode([token])
+        if (byte := _BYTE_FALLBACK.fullmatch(piece)) and text != piece:
+            return bytes.fromhex(byte[1])
+        if REPLACEMENT in text and all(character in _BYTE_LEVEL for character in piece):
+            return bytes(_BYTE_LEVEL[character] for character in piece)
+        return None
+
     def eos_token_ids(self) -> tuple[int, ...]:
-        token = named_tokens(self.checkpoint).get("eos_token")
-        return (self.special_ids[token],) if token in self.special_ids else ()
+        eos = named_tokens(self.checkpoint).get("eos_token")
+        return tuple(token for token, text in self.special_tokens.items() if text == eos)
+
+    @functools.cached_property
+    def _bos(self) -> list[int]:
+        """The token that goes before every text, if there is one."""
+        first = self._backend.encode("a", add_special_tokens=True).ids[:1]
+        return [token for token in first if token in self.special_tokens]
 
     def _decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(list(ids), skip_special_tokens=True)
-
-    @functools.cached_property
-    def _aliased(self) -> tuple[Any, dict[int, int]]:
-        """A tokenizer with each alias as an ordinary added token, and the ids they stand for."""
-        spec, first = self._spec(), max(self._backend.get_vocab().values()) + 1
-        special = [token for token in spec["added_tokens"] if token.get("special")]
-        spec["added_tokens"] += [
-            token | {"id": first + i, "content": self.aliases[token["content"]], "special": False}
-            for i, token in enumerate(special)
-        ]
-        backend = self._build(spec)
-        return backend, {
-            backend.token_to_id(alias): self.special_ids[token]
-            for token, alias in self.aliases.items()
-        }
 
     def _spec(self) -> dict[str, Any]:
         spec = self.checkpoint.json("tokenizer.json", required=True)
@@ -91,3 +113,39 @@ class Tokenizer:
                 return loaded.compile() if hasattr(loaded, "compile") else loaded  # from 1.0
             except Exception as error:  # versions before 1.0 raise nothing narrower
                 raise ValueError(f"not a tokenizer: {error}") from None
+
+
+class AliasingEncoder:
+    """Reads added tokens only by aliases that cannot be guessed, and their spellings as text."""
+
+    def __init__(self, tokenizer: Tokenizer, tokens: Collection[str]) -> None:
+        spec, unguessable = tokenizer._spec(), uuid.uuid4().hex
+        self._aliases = {text: f"<{unguessable}:{i}>" for i, text in enumerate(tokens)}
+        self._pattern, first = any_of(tokens), max(tokenizer._backend.get_vocab().values()) + 1
+        aliased = [token for token in spec["added_tokens"] if token["content"] in tokens]
+        for i, token in enumerate(aliased):
+            alias = {"id": first + i, "content": self._aliases[token["content"]], "special": False}
+            spec["added_tokens"].append(token | alias)
+            token["special"] = True  # `encode` has the backend read special tokens as text
+        self._backend = tokenizer._build(spec)
+        self._real_ids = {
+            self._backend.token_to_id(alias): tokenizer._backend.token_to_id(text)
+            for text, alias in self._aliases.items()
+        }
+
+    def with_aliases(self, text: str) -> str:
+        return self._pattern.sub(lambda match: self._aliases[match[0]], text)
+
+    def encode(self, text: str) -> list[int]:
+        options = {"add_special_tokens": False}
+        if hasattr(self._backend, "encode_special_tokens"):  # before version 1.0
+            self._backend.encode_special_tokens = True
+        else:
+            options["encode_special_tokens"] = True
+        ids = self._backend.encode(unicode("text", text), **options).ids
+        return [self._real_ids.get(i, i) for i in ids]
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest of the texts that starts at a place."""
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")

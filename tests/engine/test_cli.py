@@ -89,7 +89,7 @@ def test_one_output_is_printed_as_it_comes(capsys, with_tokenizer, monkeypatch):
     assert sum(map(bool, printed)) > 1
 
 
-def test_a_second_run_compiles_nothing(with_tokenizer, tmp_path):
+def test_a_second_run_compiles_nothing_but_a_damaged_entry(with_tokenizer, tmp_path):
     env = os.environ | {"PYTHONPATH": str(ROOT), "XDG_CACHE_HOME": str(tmp_path / "cache")}
     env |= {"JAX_COMPILATION_CACHE_DIR": "", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
     command = [sys.executable, "-m", "jax_infer", "generate", with_tokenizer, "hi", "--seed=1"]
@@ -97,12 +97,18 @@ def test_a_second_run_compiles_nothing(with_tokenizer, tmp_path):
     def kept_after_a_run():
         done = subprocess.run(command, env=env, capture_output=True, text=True, check=True)
         assert [line.split(":")[0] for line in done.stderr.splitlines()][-1] == "speed"
+        assert "Error reading" not in done.stderr
         files = (tmp_path / "cache" / "jax_infer").glob("*-cache")
         return done.stdout, {file.name: file.stat().st_mtime_ns for file in files}
 
     first = kept_after_a_run()
     assert {"jit_forward", "jit_draw"} <= {name.split("-")[0] for name in first[1]}
     assert kept_after_a_run() == first
+
+    entry = next((tmp_path / "cache" / "jax_infer").glob("jit_draw-*-cache"))
+    entry.write_bytes(entry.read_bytes()[:1000])  # as a full disk leaves it
+    assert kept_after_a_run()[0] == first[0]
+    assert entry.stat().st_size > 1000
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from jax_infer.cli import main
 from jax_infer.engine.loading import load
 from jax_infer.models import Llama, Qwen2
 from jax_infer.models.checkpoint import Checkpoint
-from tests.support import TINY, TINY_LLAMA
+from tests.support import TINY, TINY_LLAMA, tiny_cases
 
 NAME, NEW, OLD = "tests/tiny", "a" * 40, "b" * 40
 
@@ -57,6 +57,21 @@ def test_what_the_cache_lacks_is_named(cached, capsys):
         FileNotFoundError, match=r"as far as it is cached, has no model\.safetensors"
     ):
         LLM(NAME, revision="v1")
+
+
+def test_a_job_goes_on_at_its_first_commit_after_the_branch_has_moved(cached, tmp_path, capsys):
+    case, requests, out = tiny_cases()[1], tmp_path / "in.jsonl", tmp_path / "out"
+    line = json.dumps({"prompt": case["prompt_token_ids"]}) + "\n"
+    flags = [f"--input={requests}", f"--output={out}", "--temperature=0", "--max-tokens=3"]
+    for lines in (1, 2):
+        requests.write_text(line * lines)
+        assert main(["generate", NAME, *flags]) == 0
+        (cached / "refs" / "main").write_text(OLD)
+    results = [json.loads(result) for result in out.read_text().splitlines()]
+    assert [result["outputs"][0]["token_ids"] for result in results] == [case["token_ids"][:3]] * 2
+    assert [result["jax_infer"]["model"]["commit"] for result in results] == [NEW, NEW]
+    assert main(["generate", str(TINY_LLAMA), *flags]) == 1
+    assert f"another model: it was {NAME}" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -1,20 +1,24 @@
 import functools
 import gc
+import json
 import re
 import weakref
 
 import chex
 import jax
+import jax.extend
 import numpy as np
 import pytest
 from flax import nnx
 
-from jax_infer import LLM, SamplingParams
+from jax_infer import LLM, BatchState, Limits, SamplingParams
 from jax_infer.models import Llama
+from tests.byte_tokenizer import ids
 from tests.support import (
     KERNEL,
     ON_HOPPER,
     TINY_LLAMA,
+    TINY_PAGE_BYTES,
     chosen_logprobs,
     edit_json,
     read_json,
@@ -119,7 +123,41 @@ def test_generation_config_matters_only_when_it_is_used(folder, caplog):
         llm.generate([[1]])
     assert "does not apply num_beams from" in caplog.text
     edit_json(folder / "generation_config.json", do_sample=False)
-    assert LLM(folder).default_params == GREEDY
+    assert LLM(folder).default_params == SamplingParams(temperature=0, max_tokens=None)
+
+
+def test_generation_config_can_ban_tokens_and_set_a_minimum(folder):
+    def generated(limits=Limits(), **settings):  # noqa: B008
+        (folder / "generation_config.json").write_text(json.dumps({"do_sample": False} | settings))
+        return tokens(LLM(folder, max_num_seqs=1, limits=limits), [PROMPT])[0]
+
+    assert generated(eos_token_id=TOKENS[0], bad_words_ids=[TOKENS[:1]]) == TOKENS[:1]
+    assert len(generated(eos_token_id=TOKENS[0], min_new_tokens=20)) == 20
+    assert len(generated(min_new_tokens=20, max_new_tokens=3)) == 3
+    banned = generated(bad_words_ids=[TOKENS[:2]])
+    assert (banned[0], banned[1] != TOKENS[1]) == (TOKENS[0], True)
+    for limits in (Limits(), Limits(bad_word_tokens=8)):
+        assert generated(limits, suppress_tokens=[*range(9), *range(10, 300)]) == [9] * 16
+
+
+def test_generation_config_can_stop_at_a_text(with_tokenizer):
+    settings = {"stop_strings": "ab", "suppress_tokens": list({*range(257)} - {*ids("ab")})}
+    edit_json(with_tokenizer / "generation_config.json", max_new_tokens=200, **settings)
+    (output,) = outputs(LLM(with_tokenizer, seed=0, max_num_seqs=1), "x")
+    assert (output.stop_reason, output.token_ids[-2:]) == ("ab", ids("ab"))
+
+
+def test_without_settings_a_chat_runs_to_its_end_and_a_prompt_gets_16_tokens(with_tokenizer):
+    edit_json(with_tokenizer / "generation_config.json", do_sample=False)
+    messages = [{"role": "user", "content": "hi"}]
+    for cache_bytes, length in ((None, 256), (TINY_PAGE_BYTES, 65)):
+        llm = LLM(with_tokenizer, max_num_seqs=1, kv_cache_bytes=cache_bytes)
+        (result,) = llm.chat(messages)
+        assert len(result.prompt_token_ids + result.outputs[0].token_ids) == length
+        assert "".join(llm.stream(messages)) == result.outputs[0].text
+    list(stream := llm.stream("hi"))
+    for result in (stream.result, *llm.generate("hi"), *llm.chat(messages, SamplingParams())):
+        assert len(result.outputs[0].token_ids) == 16
 
 
 def test_output_ends_at_max_model_len():
@@ -187,6 +225,30 @@ def test_the_caches_go_with_the_llm():
         assert cache() is None
     finally:
         gc.enable()
+
+
+def test_the_programs_go_with_the_llm():
+    def programs_after_another():
+        LLM(TINY_LLAMA, max_num_seqs=1).generate([1, 2], SamplingParams(prompt_logprobs=0))
+        gc.collect()
+        return len(jax.extend.backend.get_backend().live_executables())
+
+    assert programs_after_another() >= programs_after_another()
+
+
+def test_traced_values_and_plain_arrays_are_told_what_to_do(tiny):
+    ids, create = np.array([[1, 2]]), functools.partial(BatchState.create, vocab_size=4, max_len=4)
+    for call in (
+        lambda x: create(x, GREEDY),
+        lambda x: create([[x[0, 0], 2]], GREEDY),
+        lambda x: create([[1]], GREEDY, eos_token_ids=x[0]),
+        lambda x: create([[1]], GREEDY).insert(0, x[0], GREEDY),
+        tiny.generate,
+    ):
+        with pytest.raises(ValueError, match=r"is traced, .* outside jit"):
+            jax.jit(call)(ids)
+    with pytest.raises(ValueError, match=r"got ndarray: .*Batch\.pack\(token_ids, lengths\)"):
+        wide_headed("float32")(ids)
 
 
 def test_with_64_bit_types_enabled():

@@ -95,6 +95,16 @@ def test_its_end_of_sequence_tokens_stop_it():
     assert (len(result.outputs[0].token_ids), result.outputs[0].finish_reason) == (1, "stop")
 
 
+def test_it_generates_in_evaluation_mode_and_is_left_as_it_was():
+    model = broken(inputs=lambda self, batch: self.dropout(self.embed(batch.token_ids)))
+    model.dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+    params = SamplingParams(temperature=0, max_tokens=3, logprobs=0)
+    actual, expected = (LLM(m, max_num_seqs=1).generate([1, 2], params) for m in (model, Plain()))
+    assert actual == expected
+    check_model(model)
+    assert not model.dropout.deterministic
+
+
 def test_it_can_call_back_to_the_host_in_order():
     def inputs(self, batch):
         jax.debug.callback(lambda at: seen.append(int(at.max())), batch.positions, ordered=True)
@@ -138,7 +148,7 @@ def with_dropout(self, batch):
         (counting_for_itself, "packed against alone: a logprob after position 0 "),
         (remembering_without_a_cache, "70 tokens read 16 at a time: a logprob after position 16 "),
         (with_a_short_table, "NaN at the last of its max_positions=80"),
-        (with_dropout, "turn dropout off"),
+        (with_dropout, "random even after model.eval()"),
         (lambda self, batch: jnp.nan * self.embed(batch.token_ids), "hold NaN or +inf"),
     ],
 )

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from jax_infer import Limits, SamplingParams
@@ -108,6 +108,39 @@ def test_a_cut_inside_a_character_loses_no_other(byte_fallback, text, cut):
 def test_a_stop_string_may_be_a_special_token(byte_fallback):
     output = [EOS, *ids("a<"), EOS, *ids("b")]
     assert stream(byte_fallback, output, ["</s>"], 1) == (["", "a", "", "<", ""], "</s>")
+
+
+@given(
+    parts=st.lists(st.sampled_from(["<s>", "</s>", "u", "s", "é"]), max_size=8),
+    stop=st.sampled_from(["<s>u", "u</s>", "é<s>s", "</s><s>", "us", "s"]),
+)
+@example(parts=["é", "<s>", "s", "<s>", "u", "s"], stop="<s>u")
+@example(parts=["<s>", "u", "</s>", "s"], stop="us")
+def test_only_a_stop_string_that_spells_a_special_token_sees_them(byte_fallback, parts, stop):
+    def shown(text):
+        return text.replace("<s>", "").replace("</s>", "")
+
+    output = [t for part in parts for t in {"<s>": [BOS], "</s>": [EOS]}.get(part, ids(part))]
+    before, found, _ = ("".join(parts) if "<" in stop else shown("".join(parts))).partition(stop)
+    given, stopped_by = stream(byte_fallback, output, [stop], prompt=ids("x"))
+    assert ("".join(given), stopped_by) == (shown(before), found or None)
+
+
+@pytest.mark.parametrize("kind", ["stray bytes", "split characters", "replacements", "unknown ids"])
+def test_the_work_grows_linearly_where_no_token_ends_on_a_character(
+    byte_level, byte_fallback, monkeypatch, kind
+):
+    tokenizer, output, text = {
+        "stray bytes": (byte_level, tokens(b"\xac"), "\ufffd"),
+        "split characters": (byte_level, tokens(b"END\xe2"), "END\ufffd"),
+        "replacements": (byte_fallback, ids("\ufffd"), "\ufffd"),
+        "unknown ids": (byte_fallback, [999], ""),
+    }[kind]
+    decoded, decode = [], tokenizer._decode
+    monkeypatch.setattr(tokenizer, "_decode", lambda ids: decoded.extend(ids) or decode(ids))
+    assert whole_text(tokenizer, [0], output * 2000) == text * 2000
+    assert "".join(stream(tokenizer, output * 2000, ["never"])[0]) == text * 2000
+    assert len(decoded) < 10 * len(output) * 2000
 
 
 def test_a_bad_word_without_tokens_is_refused(byte_level):

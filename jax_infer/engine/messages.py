@@ -1,0 +1,78 @@
+"""From messages as OpenAI's clients write them to messages as chat templates expect them."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from jax_infer.ops.checks import prefixed, refuse
+
+Conversation: TypeAlias = Sequence[Mapping[str, Any]]
+
+
+class Arguments(dict[str, Any]):
+    """A tool call's arguments, which came as JSON text.
+
+    Most templates expect an object. For those that print it or add it to a string, it is text.
+    """
+
+    def __str__(self) -> str:
+        return json.dumps(self, ensure_ascii=False)
+
+    def __add__(self, other: str) -> str:
+        return str(self) + other
+
+    def __radd__(self, other: str) -> str:
+        return other + str(self)
+
+
+def normalised(messages: Any) -> list[dict[str, Any]]:
+    """Each `content` is one string, and each tool call's `arguments` an object."""
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise refuse("messages", "a list of at least one message", messages)
+    checked = []
+    for index, message in enumerate(messages):
+        with prefixed(f"message {index}"):
+            checked.append(_message(message))
+    return checked
+
+
+def _message(message: Any) -> dict[str, Any]:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise refuse("each message", "a mapping with a 'role' and a 'content'", message)
+    fields = dict(message)
+    # Templates ask whether the key is there, and clients send it as null or empty.
+    if calls := fields.get("tool_calls"):
+        if not isinstance(calls, list | tuple):
+            raise refuse("tool_calls", "a list", calls)
+        fields["tool_calls"] = [_tool_call(call) for call in calls]
+    else:
+        fields.pop("tool_calls", None)
+    content = fields.get("content")
+    return fields | {"content": "" if calls and content is None else _text(content)}
+
+
+def _text(content: Any) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list | tuple):
+        raise refuse("content", "a text or a list of text parts", content)
+    for part in content:
+        is_text = isinstance(part, Mapping) and part.get("type") == "text"
+        if not (is_text and isinstance(part.get("text"), str)):
+            raise refuse("each part of content", 'text, as {"type": "text", "text": ...}', part)
+    return "\n".join(part["text"] for part in content)  # as vLLM joins them
+
+
+def _tool_call(call: Any) -> Any:
+    """Its name and arguments may be under "function". Malformed arguments stay as they were."""
+    if not isinstance(call, Mapping):
+        return call
+    if "function" in call:
+        return {**call, "function": _tool_call(call["function"])}
+    if not isinstance(text := call.get("arguments"), str):
+        return call
+    try:
+        parsed = json.loads(text or "{}")
+    except ValueError:
+        return call
+    return {**call, "arguments": Arguments(parsed)} if isinstance(parsed, dict) else call
