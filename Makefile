@@ -28,7 +28,9 @@ lint: $(VENV)/.installed-lint
 	$(BIN)/mypy
 
 bench: $(VENV)/.installed-bench
+	$(BIN)/python -m benchmarks.versus_vllm
 	$(BIN)/python -m benchmarks.agreement
+	$(BIN)/python -m benchmarks.smollm2
 	$(BIN)/python -m benchmarks.sampling
 	$(BIN)/python -m benchmarks.ops
 	$(BIN)/python -m benchmarks.rope

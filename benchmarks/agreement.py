@@ -35,11 +35,14 @@ def with_wrong_base(folder: Path) -> Path:
 
 
 def compare(
-    folder: Path, dtype: str, references: dict[str, Any], kernels: list[str]
+    folder: Path,
+    dtype: str,
+    references: dict[str, Any],
+    kernels: list[str],
+    prompts: list[list[int]],
 ) -> dict[str, Any]:
-    limits: dict[str, Any] = {"max_num_seqs": len(PROMPT_LENGTHS), "max_num_batched_tokens": 1024}
+    limits: dict[str, Any] = {"max_num_seqs": len(prompts), "max_num_batched_tokens": 1024}
     llm = LLM(folder, dtype=dtype, max_model_len=2048, seed=0, **limits)
-    prompts = llama_1b.prompts(PROMPT_LENGTHS)
     params = SamplingParams(max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=0)
     with jax.default_matmul_precision("highest" if dtype == "float32" else None):
         results = llm.generate(prompts, params)
@@ -66,7 +69,7 @@ def measure(
         references = {d: random_model.in_transformers(folder, d) for d in ("float32", "bfloat16")}
         for base, source in (("right", folder), ("wrong", with_wrong_base(folder))):
             for dtype in references:
-                row = compare(source, dtype, references, kernels)
+                row = compare(source, dtype, references, kernels, llama_1b.prompts(PROMPT_LENGTHS))
                 rows.append({"rope_base": base} | row)
                 print(rows[-1], flush=True)
     for row in rows:

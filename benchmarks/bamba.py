@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from benchmarks import agreement, bamba_9b, llama_1b, record, serving, steps
+from benchmarks import agreement, bamba_9b, llama_1b, record, serving, steps, workloads
 from benchmarks.timer import trace
 from jax_infer import LLM
 from jax_infer.models import Bamba
@@ -21,6 +21,7 @@ MOST_OF_THE_GPU = {
     "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.85",
 }
 ROWS, MAX_MODEL_LEN = 256, 4096
+TOKENS_IN, TOKENS_OUT = 215_000, 198_000  # as in the run that vLLM published
 KERNELS = "apply_rope", "segment_ids", "mamba2_scan"
 
 
@@ -42,7 +43,7 @@ def serve(cache: str) -> dict[str, Any]:
     llm = LLM(model, seed=0, max_num_seqs=ROWS, kv_cache_bytes=CACHE_BYTES, compilation_cache=cache)
     resting = (memory := jax.devices()[0].memory_stats)()["bytes_in_use"]
     llm.warmup(progress=False)
-    ins, outs = bamba_9b.lengths()
+    ins, outs = workloads.lognormal_lengths(TOKENS_IN, TOKENS_OUT)
     row = serving.under_load(llm, ins, [serving.asking(n) for n in outs])
     row |= {"preemptions": llm.stats.preemptions, "implementations": llm.implementations}
     row |= {"resting_bytes": resting, "peak_bytes": memory()["peak_bytes_in_use"]}

@@ -1,8 +1,6 @@
-"""Bamba-9B's shape, and requests with the totals of vLLM's published run on it."""
+"""Bamba-9B's shape."""
 
 from typing import Any
-
-import numpy as np
 
 CONFIG: dict[str, Any] = {
     "model_type": "bamba",
@@ -25,19 +23,3 @@ CONFIG: dict[str, Any] = {
 }
 # The chunk size only bounds the memory that transformers takes.
 FEW_LAYERS = CONFIG | {"num_hidden_layers": 3, "attn_layer_indices": [1], "mamba_chunk_size": 64}
-
-REQUESTS, TOKENS_IN, TOKENS_OUT, MOST_OUT = 1000, 215_000, 198_000, 1024
-
-
-def lengths() -> tuple[list[int], list[int]]:
-    """Of the prompts and of the outputs: lognormal with a sigma of 1, and scaled to the totals."""
-    ins, outs = np.random.default_rng(0).lognormal(0, 1, (2, REQUESTS))
-    return _scaled(ins, TOKENS_IN, TOKENS_IN), _scaled(outs, TOKENS_OUT, MOST_OUT)
-
-
-def _scaled(draws: np.ndarray, total: int, most: int) -> list[int]:
-    lengths = draws
-    while abs(lengths.sum() - total) > 1:
-        draws = draws * total / lengths.sum()
-        lengths = np.clip(draws, 1, most)
-    return lengths.round().astype(int).tolist()

@@ -20,24 +20,33 @@ _PACKAGES = ("jax", "jaxlib", "flax", "torch", "transformers")
 
 
 def run(name: str, measure: Callable[[], Any], *peers: str) -> None:
-    parser = argparse.ArgumentParser(prog=f"python -m benchmarks.{name}")
+    write(name, parse(name, argparse.ArgumentParser()), measure(), *peers)
+
+
+def parse(name: str, parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """The flags that every benchmark has, beside those of its own parser."""
+    parser.prog = f"python -m benchmarks.{name}"
     parser.add_argument("--out", type=Path, default=RESULTS, help=f"the folder for {name}.json")
     parser.add_argument("--commit", help="the commit to record, where git cannot tell")
     args = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the card
     if jax.default_backend() != "gpu":
         parser.exit(1, "the benchmarks need an NVIDIA GPU\n")
+    args.commit = args.commit or _commit()
+    args.out.mkdir(parents=True, exist_ok=True)
+    return args
 
+
+def write(name: str, args: argparse.Namespace, results: Any, *peers: str) -> None:
     record = {
         "gpu": jax.devices()[0].device_kind,
         "cpu": _cpu(),
         "date": datetime.date.today().isoformat(),
-        "commit": args.commit or _commit(),
+        "commit": args.commit,
         "versions": {"python": platform.python_version()}
         | {package: metadata.version(package) for package in (*_PACKAGES, *peers)},
     }
-    args.out.mkdir(parents=True, exist_ok=True)
-    text = json.dumps(record | {"results": measure()}, indent=1)
+    text = json.dumps(record | {"results": results}, indent=1)
     (args.out / f"{name}.json").write_text(text + "\n")
 
 

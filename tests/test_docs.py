@@ -5,7 +5,6 @@ import re
 import pytest
 
 from benchmarks import report
-from benchmarks.timer import Launch, Timing, per_call
 from tests.support import ROOT, SMOLLM2
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -38,11 +37,3 @@ def test_links_lead_somewhere(page):
 
 def test_the_performance_page_is_made_from_the_results():
     assert report.PAGE.read_text("utf-8") == report.page()
-
-
-def test_the_timer_takes_the_median_call_without_the_flush():
-    durations = [(90, 1, 2), (90, 50, 50), (90, 2, 2)]
-    launches = [Launch("kernel", duration) for call in durations for duration in call]
-    assert per_call(launches, 3, skip=1) == Timing(4, mean_microseconds=107 / 3, launches=2)
-    assert per_call(launches[1:], 3, skip=1) is None
-    assert per_call([], 3, skip=0) is None

@@ -57,6 +57,11 @@ class TestSmolLM2:
     def llm(smollm2):
         return LLM(smollm2, dtype="float32", max_model_len=512)
 
+    @pytest.mark.skipif(not ON_HOPPER, reason="the kernels are the default only on Hopper")
+    def test_it_runs_the_kernels(self, llm):
+        through_xla = {op for op, used in llm.implementations.items() if used != "pallas"}
+        assert through_xla == {"ragged_paged_attention"}  # which has no kernel in float32
+
     def test_alone(self, llm):
         for case, run in SMOLLM2_RUNS:
             assert_reference(*llm.generate(case["prompt"], as_in(run)), run)

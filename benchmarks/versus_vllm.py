@@ -1,0 +1,120 @@
+"""The workloads through jax_infer and vLLM in one run, each beside the least time it could take.
+
+A shape's engines start side by side, and then take turns at the GPU. Choose shapes and workloads
+to spend less time: `python -m benchmarks.versus_vllm --shapes 1b --workloads single batch`.
+"""
+
+import argparse
+import contextlib
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks import engines
+from benchmarks.engines import Engine
+from benchmarks.workloads import SHAPES, WORKLOADS, Ceilings, Shape, floor_seconds
+
+_MOST_RUNS = 9
+
+
+def parser() -> argparse.ArgumentParser:
+    flags = argparse.ArgumentParser(description=__doc__)
+    add = flags.add_argument
+    add("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    add("--baseline", type=Path, metavar="FOLDER", help="also time this checkout of jax_infer")
+    add("--no-vllm", action="store_true", help="leave vLLM out, which is slow to start")
+    add("--seconds", type=float, default=2.5, help="repeat a workload until it has run this long")
+    return flags
+
+
+def measure_ceilings() -> Ceilings:
+    """From a large copy, counting the bytes read and written, and a large bfloat16 product."""
+    import jax
+
+    def seconds(function: Callable[[jax.Array], jax.Array], x: jax.Array, calls: int) -> float:
+        jitted, times = jax.jit(function), []
+        for _ in range(4):
+            start = time.perf_counter()
+            for _ in range(calls):
+                result = jitted(x)
+            result.block_until_ready()
+            times.append((time.perf_counter() - start) / calls)
+        return min(times)
+
+    size = 8192
+    matrix = jax.random.normal(jax.random.key(0), (size, size), "bfloat16")
+    vector = jax.numpy.tile(matrix.ravel(), 4)
+    copy, product = seconds(jax.numpy.negative, vector, 50), seconds(lambda a: a @ a, matrix, 10)
+    return Ceilings(2 * vector.nbytes / copy, 2 * size**3 / product)
+
+
+@contextlib.contextmanager
+def started(shape: Shape, args: argparse.Namespace) -> Iterator[dict[str, Engine]]:
+    query = "nvidia-smi", "--id=0", "--query-gpu=memory.total", "--format=csv,noheader,nounits"
+    gpu_bytes = int(subprocess.check_output(query)) * 2**20
+    checkouts = {"jax_infer": None} | (
+        {"baseline": args.baseline.resolve()} if args.baseline else {}
+    )
+    with contextlib.ExitStack() as running:
+        cache, folder = (running.enter_context(tempfile.TemporaryDirectory()) for _ in range(2))
+        vllm, ready = None, {}
+        if not args.no_vllm:
+            vllm = running.enter_context(Engine(engines.start_vllm, shape, folder))
+        # In turn and with one cache, so that the second takes the first's autotuned kernels.
+        for name, checkout in checkouts.items():
+            engine = Engine(engines.start_jax_infer, shape, gpu_bytes, cache, checkout)
+            ready[name] = running.enter_context(engine)
+            print(f"{name} started in {engine.wait_until_started():.0f} s", flush=True)
+        if vllm:
+            print(f"vllm started in {vllm.wait_until_started():.0f} s", flush=True)
+            ready["vllm"] = vllm
+        yield ready
+
+
+def compare(running: dict[str, Engine], workload: str, budget: float) -> dict[str, list[float]]:
+    """After a run that is not timed, the engines take turns, so that drift touches all alike."""
+    for engine in running.values():
+        engine.time(workload, 0)
+    seconds: dict[str, list[float]] = {name: [] for name in running}
+    for run in range(1, _MOST_RUNS + 1):
+        for name, engine in running.items():
+            seconds[name].append(round(engine.time(workload, run), 4))
+        if sum(seconds["jax_infer"]) >= budget:
+            break
+    return seconds
+
+
+def measure(args: argparse.Namespace, ceilings: Ceilings) -> dict[str, Any]:
+    rows = []
+    for shape in map(SHAPES.__getitem__, args.shapes):
+        with started(shape, args) as running:
+            for name in args.workloads:
+                seconds = compare(running, name, args.seconds)
+                floor = round(floor_seconds(shape, WORKLOADS[name], ceilings), 4)
+                rows.append({"shape": shape.name, "workload": name, "floor": floor} | seconds)
+                medians = (f"{e} {statistics.median(s):.3f} of {s}" for e, s in seconds.items())
+                print(shape.name, name, f"floor {floor:.3f}", *medians, sep="; ", flush=True)
+    return {
+        "ceilings": ceilings._asdict(),
+        "vllm_samples_with_flashinfer": engines.vllm_samples_with_flashinfer(),
+        "baseline": args.baseline and args.baseline.resolve().name,
+        "rows": rows,
+    }
+
+
+def main() -> None:
+    from benchmarks import record  # which imports JAX, and the engines' processes import this file
+
+    args = record.parse("versus_vllm", parser())
+    ceilings = measure_ceilings()
+    print(ceilings, flush=True)
+    record.write("versus_vllm", args, measure(args, ceilings), *["vllm"] * (not args.no_vllm))
+
+
+if __name__ == "__main__":
+    main()

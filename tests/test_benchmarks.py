@@ -1,0 +1,61 @@
+"""The benchmarks' arithmetic, and how they drive an engine. Nothing is timed."""
+
+import types
+
+import pytest
+
+from benchmarks import engines, versus_vllm
+from benchmarks.timer import Launch, Timing, per_call
+from benchmarks.workloads import SHAPES, WORKLOADS, Ceilings, Shape, floor_seconds
+from tests.support import TINY_LLAMA, read_json
+
+
+def test_the_timer_takes_the_median_call_without_the_flush():
+    durations = [(90, 1, 2), (90, 50, 50), (90, 2, 2)]
+    launches = [Launch("kernel", duration) for call in durations for duration in call]
+    assert per_call(launches, 3, skip=1) == Timing(4, mean_microseconds=107 / 3, launches=2)
+    assert per_call(launches[1:], 3, skip=1) is None
+    assert per_call([], 3, skip=0) is None
+
+
+@pytest.mark.parametrize(
+    ("shape", "workload", "seconds"),
+    [
+        ("1b", "single", 0.148),
+        ("1b", "batch", 0.56),
+        ("1b", "rollouts", 0.25),
+        ("1b", "prefill", 0.18),
+        ("8b", "sixteen", 1.02),
+        ("8b", "batch", 3.26),
+    ],
+)
+def test_the_floors_at_an_h200s_rates(shape, workload, seconds):
+    floor = floor_seconds(SHAPES[shape], WORKLOADS[workload], Ceilings(4.3e12, 790e12))
+    assert floor == pytest.approx(seconds, rel=0.02)
+
+
+def start_fake(shape, missing):
+    """An engine that gives `missing` tokens too few, and fails on a prompt that it has seen."""
+    seen = set()
+
+    def generate(prompts, settings):
+        assert seen.isdisjoint(map(tuple, prompts))
+        seen.update(map(tuple, prompts))
+        outputs = (
+            [types.SimpleNamespace(token_ids=[0] * (s["max_tokens"] - missing))] * s.get("n", 1)
+            for s in settings
+        )
+        return [types.SimpleNamespace(outputs=own) for own in outputs]
+
+    return generate
+
+
+def test_engines_get_fresh_prompts_and_must_give_every_token():
+    shape = Shape("tiny", read_json(TINY_LLAMA / "config.json"), 0)
+    with engines.Engine(start_fake, shape, 0) as good, engines.Engine(start_fake, shape, 1) as bad:
+        for engine in (good, bad):
+            engine.wait_until_started()
+        seconds = versus_vllm.compare({"jax_infer": good}, "rollouts", budget=float("inf"))
+        assert len(seconds["jax_infer"]) == 9
+        with pytest.raises(RuntimeError, match="an engine has failed"):
+            bad.time("single", 0)
