@@ -20,7 +20,7 @@ _FEWEST_ROWS_ON_A_GPU = 4  # which run faster than 1
 
 
 def start(args: argparse.Namespace, outputs: int, commit: str | None = None) -> LLM:
-    """For so many outputs. `commit` is the one that a batch job has chosen for its revision."""
+    """An engine with rows for `outputs` outputs. A batch job gives `commit` to pin the revision."""
     on_cpu = default_device().platform == "cpu"
     fewest, most = (1, CPU_SEQS) if on_cpu else (_FEWEST_ROWS_ON_A_GPU, ACCELERATOR_SEQS)
     mesh, devices = None, jax.local_devices()

@@ -9,12 +9,12 @@ from pathlib import Path
 from jax_infer.cli import arguments, engine, job_input, job_output, job_resume
 from jax_infer.cli.job_input import BadLines, Line, settings_of
 from jax_infer.engine import RequestOutput
-from jax_infer.engine.defaults import UNTIL_THE_END, overridden
+from jax_infer.engine.defaults import NO_TOKEN_LIMIT, with_settings
 from jax_infer.progress import Bar
 
 
 def run(args: argparse.Namespace) -> None:
-    overridden(UNTIL_THE_END, arguments.settings(args))  # or a line would get the blame
+    with_settings(NO_TOKEN_LIMIT, arguments.settings(args))  # or a line would get the blame
     lines = job_input.read(args)
     target = Path(args.output)
     if "-" not in (args.input, args.output) and target.is_file() and target.samefile(args.input):
@@ -30,6 +30,12 @@ def run(args: argparse.Namespace) -> None:
         output.resume(stored, job_resume.lines_answered(args, lines, requests, stored))
         if output.done:
             print(f"{args.output} has {len(output.done)} of {len(lines)} results", file=sys.stderr)
+        if old := sum(result.origin is None for result in stored):
+            print(
+                f"jax-infer: warning: {old} of them are from version 0.1.0, which had other "
+                "defaults and could give wrong tokens on a shared GPU: see CHANGELOG.md",
+                file=sys.stderr,
+            )
         if left := [line for line in lines if line.number not in output.done]:
             with _generating(args, left, origin["model"].get("commit")) as results:
                 for line, result in results:
@@ -49,11 +55,11 @@ def _generating(
     llm = engine.start(args, sum(settings_of(line, args).get("n", 1) for line in lines), commit)
     defaults, requests = llm.default_params, []
     # A flag that does not suit the model is no line's fault.
-    llm._checked_ids([0], overridden(defaults, arguments.settings(args)), False, None)
+    llm._checked_ids([0], with_settings(defaults, arguments.settings(args)), False, None)
     with BadLines(args.input) as bad:
         for line in lines:
             with bad.at(line.number):
-                params = overridden(defaults, settings_of(line, args))
+                params = with_settings(defaults, settings_of(line, args))
                 ids = llm._checked_ids(line.prompt, params, line.is_chat, line.variables)
                 requests.append((line, ids, params))
     with engine.reporting(llm), contextlib.closing(llm._as_completed(requests)) as results:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from jax_infer.cli import arguments
 from jax_infer.cli.job_keys import KEYS, SETTINGS, fault_of
-from jax_infer.engine.defaults import UNTIL_THE_END, overridden
+from jax_infer.engine.defaults import NO_TOKEN_LIMIT, with_settings
 from jax_infer.ops.checks import refuse
 
 _JSON_FILES, _TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
@@ -197,7 +197,7 @@ def _line(number: int, fields: dict[str, Any], args: argparse.Namespace) -> Line
     copied = {key: fields[key] for key in kept if key in fields}
     line = Line(number, copied, prompt, is_chat, variables or None, own)
     if own:
-        overridden(UNTIL_THE_END, settings_of(line, args))
+        with_settings(NO_TOKEN_LIMIT, settings_of(line, args))
     return line
 
 

@@ -10,20 +10,24 @@ SETTINGS = [field.name for field in dataclasses.fields(SamplingParams)]
 KEYS = ["prompt", "messages", "chat_template_kwargs", "id", *SETTINGS]
 
 _RESULT_KEYS = "line", "outputs", "request", "jax_infer"
+# Common columns that are spelled nearly like a setting.
+_ORDINARY = "speed", "top", "tokens", "n_tokens", "num_tokens", "input_tokens", "output_tokens"
 # Settings of OpenAI, Anthropic, transformers, vLLM and llama.cpp, by what takes their place here.
 _FOREIGN = {
     "max_tokens": "max_new_tokens max_completion_tokens max_output_tokens max_length max_gen_len "
-    "n_predict num_predict",
+    "max_len n_predict num_predict",
     "min_tokens": "min_new_tokens min_length",
     "temperature": "do_sample temp",
-    "n": "num_return_sequences",
+    "n": "num_return_sequences num_samples n_samples",
+    "seed": "random_seed",
+    "prompt": "prompt_token_ids",
     "logprobs": "top_logprobs",
-    "stop": "stop_sequences stop_strings",
+    "stop": "stop_sequences stop_strings stop_words",
     "stop_token_ids": "eos_token_id",
     "bad_words": "bad_words_ids suppress_tokens",
     "logit_bias": "sequence_bias",
     "repetition_penalty": "repeat_penalty",
-    "messages": "system system_prompt",
+    "messages": "system system_prompt system_message",
     "chat_template_kwargs": "tools documents enable_thinking reasoning_effort "
     "add_generation_prompt",
     None: "model best_of num_beams use_beam_search length_penalty no_repeat_ngram_size typical_p "
@@ -31,7 +35,8 @@ _FOREIGN = {
     "functions function_call structured_outputs guided_json guided_regex guided_choice "
     "guided_grammar grammar json_schema sampling_params generation_config extra_body "
     "chat_template continue_final_message add_special_tokens skip_special_tokens "
-    "include_stop_str_in_output truncate_prompt_tokens lora_request",
+    "include_stop_str_in_output truncate_prompt_tokens lora_request generation_kwargs parameters "
+    "logits_processors cache_salt detokenize",
 }
 _OURS = {theirs: ours for ours, names in _FOREIGN.items() for theirs in names.split()}
 
@@ -46,7 +51,7 @@ def fault_of(key: str) -> str | None:
     # Short names of other engines' settings are too like ordinary words to be matched loosely.
     loose = [name for name in names if name not in _OURS or len(name) > 13]
     near = [plain] if plain in names else difflib.get_close_matches(plain, loose, 1, cutoff=0.8)
-    if not near:
+    if not near or plain in _ORDINARY:
         return None
     ours = _OURS.get(near[0], near[0])
     advice = f"did you mean {ours!r}?" if ours else "jax-infer has nothing in its place."

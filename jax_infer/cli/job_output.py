@@ -135,6 +135,8 @@ def opened(name: str) -> Iterator[Output]:
     with contextlib.closing(Output(name, file, is_file=is_file)) as output:
         if is_file:
             _lock(file, name)
+            if not os.path.samestat(os.fstat(file.fileno()), path.stat()):  # it was just renumbered
+                raise OSError(f"another job is writing to {name}")
         try:
             yield output
         finally:

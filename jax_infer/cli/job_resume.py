@@ -79,16 +79,23 @@ def lines_answered(
         candidates = numbers[result.request]
         while (result.line, result.request) not in found:
             if not candidates:
-                what = "line" if result.origin else "line, with these flags and this model,"
-                raise ValueError(
-                    f"{args.output}, line {result.position}: this answers what was the input's "
-                    f"line {result.line}, and there is no such {what} now. Put back what has "
-                    f"changed, delete this result, {_ADVICE}"
-                )
+                raise ValueError(_unanswered(args.output, result))
             if (number := candidates.popleft()) not in taken:
                 found[result.line, result.request] = number
                 taken.add(number)
     return [found[result.line, result.request] for result in stored]
+
+
+def _unanswered(output: str, result: Stored) -> str:
+    fault = (
+        f"{output}, line {result.position}: this answers what was the input's line {result.line}"
+    )
+    if result.origin:
+        return f"{fault}, which has changed or gone. Put it back, delete this result, {_ADVICE}"
+    return (
+        f"{fault}, but that line, the flags or the model have changed. Version 0.1.0, which wrote "
+        f"it, did not record which. Go on with the command that began the job, {_ADVICE}"
+    )
 
 
 def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:

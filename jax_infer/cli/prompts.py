@@ -5,15 +5,15 @@ from typing import Any
 
 from jax_infer.cli import arguments, engine
 from jax_infer.engine import LLM, CompletionOutput
-from jax_infer.engine.defaults import UNTIL_THE_END, overridden
+from jax_infer.engine.defaults import NO_TOKEN_LIMIT, with_settings
 from jax_infer.sampling import SamplingParams
 
 
 def run(args: argparse.Namespace) -> None:
     settings = arguments.settings(args, is_chat=args.chat)
-    n = overridden(UNTIL_THE_END, settings).n  # fail before the download, not after it
+    n = with_settings(NO_TOKEN_LIMIT, settings).n  # fail before the download, not after it
     llm = engine.start(args, len(args.prompts) * n)
-    params = overridden(llm.default_params, settings)
+    params = with_settings(llm.default_params, settings)
     prompts = [[{"role": "user", "content": p}] if args.chat else p for p in args.prompts]
     with engine.reporting(llm):
         outputs = _write(llm, prompts, params, args.chat_template_kwargs)

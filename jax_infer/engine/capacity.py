@@ -90,7 +90,9 @@ class Capacity:
     def pages_a_row(self) -> int:
         return -(-self.max_model_len // self.page_size)
 
-    def max_tokens(self, name: str, prompt_len: int, max_tokens: int | None) -> int:
+    def max_tokens(
+        self, name: str, prompt_len: int, max_tokens: int | None, min_tokens: int
+    ) -> int:
         """How many tokens a request may generate, or an error if it could never run."""
         room = self.max_model_len - prompt_len
         if not prompt_len:
@@ -102,7 +104,7 @@ class Capacity:
             )
         # The last token is never fed back, so it needs no slot.
         room_in_cache = self.num_pages * self.page_size - prompt_len + 1
-        max_tokens = min(max_tokens or max(room_in_cache, 1), room)
+        max_tokens = min(max_tokens or max(room_in_cache, min_tokens, 1), room)
         if max_tokens > room_in_cache:
             raise ValueError(
                 f"{name} and its output need {prompt_len + max_tokens - 1} tokens of KV cache, "

@@ -14,7 +14,7 @@ from jinja2 import nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from jax_infer.engine.added_tokens import named_tokens
-from jax_infer.engine.messages import Arguments, Conversation, normalised
+from jax_infer.engine.messages import Conversation, ToolArguments, called_functions, normalised
 from jax_infer.engine.tokenizer import AliasingEncoder, Tokenizer, any_of
 from jax_infer.models.checkpoint import TEMPLATE, TOOL_TEMPLATE, Checkpoint
 from jax_infer.ops.checks import refuse
@@ -54,7 +54,8 @@ class ChatTemplate:
                     f"the chat template of {self._tokenizer.checkpoint.name} never reads {name}, "
                     "so the model would not see them: describe them in a message instead"
                 )
-        # Such markup sits out the rendering as markers, so what remains is the template's own.
+        # Typed markup is swapped for markers while the template renders. Any markup in the result
+        # is then the template's own.
         marker, hidden = uuid.uuid4().hex, []
 
         def hide(value: Any, pattern: re.Pattern[str]) -> Any:
@@ -69,8 +70,11 @@ class ChatTemplate:
 
         try:
             messages = normalised(messages)
-            for message in messages:
-                self._tokenizer.check_length(message["content"])
+            # Templates may shorten the assistant's earlier turns, so those count one at a time.
+            own = [m["content"] for m in messages if m["role"] == "assistant"]
+            others = "".join(m["content"] for m in messages if m["role"] != "assistant")
+            for content in (others, *own):
+                self._tokenizer.check_length(content)
             context = hide(variables, self._any_markup)
             context["messages"] = [
                 hide(m, self._any_special if m["role"] == "assistant" else self._any_markup)
@@ -78,7 +82,7 @@ class ChatTemplate:
             ]
         except RecursionError:
             raise ValueError("the messages or variables are nested too deeply") from None
-        text = template.render(context)
+        text = _render_with_calls(template, context)
         if not hidden:
             return text, self._tokenizer.encode(text, add_special=False)
         self._tokenizer.check_length(shown := reveal(text))
@@ -120,6 +124,20 @@ class _Template:
                 yield self.render(_DEFAULTS | {"messages": messages})
 
 
+def _render_with_calls(template: _Template, context: dict[str, Any]) -> str:
+    """Most templates need a text as content, but DeepSeek's write tool calls only beside None."""
+    text, messages = template.render(context), context["messages"]
+    only_calls = [m for m in messages if "tool_calls" in m and not m["content"]]
+    if not (names := set(called_functions(only_calls))):
+        return text
+    with_none = [m | {"content": None} if m in only_calls else m for m in messages]
+    with contextlib.suppress(ValueError):
+        other = template.render(context | {"messages": with_none})
+        if any(other.count(name) > text.count(name) for name in names if name not in "None"):
+            return other
+    return text
+
+
 def _sources(checkpoint: Checkpoint) -> dict[str, Any]:
     """The templates by name. Files of their own come before those in tokenizer_config.json."""
     source = checkpoint.text(TEMPLATE)
@@ -147,7 +165,7 @@ def _map_strings(value: Any, function: Callable[[str], str]) -> Any:
         return function(value)
     if isinstance(value, Mapping):
         items = ((_map_strings(k, function), _map_strings(v, function)) for k, v in value.items())
-        return Arguments(items) if isinstance(value, Arguments) else dict(items)
+        return ToolArguments(items) if isinstance(value, ToolArguments) else dict(items)
     if isinstance(value, Sequence):
         return [_map_strings(item, function) for item in value]
     return value

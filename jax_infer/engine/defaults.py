@@ -7,7 +7,7 @@ from jax_infer.models.checkpoint import GENERATION, Checkpoint
 from jax_infer.ops.checks import integer, refuse, token_ids
 from jax_infer.sampling import Limits, SamplingParams
 
-UNTIL_THE_END = SamplingParams(max_tokens=None)
+NO_TOKEN_LIMIT = SamplingParams(max_tokens=None)
 
 _ALWAYS = {
     "repetition_penalty": "repetition_penalty",
@@ -54,10 +54,12 @@ def default_params(
     with checkpoint.reading(GENERATION):
         least = integer("min_new_tokens", given.get("min_new_tokens", 0), low=0)
         bans = _bans(given, vocab_size, eos_token_ids, limits)
-        return overridden(dataclasses.replace(UNTIL_THE_END, min_tokens=least, **bans), settings)
+        return with_settings(
+            dataclasses.replace(NO_TOKEN_LIMIT, min_tokens=least, **bans), settings
+        )
 
 
-def overridden(defaults: SamplingParams, settings: dict[str, Any]) -> SamplingParams:
+def with_settings(defaults: SamplingParams, settings: dict[str, Any]) -> SamplingParams:
     """As in transformers, a limit on the output's length outweighs a default minimum."""
     if isinstance(most := settings.get("max_tokens"), int) and 0 < most < defaults.min_tokens:
         settings = {"min_tokens": most} | settings

@@ -140,7 +140,7 @@ class LLM:
         """
         # Worked out only now, so that a fault in the file cannot stop a caller with own params.
         if self._checkpoint is None:
-            return defaults.UNTIL_THE_END
+            return defaults.NO_TOKEN_LIMIT
         rows, given = self._intake.row_format, self._generation_config
         model = rows.vocab_size, rows.eos_token_ids, rows.limits
         return defaults.default_params(self._checkpoint, given, *model)
@@ -168,7 +168,7 @@ class LLM:
             listed = [listed]
         encoded = _encode_each("prompt", listed, self._encode)
         params = defaults.for_plain_prompts(self.default_params) if params is None else params
-        return self._generate(encoded, params, progress)
+        return self._generate("prompt", encoded, params, progress)
 
     def chat(
         self,
@@ -188,7 +188,8 @@ class LLM:
         conversations: Sequence[Any] = messages if several else [messages]
         encode = functools.partial(self._encode_chat, variables=chat_template_kwargs)
         encoded = _encode_each("conversation", conversations, encode)
-        return self._generate(encoded, self.default_params if params is None else params, progress)
+        params = self.default_params if params is None else params
+        return self._generate("conversation", encoded, params, progress)
 
     def stream(
         self,
@@ -280,10 +281,10 @@ class LLM:
         return self._tokenizer
 
     def _generate(
-        self, prompts: Sequence[Encoded], params: Params, progress: bool
+        self, kind: str, prompts: Sequence[Encoded], params: Params, progress: bool
     ) -> list[RequestOutput]:
         each = one_each(params, len(prompts))
-        groups = self._intake.groups(prompts, each, caller := Caller())
+        groups = self._intake.groups(prompts, each, caller := Caller(), kind)
         generations = [generation for group in groups for generation in group.generations]
         bar = Bar(
             desc="Generating",

@@ -80,7 +80,9 @@ class Loop:
                         return self._fail([*earlier.step.drawing, *self._scheduler.running], fault)
                     self._collect(earlier, out)
             elif not launched and self._unfinished:
-                return self._fail(self._unfinished, "a request has no step left, and no end")
+                return self._fail(
+                    self._unfinished, "a request is unfinished, but nothing is scheduled"
+                )
             self._scheduler_is_sound = self._runner_is_sound = True
 
     def warm_up(self, *, progress: bool) -> None:
@@ -213,7 +215,9 @@ def _disagreement(step: Step[Generation], out: Results) -> str | None:
         reason = out.finish_reason[row]
         if generation.over or reason == _ERROR:
             continue
-        if out.seq_lens[row] != length + 1 or out.token_ids[row] < 0:
+        if out.token_ids[row] < 0:
+            return "a running request got no token"
+        if out.seq_lens[row] != length + 1:
             return f"a request should have {length + 1} tokens, and has {out.seq_lens[row]}"
         if reason != _STOP and (reason == _LENGTH) != (length + 1 == generation.end):
             return f"they differ on whether a request ends at {length + 1} tokens"

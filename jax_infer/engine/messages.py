@@ -1,7 +1,7 @@
 """From messages as OpenAI's clients write them to messages as chat templates expect them."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from jax_infer.ops.checks import prefixed, refuse
@@ -9,7 +9,7 @@ from jax_infer.ops.checks import prefixed, refuse
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
 
 
-class Arguments(dict[str, Any]):
+class ToolArguments(dict[str, Any]):
     """A tool call's arguments, which came as JSON text.
 
     Most templates expect an object. For those that print it or add it to a string, it is text.
@@ -34,6 +34,13 @@ def normalised(messages: Any) -> list[dict[str, Any]]:
         with prefixed(f"message {index}"):
             checked.append(_message(message))
     return checked
+
+
+def called_functions(messages: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    for call in (call for message in messages for call in message["tool_calls"]):
+        function = call.get("function", call) if isinstance(call, Mapping) else None
+        if isinstance(function, Mapping) and isinstance(name := function.get("name"), str):
+            yield name
 
 
 def _message(message: Any) -> dict[str, Any]:
@@ -75,4 +82,4 @@ def _tool_call(call: Any) -> Any:
         parsed = json.loads(text or "{}")
     except ValueError:
         return call
-    return {**call, "arguments": Arguments(parsed)} if isinstance(parsed, dict) else call
+    return {**call, "arguments": ToolArguments(parsed)} if isinstance(parsed, dict) else call

@@ -30,6 +30,7 @@ class PinnedArrays:
         """`program(*arguments)`, whose last argument and last output may be pinned."""
         self._held.append(arguments[-1])
         # Ctrl-C can come between a call and the assignment of its result, but not within `extend`.
+        # That covers every call of a jitted function but its first, which runs Python of JAX's own.
         self._held.extend(itertools.starmap(program, [arguments]))
         return self._held[-1]
 

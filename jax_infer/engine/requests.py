@@ -47,14 +47,18 @@ class Intake:
     devices: Devices
 
     def groups(
-        self, prompts: Sequence[Encoded], params: Sequence[SamplingParams], caller: Caller
+        self,
+        prompts: Sequence[Encoded],
+        params: Sequence[SamplingParams],
+        caller: Caller,
+        kind: str = "prompt",
     ) -> list[Group]:
         samples: dict[int, list[SamplingParams]] = {}  # by identity, as one often serves them all
         groups = []
         for index, (prompt, own) in enumerate(zip(prompts, params, strict=True)):
             if id(own) not in samples:
                 samples[id(own)] = self._samples(own)
-            groups.append(self._group(f"prompt {index}", prompt, own, samples[id(own)], caller))
+            groups.append(self._group(f"{kind} {index}", prompt, own, samples[id(own)], caller))
         generations = [generation for group in groups for generation in group.generations]
         self._check_processes_agree(generations)
         # With a seed of its own, a request draws the same tokens however it is scheduled. These
@@ -82,7 +86,7 @@ class Intake:
     ) -> Group:
         text, prompt = encoded
         tokens = length(name, prompt, "a text or a list of token ids")
-        max_tokens = self.capacity.max_tokens(name, tokens, params.max_tokens)
+        max_tokens = self.capacity.max_tokens(name, tokens, params.max_tokens, params.min_tokens)
         ids = self.row_format.check(name, prompt, samples[0])
         if params.max_tokens is None and tokens + max_tokens < self.row_format.max_len:
             # The cache ends the output, and the sampler has to know that.

@@ -18,7 +18,7 @@ def whole_text(tokenizer: Tokenizer, prompt: Sequence[int], output: Sequence[int
 
 
 class _Match(NamedTuple):
-    """The least of several matches is the first to be complete, and then the longest."""
+    """Ordered so that `min` picks the one that is complete first, and of those the longest."""
 
     end: int  # within the characters that were just added
     start: int  # in the output's text
@@ -55,7 +55,8 @@ class TextStream:
     The first stop string to be complete ends the text, so the result does not depend on how the
     text is cut into tokens. Those complete within the first `min_tokens` tokens do not count.
 
-    The text leaves out special tokens. A stop string that spells one is matched as if it kept them.
+    The text leaves out special tokens. A stop string that spells one, or its start or end, is also
+    matched against the text with them.
     """
 
     def __init__(
@@ -63,9 +64,8 @@ class TextStream:
     ) -> None:
         self.stopped_by: str | None = None
         self._tokenizer, self._tokens_to_overlook = tokenizer, min_tokens
-        spelling_special = [text for text in stop if tokenizer.spells_special(text)]
-        self._with_special = _StopFinder(spelling_special)
-        self._without_special = _StopFinder([text for text in stop if text not in spelling_special])
+        self._without_special = _StopFinder(stop)
+        self._with_special = _StopFinder([text for text in stop if tokenizer.spells_special(text)])
         self._context = prompt  # what the next token follows, which can decide on a leading space
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._given = 0  # how many characters have been given out

@@ -37,7 +37,9 @@ class Tokenizer:
         self.added_tokens: list[str] = [token["content"] for token in spec["added_tokens"]]
         special = [token["content"] for token in spec["added_tokens"] if token.get("special")]
         self.special_tokens: dict[int, str] = {self._backend.token_to_id(s): s for s in special}
-        self.spells_special = any_of(special).search
+        self._any_special = any_of(special)
+        self._special_starts = tuple({s[:n] for s in special for n in range(2, len(s))})
+        self._special_ends = tuple({s[-n:] for s in special for n in range(2, len(s))})
 
     def encode(self, text: str, *, add_special: bool = True) -> list[int]:
         """`add_special` adds BOS and the like, but no second BOS to a text that starts with one."""
@@ -86,6 +88,11 @@ class Tokenizer:
         if REPLACEMENT in text and all(character in _BYTE_LEVEL for character in piece):
             return bytes(_BYTE_LEVEL[character] for character in piece)
         return None
+
+    def spells_special(self, text: str) -> bool:
+        """Whether the text has a special token in it, or runs into or out of one."""
+        overlaps = text.endswith(self._special_starts) or text.startswith(self._special_ends)
+        return overlaps or self._any_special.search(text) is not None
 
     def eos_token_ids(self) -> tuple[int, ...]:
         eos = named_tokens(self.checkpoint).get("eos_token")

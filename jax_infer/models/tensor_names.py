@@ -19,8 +19,8 @@ def usual_names(stored: Iterable[str], root: str) -> dict[str, str]:
     """Each tensor's stored name, by its usual one. `root` usually comes before `.layers.0.`."""
     names: dict[str, str] = {}
     for name in sorted(stored, key=len):  # a name without wrappers comes before its copies
-        parts = name.split(".")
-        if "lora_A" in parts:
+        parts = name.replace(".modules_to_save.default", "").split(".")
+        if any(part.startswith("lora_") for part in parts):
             raise ValueError(f"{name} is part of a LoRA adapter: merge that into the weights first")
         names.setdefault(".".join(part for part in parts if part not in _WRAPPERS), name)
 
@@ -31,10 +31,8 @@ def usual_names(stored: Iterable[str], root: str) -> dict[str, str]:
     if len(prefixes) > 1:
         raise ValueError(f"there are several models here, under {sorted(prefixes)}: keep one")
     (body,) = prefixes
-    outer = body.removesuffix(f"{root}.")
-    return {
-        name.removeprefix(outer)
-        if name.startswith(f"{outer}{HEAD}.") or not name.startswith(body)
-        else f"{root}.{name.removeprefix(body)}": original
-        for name, original in names.items()
-    }
+    usual = {f"{root}.{n.removeprefix(body)}": names[n] for n in names if n.startswith(body)}
+    heads = [name for name in names if f".{name}".endswith(f".{HEAD}.weight")]
+    if len(heads) > 1:
+        raise ValueError(f"there are several heads here, {heads}: keep one")
+    return usual | {f"{HEAD}.weight": names[head] for head in heads}

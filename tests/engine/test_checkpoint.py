@@ -100,6 +100,10 @@ RENAMINGS = {
     "PEFT after merging": lambda name: (
         f"base_model.model.{name.replace('proj.', 'proj.base_layer.')}"
     ),
+    "other names for body and head": lambda name: (
+        "net." + re.sub(r"^(model|backbone)", "body", name)
+    ),
+    "a head that PEFT tuned": lambda name: name.replace("head.", "head.modules_to_save.default."),
     "Lightning": lambda name: f"model.{name}",
     "the body without its prefix": lambda name: re.sub(r"^(model|backbone)\.", "", name),
 }

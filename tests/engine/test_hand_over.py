@@ -172,5 +172,8 @@ def test_a_disagreement_fails_every_request_that_shared_the_step(cramped):
 
 
 def test_a_request_that_the_scheduler_has_lost_fails_and_nothing_spins(cramped):
-    with mock.patch.object(Scheduler, "add"), pytest.raises(RuntimeError, match="no step left"):
+    with (
+        mock.patch.object(Scheduler, "add"),
+        pytest.raises(RuntimeError, match="nothing is scheduled"),
+    ):
         cramped.generate("x", LETTERS)

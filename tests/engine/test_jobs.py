@@ -243,7 +243,7 @@ def test_results_follow_their_lines_when_those_move(job, llm):
 
 
 def test_the_users_own_columns_are_copied_and_listed_once(job):
-    own = {"answer": "4", "prompt_id": 7, "idx": None, "topic": "sums", "options": [1], "step": 2}
+    own = {"answer": "4", "prompt_id": 7, "idx": None, "topic": "sums", "options": [1], "speed": 2}
     line = json.dumps({"prompt": "a", "num_beams": None} | own)
     status, errors = job(f"{line}\n{line}")
     assert status == 0

@@ -249,6 +249,18 @@ def test_a_tool_calls_arguments_as_json_text(with_tokenizer, use, given, expecte
     assert call == {"function": {"arguments": given}}
 
 
+@pytest.mark.parametrize("content", [{}, {"content": None}, {"content": ""}])
+def test_a_template_that_writes_calls_only_where_content_is_none(with_tokenizer, content):
+    source = (
+        "{% set m = messages[0] %}{{ m.tool_calls[0].name if m.content is none else m.content }}"
+    )
+    edit_json(with_tokenizer / "tokenizer_config.json", chat_template=source)
+    template = ChatTemplate(Tokenizer(Checkpoint(with_tokenizer)))
+    assert (
+        template.encode([{"role": "assistant", "tool_calls": [{"name": "f"}], **content}])[0] == "f"
+    )
+
+
 @pytest.mark.parametrize("name", ["tools", "documents"])
 def test_what_the_template_would_drop_is_refused(with_tokenizer, name):
     assert chat(with_tokenizer, "a", **{name: []}) == chat(with_tokenizer, "a")

@@ -110,6 +110,12 @@ def test_a_stop_string_may_be_a_special_token(byte_fallback):
     assert stream(byte_fallback, output, ["</s>"], 1) == (["", "a", "", "<", ""], "</s>")
 
 
+@pytest.mark.parametrize(("stop", "text"), [("a</", ""), ("</s", "a"), ("/s>b", "a"), ("/", "ab")])
+def test_a_stop_string_may_run_into_or_out_of_a_special_token(byte_fallback, stop, text):
+    given, _ = stream(byte_fallback, [*ids("a"), EOS, *ids("b")], [stop], prompt=ids("x"))
+    assert "".join(given) == text
+
+
 @given(
     parts=st.lists(st.sampled_from(["<s>", "</s>", "u", "s", "é"]), max_size=8),
     stop=st.sampled_from(["<s>u", "u</s>", "é<s>s", "</s><s>", "us", "s"]),
