@@ -5,7 +5,9 @@ to spend less time: `python -m benchmarks.versus_vllm --shapes 1b --workloads si
 """
 
 import argparse
+import concurrent.futures
 import contextlib
+import multiprocessing
 import statistics
 import subprocess
 import tempfile
@@ -34,23 +36,23 @@ def parser() -> argparse.ArgumentParser:
 
 def measure_ceilings() -> Ceilings:
     """From a large copy, counting the bytes read and written, and a large bfloat16 product."""
-    import jax
+    import torch
 
-    def seconds(function: Callable[[jax.Array], jax.Array], x: jax.Array, calls: int) -> float:
-        jitted, times = jax.jit(function), []
+    def seconds(work: Callable[[], object]) -> float:
+        times = []
         for _ in range(4):
             start = time.perf_counter()
-            for _ in range(calls):
-                result = jitted(x)
-            result.block_until_ready()
-            times.append((time.perf_counter() - start) / calls)
+            for _ in range(10):
+                work()
+            torch.cuda.synchronize()
+            times.append((time.perf_counter() - start) / 10)
         return min(times)
 
     size = 8192
-    matrix = jax.random.normal(jax.random.key(0), (size, size), "bfloat16")
-    vector = jax.numpy.tile(matrix.ravel(), 4)
-    copy, product = seconds(jax.numpy.negative, vector, 50), seconds(lambda a: a @ a, matrix, 10)
-    return Ceilings(2 * vector.nbytes / copy, 2 * size**3 / product)
+    matrix = torch.randn(size, size, dtype=torch.bfloat16, device="cuda")
+    source, target = matrix.repeat(16, 1), matrix.repeat(16, 1)
+    copy, product = seconds(lambda: target.copy_(source)), seconds(lambda: matrix @ matrix)
+    return Ceilings(2 * source.nbytes / copy, 2 * size**3 / product)
 
 
 @contextlib.contextmanager
@@ -111,7 +113,8 @@ def main() -> None:
     from benchmarks import record  # which imports JAX, and the engines' processes import this file
 
     args = record.parse("versus_vllm", parser())
-    ceilings = measure_ceilings()
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        ceilings = pool.submit(measure_ceilings).result()  # whose memory goes with its process
     print(ceilings, flush=True)
     record.write("versus_vllm", args, measure(args, ceilings), *["vllm"] * (not args.no_vllm))
 

@@ -164,7 +164,7 @@ def test_beside_other_processes(engine):
 
 def test_beside_a_trainer_in_the_same_process(engine):
     """The trainer's batches reach the GPU through pinned memory too, so it checks each one."""
-    config = LLAMA_1B | {"num_hidden_layers": 1, "vocab_size": 4096}
+    config = LLAMA_1B | {"num_hidden_layers": 1, "vocab_size": 4096, "eos_token_id": None}
     graph, weights = nnx.split(Llama(config, rngs=nnx.Rngs(1), dtype=jnp.bfloat16))
     finished, training, rng = threading.Event(), threading.Event(), np.random.default_rng(0)
 
