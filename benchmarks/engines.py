@@ -1,6 +1,7 @@
 """Engines for the workloads, each in a process of its own, with the same limits and KV cache."""
 
 import contextlib
+import gc
 import importlib.util
 import json
 import multiprocessing
@@ -128,6 +129,7 @@ def _serve(
         prompts = workload.prompts(shape.config["vocab_size"], [run, *name.encode()])
         lengths = workload.output_lengths
         settings = [workload.settings | {"max_tokens": n, "ignore_eos": True} for n in lengths]
+        gc.collect()  # so that no run pays for the garbage of those before it
         began = time.perf_counter()
         results = generate(prompts, settings)
         seconds = time.perf_counter() - began

@@ -20,7 +20,7 @@ from benchmarks import engines
 from benchmarks.engines import Engine
 from benchmarks.workloads import SHAPES, WORKLOADS, Ceilings, Shape, floor_seconds
 
-_MOST_RUNS = 9
+_FEWEST_SHORT_RUNS, _MOST_RUNS = 3, 9
 
 
 def parser() -> argparse.ArgumentParser:
@@ -86,27 +86,21 @@ def compare(running: dict[str, Engine], workload: str, budget: float) -> dict[st
     for run in range(1, _MOST_RUNS + 1):
         for name, engine in running.items():
             seconds[name].append(round(engine.time(workload, run), 4))
-        if sum(seconds["jax_infer"]) >= budget:
+        ours = seconds["jax_infer"]
+        if sum(ours) >= budget and (run >= _FEWEST_SHORT_RUNS or min(ours) >= budget):
             break
     return seconds
 
 
-def measure(args: argparse.Namespace, ceilings: Ceilings) -> dict[str, Any]:
-    rows = []
+def measure(args: argparse.Namespace, ceilings: Ceilings) -> Iterator[dict[str, Any]]:
     for shape in map(SHAPES.__getitem__, args.shapes):
         with started(shape, args) as running:
             for name in args.workloads:
                 seconds = compare(running, name, args.seconds)
                 floor = round(floor_seconds(shape, WORKLOADS[name], ceilings), 4)
-                rows.append({"shape": shape.name, "workload": name, "floor": floor} | seconds)
                 medians = (f"{e} {statistics.median(s):.3f} of {s}" for e, s in seconds.items())
                 print(shape.name, name, f"floor {floor:.3f}", *medians, sep="; ", flush=True)
-    return {
-        "ceilings": ceilings._asdict(),
-        "vllm_samples_with_flashinfer": engines.vllm_samples_with_flashinfer(),
-        "baseline": args.baseline and args.baseline.resolve().name,
-        "rows": rows,
-    }
+                yield {"shape": shape.name, "workload": name, "floor": floor} | seconds
 
 
 def main() -> None:
@@ -115,8 +109,15 @@ def main() -> None:
     args = record.parse("versus_vllm", parser())
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         ceilings = pool.submit(measure_ceilings).result()  # whose memory goes with its process
-    print(ceilings, flush=True)
-    record.write("versus_vllm", args, measure(args, ceilings), *["vllm"] * (not args.no_vllm))
+    results: dict[str, Any] = {
+        "ceilings": ceilings._asdict(),
+        "vllm_samples_with_flashinfer": engines.vllm_samples_with_flashinfer(),
+        "baseline": args.baseline and args.baseline.resolve().name,
+        "rows": [],
+    }
+    for row in measure(args, ceilings):  # saved as they come, in case the run is cut short
+        results["rows"].append(row)
+        record.write("versus_vllm", args, results, *["vllm"] * (not args.no_vllm))
 
 
 if __name__ == "__main__":
