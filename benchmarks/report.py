@@ -14,7 +14,7 @@ PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 TEMPLATE = Path(__file__).with_name("performance.template.md")
 
 OF_OPS = "sampling", "ops", "rope", "mamba2"
-OF_MODELS = "generate", "serving", "agreement", "qwen3", "bamba"
+OF_MODELS = "versus_vllm", "generate", "serving", "agreement", "smollm2", "qwen3", "bamba"
 OTHER_ROPES = {
     "rope_64": "64",
     "rope_80": "80",
@@ -45,6 +45,21 @@ def provenance(records: dict[str, Any]) -> str:
         ["`python -m benchmarks.…`", "GPU", "commit", "versions"],
         ([", ".join(names), *run] for run, names in runs.items()),
     )
+
+
+def versus_vllm(results: dict[str, Any]) -> dict[str, str]:
+    def line(row: dict[str, Any]) -> list[object]:
+        ours, theirs = (statistics.median(row[engine]) for engine in ("jax_infer", "vllm"))
+        seconds = (f"{x:.3f}" for x in (ours, theirs, row["floor"]))
+        return [row["shape"], row["workload"], *seconds, f"{theirs / ours:.2f}", len(row["vllm"])]
+
+    header = ["shape", "workload", "jax_infer", "vLLM", "floor", "vLLM / jax_infer", "runs"]
+    return {
+        "versus_vllm": table(header, map(line, results["rows"])),
+        "terabytes": f"{results['ceilings']['bytes'] / 1e12:.1f}",
+        "teraflops": f"{results['ceilings']['flops'] / 1e12:.0f}",
+        "vllm_sampler": "with" if results["vllm_samples_with_flashinfer"] else "without",
+    }
 
 
 def generation(rows: list[dict[str, Any]]) -> str:
@@ -224,6 +239,7 @@ def page() -> str:
         provenance=provenance(records),
         generation=generation(records["generate"]["results"]),
         agreement=agreement(records["agreement"]["results"]),
+        smollm2_agreement=agreement(records["smollm2"]["results"]),
         qwen3_agreement=agreement(qwen3["agreement"]),
         qwen3_steps=qwen3_steps(qwen3["steps"]),
         top_p_mean=op_table(tables["top_p"], "warm_mean_us"),
@@ -231,6 +247,7 @@ def page() -> str:
         other_ropes=op_table(other_ropes),
         segment_ids_wall=table(["", "µs on the host's clock"], walls),
         packed_scans=side_by_side(tables, PACKED_SCANS),
+        **versus_vllm(records["versus_vllm"]["results"]),
         **serving(records["serving"]["results"]),
         **bamba(records["bamba"]["results"]),
         **{name: op_table(rows) for name, rows in tables.items()},
