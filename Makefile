@@ -39,8 +39,8 @@ bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks.bamba
 	$(BIN)/python -m benchmarks.generate
 	$(BIN)/python -m benchmarks.serving
-	$(BIN)/python -m benchmarks.report
-	$(BIN)/python -m benchmarks.plot
+	$(BIN)/python -m benchmarks.report.pages
+	$(BIN)/python -m benchmarks.report.plot
 
 $(VENV)/.installed: pyproject.toml
 	@test -n "$(PYTHON)" || { echo "jax_infer needs Python 3.11 or newer, with venv" >&2; exit 1; }

@@ -13,8 +13,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks import llama_1b, random_model, record
-from benchmarks.timer import trace
+from benchmarks.support import llama_1b, random_model, record
+from benchmarks.support.timer import trace
 from jax_infer import LLM, SamplingParams
 
 PROMPT_LENGTHS = (1, 63, 64, 200, 256, 379, 700, 1500)

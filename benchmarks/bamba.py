@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from benchmarks import agreement, bamba_9b, llama_1b, record, serving, steps, workloads
-from benchmarks.timer import trace
+from benchmarks import agreement, serving
+from benchmarks.support import bamba_9b, llama_1b, record, steps, workloads
+from benchmarks.support.timer import trace
 from jax_infer import LLM
 from jax_infer.models import Bamba
 

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks import llama_1b, random_model, record
-from benchmarks.timer import trace
+from benchmarks.support import llama_1b, random_model, record
+from benchmarks.support.timer import trace
 from jax_infer import LLM, SamplingParams
 from jax_infer.ops.implementation import Implementation
 

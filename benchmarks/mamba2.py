@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from benchmarks import bamba_9b, record
-from benchmarks.cases import IMPLEMENTATIONS, Call, Case, close_to, in_torch, normal
+from benchmarks.support import bamba_9b, record
+from benchmarks.support.cases import IMPLEMENTATIONS, Call, Case, close_to, in_torch, normal
 from jax_infer import ops
 from jax_infer.ops.implementation import Implementation
 

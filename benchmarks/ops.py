@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from benchmarks import record
-from benchmarks.cases import (
+from benchmarks.support import record
+from benchmarks.support.cases import (
     IMPLEMENTATIONS,
     VOCAB,
     Call,
@@ -25,8 +25,8 @@ from benchmarks.cases import (
     normal,
 )
 from jax_infer import ops
+from jax_infer.ops.attention.kv_cache import PAGE_SIZE
 from jax_infer.ops.implementation import Implementation
-from jax_infer.ops.kv_cache import PAGE_SIZE
 
 
 def torch_penalties(logits: Any, prompt_mask: Any, output_mask: Any, penalties: Any) -> Any:

@@ -7,10 +7,12 @@ from unittest import mock
 import jax.numpy as jnp
 from flax import nnx
 
-from benchmarks import agreement, record, serving
+from benchmarks import agreement, serving
+from benchmarks.support import record
 from jax_infer import LLM, ops
-from jax_infer.models import Qwen3, self_attention
-from jax_infer.ops.split_qkv_rmsnorm_rope import Static, split_into_cache
+from jax_infer.layers import self_attention
+from jax_infer.models import Qwen3
+from jax_infer.ops.rope.split_qkv_rmsnorm_rope import Static, split_into_cache
 
 CONFIG: dict[str, Any] = {
     "model_type": "qwen3",

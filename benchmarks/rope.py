@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import torch
 from flashinfer import rope as flashinfer
 
-from benchmarks import record
-from benchmarks.cases import Case, both, close_to, in_torch, normal
+from benchmarks.support import record
+from benchmarks.support.cases import Case, both, close_to, in_torch, normal
 from jax_infer import ops
 
 HEADS, KV_HEADS, POSITIONS = 32, 8, 8192

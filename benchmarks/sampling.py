@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import model_logits, other_samplers, record
-from benchmarks.cases import (
+from benchmarks.support import model_logits, other_samplers, record
+from benchmarks.support.cases import (
     HISTORY,
     IMPLEMENTATIONS,
     VOCAB,
@@ -26,8 +26,8 @@ from benchmarks.cases import (
     normal,
     on_host,
 )
-from benchmarks.other_samplers import Settings
-from benchmarks.timer import trace
+from benchmarks.support.other_samplers import Settings
+from benchmarks.support.timer import trace
 from jax_infer import BatchState, SamplingParams, ops, sample
 from jax_infer.ops.implementation import Implementation
 

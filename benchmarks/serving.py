@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from benchmarks import llama_1b, record, steps
-from benchmarks.timer import trace
+from benchmarks.support import llama_1b, record, steps
+from benchmarks.support.timer import trace
 from jax_infer import LLM, SamplingParams
 from jax_infer.engine import CompletionOutput
-from jax_infer.engine.runner import Runner
+from jax_infer.engine.runner.model_runner import Runner
 from jax_infer.models import Llama
 
 MIXED_REQUESTS = 1000

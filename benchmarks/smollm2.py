@@ -4,8 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from benchmarks import agreement, random_model, record
-from jax_infer.models.checkpoint import Checkpoint
+from benchmarks import agreement
+from benchmarks.support import random_model, record
+from jax_infer.checkpoint.files import Checkpoint
 
 REFERENCE = Path(__file__).parent.parent / "tests" / "reference" / "smollm2.json"
 

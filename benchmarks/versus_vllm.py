@@ -16,9 +16,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks import engines
-from benchmarks.engines import Engine
-from benchmarks.workloads import SHAPES, WORKLOADS, Ceilings, Shape, floor_seconds
+from benchmarks.support import engines
+from benchmarks.support.engines import Engine
+from benchmarks.support.workloads import SHAPES, WORKLOADS, Ceilings, Shape, floor_seconds
 
 _FEWEST_SHORT_RUNS, _MOST_RUNS = 3, 9
 
@@ -104,7 +104,7 @@ def measure(args: argparse.Namespace, ceilings: Ceilings) -> Iterator[dict[str, 
 
 
 def main() -> None:
-    from benchmarks import record  # which imports JAX, and the engines' processes import this file
+    from benchmarks.support import record
 
     args = record.parse("versus_vllm", parser())
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:

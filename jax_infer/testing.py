@@ -14,8 +14,8 @@ from jax.sharding import Mesh
 from jax_infer.engine import LLM, RequestOutput
 from jax_infer.engine.loading import load
 from jax_infer.models import Batch, Model
-from jax_infer.models.layout import resharded
 from jax_infer.ops.checks import POSITIVE, refuse
+from jax_infer.parallel.layout import resharded
 from jax_infer.sampling import Limits, SamplingParams
 
 __all__ = ["check_model"]

@@ -5,7 +5,7 @@ import jax
 import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jax_infer.models.checkpoint import Checkpoint
+from jax_infer.checkpoint.files import Checkpoint
 from jax_infer.ops import implementation as dispatch
 from tests.support import KERNEL, SMOLLM2
 

@@ -4,9 +4,10 @@ import types
 
 import pytest
 
-from benchmarks import engines, versus_vllm
-from benchmarks.timer import Launch, Timing, per_call
-from benchmarks.workloads import SHAPES, WORKLOADS, Ceilings, Shape, floor_seconds
+from benchmarks import versus_vllm
+from benchmarks.support import engines
+from benchmarks.support.timer import Launch, Timing, per_call
+from benchmarks.support.workloads import SHAPES, WORKLOADS, Ceilings, Shape, floor_seconds
 from tests.support import TINY_LLAMA, read_json
 
 

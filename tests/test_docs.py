@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from benchmarks import report
+from benchmarks.report import pages as report
 from tests.support import ROOT, SMOLLM2
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -12,7 +12,7 @@ import jax
 
 from jax_infer.engine import LLM
 from jax_infer.engine.capacity import ACCELERATOR_SEQS, CPU_SEQS
-from jax_infer.engine.compilation_cache import use_cache
+from jax_infer.engine.runner.compilation_cache import use_cache
 from jax_infer.ops.checks import refuse
 from jax_infer.ops.implementation import default_device
 

@@ -8,8 +8,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from jax_infer.checkpoint.files import Checkpoint
 from jax_infer.cli.job_input import Line
-from jax_infer.models.checkpoint import Checkpoint
 
 _DIGITS = 16
 _SETTINGS_FILES_1 = (

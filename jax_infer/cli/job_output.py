@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from jax_infer.cli.job_input import Line
 from jax_infer.engine import RequestOutput
-from jax_infer.engine.results import Logprobs
+from jax_infer.engine.outputs import Logprobs
 
 _START = b'{"line": '  # of every result
 

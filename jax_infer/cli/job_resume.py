@@ -10,10 +10,10 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jax_infer.checkpoint.files import Checkpoint
 from jax_infer.cli import arguments, fingerprint
 from jax_infer.cli.job_input import Line, settings_of
 from jax_infer.cli.job_output import Stored
-from jax_infer.models.checkpoint import Checkpoint
 
 FORMAT = 2
 

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from jax_infer.models.checkpoint import GENERATION, Checkpoint
+from jax_infer.checkpoint.files import GENERATION, Checkpoint
 from jax_infer.ops.checks import integer, refuse, token_ids
 from jax_infer.sampling import Limits, SamplingParams
 

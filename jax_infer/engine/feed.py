@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from jax_infer.engine.generation import Caller, Generation
 from jax_infer.engine.loop import Loop
-from jax_infer.engine.requests import Group
-from jax_infer.engine.results import RequestOutput
+from jax_infer.engine.outputs import RequestOutput
+from jax_infer.engine.request import Group
 
 Key = TypeVar("Key")
 

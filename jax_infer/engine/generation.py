@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from jax_infer.engine.results import CompletionOutput, Logprobs, logprobs_of
+from jax_infer.engine.outputs import CompletionOutput, Logprobs, logprobs_of
+from jax_infer.engine.runner.step import Results
 from jax_infer.engine.scheduler import Request
-from jax_infer.engine.step import Results
-from jax_infer.engine.text_stream import TextStream, whole_text
-from jax_infer.engine.tokenizer import Tokenizer
 from jax_infer.sampling import FinishReason, SamplingParams
+from jax_infer.text.detokenizer import TextStream, whole_text
+from jax_infer.text.tokenizer import Tokenizer
 
 _REASONS: dict[int, Any] = {reason: reason.name.lower() for reason in FinishReason}
 

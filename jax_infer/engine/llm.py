@@ -12,23 +12,20 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from jax_infer.checkpoint.files import Checkpoint
 from jax_infer.engine import defaults
 from jax_infer.engine.capacity import Capacity
-from jax_infer.engine.chat import ChatTemplate, Variables
-from jax_infer.engine.compilation_cache import use_cache
 from jax_infer.engine.feed import Key, as_completed
 from jax_infer.engine.generation import Caller
-from jax_infer.engine.implementations import choose_all
 from jax_infer.engine.loading import load
 from jax_infer.engine.loop import Loop
-from jax_infer.engine.messages import Conversation
-from jax_infer.engine.requests import Encoded, Intake
-from jax_infer.engine.results import RequestOutput, Stats
-from jax_infer.engine.runner import Runner
+from jax_infer.engine.outputs import RequestOutput, Stats
+from jax_infer.engine.request import Encoded, Intake
+from jax_infer.engine.runner.compilation_cache import use_cache
+from jax_infer.engine.runner.implementations import choose_all
+from jax_infer.engine.runner.model_runner import Runner
+from jax_infer.engine.runner.weights import Weights
 from jax_infer.engine.stream import Stream, stream_of
-from jax_infer.engine.tokenizer import Tokenizer
-from jax_infer.engine.weights import Weights
-from jax_infer.models.checkpoint import Checkpoint
 from jax_infer.models.interface import Model
 from jax_infer.ops.checks import (
     float_dtype,
@@ -45,6 +42,9 @@ from jax_infer.sampling import Limits, SamplingParams
 from jax_infer.sampling.limits import checked_limits
 from jax_infer.sampling.params import one_each
 from jax_infer.sampling.row_format import RowFormat
+from jax_infer.text.chat import ChatTemplate, Variables
+from jax_infer.text.messages import Conversation
+from jax_infer.text.tokenizer import Tokenizer
 
 Prompt: TypeAlias = str | Sequence[int]
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None

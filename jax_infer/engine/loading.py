@@ -9,16 +9,16 @@ from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from jax_infer.checkpoint.files import GENERATION, Checkpoint
 from jax_infer.engine.capacity import model_len
-from jax_infer.engine.devices import Devices
-from jax_infer.engine.traits import Traits, traits_of
-from jax_infer.models.checkpoint import GENERATION, Checkpoint
+from jax_infer.engine.runner.model_info import Traits, traits_of
 from jax_infer.models.config import ModelConfig
 from jax_infer.models.decoder import Decoder
-from jax_infer.models.layout import check_divides
 from jax_infer.models.pretrained import read_model, wanted_dtype
 from jax_infer.ops.checks import refuse
-from jax_infer.ops.rope_scalings import Lengths
+from jax_infer.ops.rope.scalings import Lengths
+from jax_infer.parallel.devices import Devices
+from jax_infer.parallel.layout import check_divides
 
 
 @dataclasses.dataclass(frozen=True)

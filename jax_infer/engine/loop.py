@@ -14,12 +14,12 @@ from typing import Any
 import jax
 
 from jax_infer.engine.capacity import Capacity
-from jax_infer.engine.compilations import CompilationMeter, rehearse
 from jax_infer.engine.generation import Caller, Generation
-from jax_infer.engine.results import Stats
-from jax_infer.engine.runner import Launched, Runner
+from jax_infer.engine.outputs import Stats
+from jax_infer.engine.runner.compilation import CompilationMeter, rehearse
+from jax_infer.engine.runner.model_runner import Launched, Runner
+from jax_infer.engine.runner.step import Results
 from jax_infer.engine.scheduler import Scheduler, Step
-from jax_infer.engine.step import Results
 from jax_infer.sampling import FinishReason
 
 _PATIENCE_SECONDS = 0.005  # until a waiting thread looks whether it has to take the turns

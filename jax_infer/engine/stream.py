@@ -7,8 +7,8 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Self
 
 from jax_infer.engine.loop import Loop
-from jax_infer.engine.requests import Group
-from jax_infer.engine.results import RequestOutput
+from jax_infer.engine.outputs import RequestOutput
+from jax_infer.engine.request import Group
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

@@ -1,12 +1,12 @@
 """Flax NNX models for `LLM`, and the layers to build one's own from."""
 
-from jax_infer.models.attention import Attention
-from jax_infer.models.batch import Batch
+from jax_infer.layers.attention import Attention
+from jax_infer.layers.batch import Batch
+from jax_infer.layers.mamba2 import Mamba2Mixer
+from jax_infer.layers.rotary import Rotary
 from jax_infer.models.decoder import Bamba, Llama, Mamba2, Qwen2, Qwen3
 from jax_infer.models.interface import CacheSize, Model
-from jax_infer.models.mamba import Mamba2Mixer
 from jax_infer.models.pretrained import from_pretrained
-from jax_infer.models.rotary import Rotary
 
 __all__ = [
     "Attention",

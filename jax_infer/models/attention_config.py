@@ -6,8 +6,8 @@ from typing import Self
 from jax_infer.models.config_keys import ConfigKeys
 from jax_infer.models.families import Family
 from jax_infer.ops.checks import integer, refuse
-from jax_infer.ops.rope_config import RopeConfig
-from jax_infer.ops.rope_scalings import Lengths, lengths
+from jax_infer.ops.rope.config import RopeConfig
+from jax_infer.ops.rope.scalings import Lengths, lengths
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

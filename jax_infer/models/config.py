@@ -4,13 +4,13 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Self, TypeAlias
 
+from jax_infer.checkpoint.files import INDEX, WHOLE
 from jax_infer.models.attention_config import AttentionConfig
-from jax_infer.models.checkpoint import INDEX, WHOLE
 from jax_infer.models.config_keys import ConfigKeys
 from jax_infer.models.families import Family
 from jax_infer.models.mamba_config import MambaConfig
 from jax_infer.ops.checks import NOT_NEGATIVE, POSITIVE, integer, refuse, token_id_set
-from jax_infer.ops.rope_scalings import Lengths
+from jax_infer.ops.rope.scalings import Lengths
 
 MixerConfig: TypeAlias = AttentionConfig | MambaConfig
 

@@ -10,18 +10,18 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
 
+from jax_infer.layers.batch import Batch, check_batch
+from jax_infer.layers.mamba2 import Mamba2Mixer
+from jax_infer.layers.rotary import Rotary
+from jax_infer.layers.self_attention import FusedRotary, NormedSelfAttention, SelfAttention
 from jax_infer.models import families
-from jax_infer.models.batch import Batch, check_batch
 from jax_infer.models.config import MixerConfig, ModelConfig
 from jax_infer.models.config_keys import ConfigKeys
 from jax_infer.models.interface import CacheSize, Cuts, Layer
 from jax_infer.models.layers import GatedMLP, embedding, rms_norm
-from jax_infer.models.mamba import Mamba2Mixer
 from jax_infer.models.mamba_config import MambaConfig
-from jax_infer.models.rotary import Rotary
-from jax_infer.models.self_attention import FusedRotary, NormedSelfAttention, SelfAttention
-from jax_infer.models.split import Cut, Units, gathered
 from jax_infer.ops.checks import float_dtype, integer
+from jax_infer.parallel.tensor_parallel import Cut, Units, gathered
 
 
 class DecoderLayer(nnx.Module):

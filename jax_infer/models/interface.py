@@ -10,8 +10,8 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jax_infer.models.batch import Batch
-from jax_infer.models.split import Cut, Units
+from jax_infer.layers.batch import Batch
+from jax_infer.parallel.tensor_parallel import Cut, Units
 
 Cuts: TypeAlias = dict[str, Cut | dict[str, Cut]]
 

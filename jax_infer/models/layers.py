@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from jax_infer.models.config import ModelConfig
 from jax_infer.models.interface import Cuts, Layer
-from jax_infer.models.split import Cut, Split, Units
+from jax_infer.parallel.tensor_parallel import Cut, Split, Units
 
 
 class Projections(nnx.Linear):

@@ -8,13 +8,13 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from jax_infer.models.checkpoint import GENERATION, Checkpoint
+from jax_infer.checkpoint.files import GENERATION, Checkpoint
 from jax_infer.models.config import ModelConfig, eos_token_ids
 from jax_infer.models.decoder import Decoder, decoder_for
-from jax_infer.models.split import Split
 from jax_infer.models.weights import load_model
 from jax_infer.ops.checks import float_dtype, refuse
 from jax_infer.ops.implementation import default_device
+from jax_infer.parallel.tensor_parallel import Split
 
 
 def from_pretrained(

@@ -10,15 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jax_infer.models import layout
-from jax_infer.models.checkpoint import Checkpoint
+from jax_infer.checkpoint.files import Checkpoint
+from jax_infer.checkpoint.tensors import HEAD, Tensors
+from jax_infer.layers.mamba2 import Mamba2Mixer
+from jax_infer.layers.rotary import RotaryTable
 from jax_infer.models.decoder import Decoder
 from jax_infer.models.layers import Projections
-from jax_infer.models.mamba import Mamba2Mixer
-from jax_infer.models.rotary import RotaryTable
-from jax_infer.models.split import Split
-from jax_infer.models.tensor_names import HEAD
-from jax_infer.models.tensors import Tensors
+from jax_infer.parallel import layout
+from jax_infer.parallel.tensor_parallel import Split
 
 _ROWS_COMPARED_AT_A_TIME = 8192
 

@@ -1,20 +1,20 @@
 """Arrays in, arrays out. Every op is jit-compiled, and works under `jit`, `vmap` and `scan`."""
 
-from jax_infer.ops.apply_penalties import apply_penalties
-from jax_infer.ops.apply_repetition_penalties import apply_repetition_penalties
-from jax_infer.ops.apply_rope import apply_rope
-from jax_infer.ops.causal_conv import causal_conv
-from jax_infer.ops.kv_cache import KVCache
-from jax_infer.ops.mamba2_scan import mamba2_scan
-from jax_infer.ops.merge_new_tokens import merge_new_tokens
-from jax_infer.ops.move_rows import permute_rows, swap_rows
-from jax_infer.ops.paged_attention import paged_attention
-from jax_infer.ops.prefill_attention import prefill_attention
-from jax_infer.ops.ragged_paged_attention import ragged_paged_attention
-from jax_infer.ops.rope_cache import rope_cache
-from jax_infer.ops.sample_tokens import sample_tokens
-from jax_infer.ops.segment_ids import segment_ids, segment_positions
-from jax_infer.ops.split_qkv_rmsnorm_rope import split_qkv_rmsnorm_rope
+from jax_infer.ops.attention.kv_cache import KVCache
+from jax_infer.ops.attention.paged_attention import paged_attention
+from jax_infer.ops.attention.prefill_attention import prefill_attention
+from jax_infer.ops.attention.ragged_paged_attention import ragged_paged_attention
+from jax_infer.ops.batch.merge_new_tokens import merge_new_tokens
+from jax_infer.ops.batch.move_rows import permute_rows, swap_rows
+from jax_infer.ops.batch.segment_ids import segment_ids, segment_positions
+from jax_infer.ops.recurrent.causal_conv import causal_conv
+from jax_infer.ops.recurrent.mamba2_scan import mamba2_scan
+from jax_infer.ops.rope.apply_rope import apply_rope
+from jax_infer.ops.rope.rope_cache import rope_cache
+from jax_infer.ops.rope.split_qkv_rmsnorm_rope import split_qkv_rmsnorm_rope
+from jax_infer.ops.sampling.apply_penalties import apply_penalties
+from jax_infer.ops.sampling.apply_repetition_penalties import apply_repetition_penalties
+from jax_infer.ops.sampling.sample_tokens import sample_tokens
 
 __all__ = [
     "KVCache",

@@ -11,7 +11,7 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 
 from jax_infer.ops.checks import refuse
-from jax_infer.ops.devices import has_auto_axes, on_each_device
+from jax_infer.ops.sharding import has_auto_axes, on_each_device
 
 Implementation: TypeAlias = Literal["xla", "pallas", "interpret"]
 # "pallas_on_gpu" is the default's choice: arrays on the CPU of a GPU machine still get XLA.

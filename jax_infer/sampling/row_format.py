@@ -1,6 +1,7 @@
 """Requests as rows of arrays: checked and built on the host."""
 
 import dataclasses
+import enum
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -8,11 +9,19 @@ from typing import Any
 import numpy as np
 
 from jax_infer.ops.checks import Arguments, integer, length, on_host
-from jax_infer.sampling.finish_reason import FinishReason
 from jax_infer.sampling.limits import Limits
 from jax_infer.sampling.params import SamplingParams
-from pallas_kernels.rows import PROCESSED, RAW, UNREPORTED, Rows
-from pallas_kernels.tile import WORD_BITS
+from pallas_kernels.common.tile import WORD_BITS
+from pallas_kernels.sampling.rows import PROCESSED, RAW, RUNNING, UNREPORTED, Rows
+
+
+class FinishReason(enum.IntEnum):
+    """The values of `SampleOutput.finish_reason`. An empty row reads as `LENGTH`."""
+
+    RUNNING = RUNNING
+    STOP = 1
+    LENGTH = 2
+    ERROR = 3
 
 
 @dataclasses.dataclass(frozen=True)

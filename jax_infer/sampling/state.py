@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int, Int32, PRNGKeyArray
 
+from jax_infer.ops.batch.move_rows import exchange, permute_rows, reorder, swap_rows
 from jax_infer.ops.checks import (
     INT32_MAX,
     Arguments,
@@ -19,13 +20,12 @@ from jax_infer.ops.checks import (
     refuse,
     token_id_set,
 )
-from jax_infer.ops.devices import moving_rows
 from jax_infer.ops.implementation import Implementation
-from jax_infer.ops.move_rows import exchange, permute_rows, reorder, swap_rows
+from jax_infer.ops.sharding import moving_rows
 from jax_infer.sampling.limits import Limits, checked_limits
 from jax_infer.sampling.params import SamplingParams, one_each
 from jax_infer.sampling.row_format import RowFormat
-from pallas_kernels.rows import Rows
+from pallas_kernels.sampling.rows import Rows
 
 
 @jax.tree_util.register_dataclass

@@ -9,19 +9,19 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Int, Int32
 
-from jax_infer.ops.apply_penalties import penalise_history
 from jax_infer.ops.checks import Arguments, refuse
-from jax_infer.ops.devices import has_auto_axes, on_each_device
 from jax_infer.ops.implementation import Choice, Implementation, choose, run
-from jax_infer.ops.sample_tokens import draw_tokens
-from jax_infer.sampling.constraints import constrain
-from jax_infer.sampling.finish_reason import FinishReason
-from jax_infer.sampling.logprobs import as_drawn, no_scores, score
+from jax_infer.ops.sampling.apply_penalties import penalise_history
+from jax_infer.ops.sampling.constraints import constrain
+from jax_infer.ops.sampling.logprobs import as_drawn, no_scores, score
+from jax_infer.ops.sampling.sample_tokens import draw_tokens
+from jax_infer.ops.sharding import has_auto_axes, on_each_device
+from jax_infer.sampling.row_format import FinishReason
 from jax_infer.sampling.state import BatchState
-from pallas_kernels import sample_tokens as kernel
-from pallas_kernels.logprobs import Scores
-from pallas_kernels.rows import PROCESSED, RUNNING, UNREPORTED, Rows
-from pallas_kernels.slots import limit
+from pallas_kernels.sampling import sample_tokens as kernel
+from pallas_kernels.sampling.logprobs import Scores
+from pallas_kernels.sampling.rows import PROCESSED, RUNNING, UNREPORTED, Rows
+from pallas_kernels.sampling.token_cells import limit
 
 
 @jax.tree_util.register_dataclass

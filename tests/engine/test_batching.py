@@ -21,8 +21,9 @@ from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_s
 from tqdm import tqdm
 
 from jax_infer import LLM, SamplingParams
-from jax_infer.engine import loop, runner
-from jax_infer.engine.step import Results
+from jax_infer.engine import loop
+from jax_infer.engine.runner import model_runner as runner
+from jax_infer.engine.runner.step import Results
 from jax_infer.progress import Bar
 from tests.support import ON_HOPPER, ROOT, TINY_LLAMA, TINY_PAGE_BYTES, chosen_logprobs, tiny_cases
 

@@ -21,9 +21,9 @@ import optax
 import pytest
 from flax import nnx
 
-from benchmarks.llama_1b import CONFIG as LLAMA_1B
+from benchmarks.support.llama_1b import CONFIG as LLAMA_1B
 from jax_infer import LLM, SamplingParams
-from jax_infer.engine.runner import Runner
+from jax_infer.engine.runner.model_runner import Runner
 from jax_infer.models import Batch, Llama
 from tests import byte_tokenizer
 

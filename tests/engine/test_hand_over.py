@@ -11,8 +11,8 @@ from unittest import mock
 import pytest
 
 from jax_infer import SamplingParams
-from jax_infer.engine.pinned import PinnedArrays
-from jax_infer.engine.runner import Runner
+from jax_infer.engine.runner.model_runner import Runner
+from jax_infer.engine.runner.pinned import PinnedArrays
 from jax_infer.engine.scheduler import Scheduler
 from tests.byte_tokenizer import ids
 

@@ -13,8 +13,9 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jax_infer import LLM, SamplingParams
-from jax_infer.engine.step import Shape
-from jax_infer.models import Bamba, Llama, Mamba2, from_pretrained, tensors
+from jax_infer.checkpoint import tensors
+from jax_infer.engine.runner.step import Shape
+from jax_infer.models import Bamba, Llama, Mamba2, from_pretrained
 from tests.support import (
     ROOT,
     TINY,

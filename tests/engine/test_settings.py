@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 from jax_infer import LLM, FinishReason, Limits, SamplingParams
-from jax_infer.engine import prompt_logprobs
+from jax_infer.checkpoint.files import Checkpoint
 from jax_infer.engine.generation import Caller, Generation
-from jax_infer.engine.samples import row_settings
-from jax_infer.engine.tokenizer import Tokenizer
-from jax_infer.models.checkpoint import Checkpoint
+from jax_infer.engine.request import row_settings
+from jax_infer.engine.runner import prompt_logprobs
+from jax_infer.text.tokenizer import Tokenizer
 from tests.byte_tokenizer import EOS, ids
 from tests.support import KERNEL, TINY_LLAMA, chosen_logprobs, tiny_cases
 

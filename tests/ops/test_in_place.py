@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from jax_infer import ops
-from jax_infer.ops.split_qkv_rmsnorm_rope import Static, split_into_cache
+from jax_infer.ops.rope.split_qkv_rmsnorm_rope import Static, split_into_cache
 from tests.support import ON_HOPPER, normal
 
 pytestmark = pytest.mark.skipif(not ON_HOPPER, reason="only XLA's GPU compiler passes pointers")

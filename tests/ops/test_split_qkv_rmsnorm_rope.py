@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jax_infer.ops import KVCache, rope_cache, split_qkv_rmsnorm_rope
-from jax_infer.ops.split_qkv_rmsnorm_rope import Static, split_into_cache
+from jax_infer.ops.rope.split_qkv_rmsnorm_rope import Static, split_into_cache
 from tests import oracle
 from tests.support import BF16, F16, F32, ON_HOPPER, assert_rounded, lowered_kernels, normal
 

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jax_infer import BatchState, FinishReason, Limits, SamplingParams, sample
-from jax_infer.ops.filters import likeliest
+from jax_infer.ops.sampling.filters import likeliest
 from tests import oracle
 from tests.support import DTYPES, ON_HOPPER, assert_drawn_from, lowered_kernels, normal
 

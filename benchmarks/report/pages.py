@@ -1,0 +1,258 @@
+"""Make docs/performance.md from the JSON in benchmarks/results."""
+
+import collections
+import json
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmarks.support.record import RESULTS
+from benchmarks.support.steps import GAPS, PHASES
+
+PAGE = Path(__file__).parents[2] / "docs" / "performance.md"
+TEMPLATE = Path(__file__).with_name("performance.template.md")
+
+OF_OPS = "sampling", "ops", "rope", "mamba2"
+OF_MODELS = "versus_vllm", "generate", "serving", "agreement", "smollm2", "qwen3", "bamba"
+OTHER_ROPES = {
+    "rope_64": "64",
+    "rope_80": "80",
+    "rope_96": "96",
+    "rope_256": "256",
+    "rope_128_interleaved": "128, interleaved",
+    "rope_128_partial": "128, half rotated",
+}
+PACKED_SCANS = {
+    "one_prompt": "one prompt of 8,192 tokens",
+    "32_prompts": "32 prompts of 256",
+    "a_prompt_among_decodes": "a prompt of 257 beside 255 single tokens",
+}
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines: list[Sequence[object]] = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def provenance(records: dict[str, Any]) -> str:
+    """A line for each GPU, commit and set of versions that some benchmarks share."""
+    runs = collections.defaultdict(list)
+    for name, record in records.items():
+        versions = ", ".join(" ".join(pair) for pair in record["versions"].items())
+        runs[record["gpu"], record["commit"], versions].append(f"`{name}`")
+    return table(
+        ["`python -m benchmarks.…`", "GPU", "commit", "versions"],
+        ([", ".join(names), *run] for run, names in runs.items()),
+    )
+
+
+def versus_vllm(results: dict[str, Any]) -> dict[str, str]:
+    def line(row: dict[str, Any]) -> list[object]:
+        ours, theirs = (statistics.median(row[engine]) for engine in ("jax_infer", "vllm"))
+        seconds = (f"{x:.3f}" for x in (ours, theirs, row["floor"]))
+        return [row["shape"], row["workload"], *seconds, f"{theirs / ours:.2f}", len(row["vllm"])]
+
+    header = ["shape", "workload", "jax_infer", "vLLM", "floor", "vLLM / jax_infer", "runs"]
+    return {
+        "versus_vllm": table(header, map(line, results["rows"])),
+        "terabytes": f"{results['ceilings']['bytes'] / 1e12:.1f}",
+        "teraflops": f"{results['ceilings']['flops'] / 1e12:.0f}",
+        "vllm_sampler": "with" if results["vllm_samples_with_flashinfer"] else "without",
+    }
+
+
+def generation(rows: list[dict[str, Any]]) -> str:
+    def line(row: dict[str, Any]) -> list[object]:
+        traced = "launches" in row
+        return [
+            row["engine"],
+            f"{statistics.median(row['seconds']):.2f}",
+            len(row["seconds"]),
+            f"{row['tokens_per_second']:,}",
+            f"{row['device_seconds']:.2f}" if traced else "not traced",
+            f"{row['launches']:,}" if traced else "",
+            row.get("compile_seconds", ""),
+        ]
+
+    header = ["engine", "seconds", "runs", "tokens/s", "device seconds", "launches", "compile s"]
+    return table(header, map(line, rows))
+
+
+def busy(run: dict[str, Any]) -> float:
+    """The µs that the GPU works in a decode step."""
+    return sum(run["profile"].get(phase, 0) for phase in PHASES)
+
+
+def phases(profiles: dict[str, dict[str, float]]) -> str:
+    names = (n for n in (*PHASES, *GAPS, "launches") if all(n in p for p in profiles.values()))
+    return table(
+        ["", *profiles], ([n, *(f"{p[n]:,.0f}" for p in profiles.values())] for n in names)
+    )
+
+
+def traffic(load: dict[str, Any]) -> str:
+    counts = "tokens in", "tokens out", "seconds", "output tokens/s"
+    return table(
+        [*counts, "ms to first token", "ms between tokens", "compilations"],
+        [
+            [f"{load[n]:,}" for n in ("tokens_in", "tokens_out", "seconds", "tokens_per_second")]
+            + ["{:,} / {:,}".format(*load[n]) for n in ("first_token_ms", "between_tokens_ms")]
+            + [load["compilations"]]
+        ],
+    )
+
+
+def serving(results: dict[str, Any]) -> dict[str, str]:
+    """The tables that benchmarks.serving fills, by their names in the template."""
+    runs = {
+        "one request, 256 in, 256 out": results["single"],
+        "256 requests, 128 in, 128 out": results["batch"],
+        "the same, with a wait after each step": results["batch_waiting"],
+    }
+    starts = (results[f"{kind}_warmup"] for kind in ("cold", "cached"))
+
+    def across(name: str, figure: Callable[[dict[str, Any]], str]) -> list[str]:
+        return [name, *map(figure, runs.values())]
+
+    return {
+        "steps": table(
+            ["", *runs],
+            [
+                across("seconds for the call", lambda run: f"{run['seconds']:.3f}"),
+                across("output tokens/s", lambda run: f"{run['tokens_per_second']:,}"),
+                across("µs from step to step", lambda run: f"{run['step_us']:,.0f}"),
+                across("µs that the GPU works", lambda run: f"{busy(run):,.0f}"),
+                across("GPU idle", lambda run: f"{1 - busy(run) / run['step_us']:.1%}"),
+            ],
+        ),
+        "phases": phases({name: run["profile"] for name, run in runs.items()}),
+        "traffic": traffic(results["mixed"]),
+        "long_prompts": table(
+            ["tokens", "ms to first token", "ms between tokens", "peak GB", "MB above rest"],
+            (
+                [
+                    f"{row['tokens']:,}",
+                    row["first_token_ms"],
+                    row["between_tokens_ms"],
+                    f"{row['peak_bytes'] / 1e9:.2f}",
+                    f"{(row['peak_bytes'] - row['resting_bytes']) / 1e6:.0f}",
+                ]
+                for row in results["long"]
+            ),
+        ),
+        "warmup": table(
+            ["compilation cache", "seconds", "programs"],
+            (
+                [name, start["seconds"], start["programs"]]
+                for name, start in zip(("empty", "filled"), starts, strict=True)
+            ),
+        ),
+    }
+
+
+def bamba(results: dict[str, Any]) -> dict[str, str]:
+    load, profiles = results["load"], results["profiles"]
+    steps = {"8,192 tokens of prompts": profiles["prompts"], "256 decodes": profiles["decode"]}
+    return {
+        "bamba_agreement": agreement(results["agreement"]),
+        "bamba_traffic": traffic(load),
+        "bamba_phases": phases(steps),
+        "bamba_resting": f"{load['resting_bytes'] / 1e9:.1f}",
+        "bamba_peak": f"{load['peak_bytes'] / 1e9:.1f}",
+    }
+
+
+def qwen3_steps(variants: dict[str, Any]) -> str:
+    def figures(run: dict[str, Any]) -> list[str]:
+        return [f"{x:,.0f}" for x in (busy(run), run["profile"]["launches"], run["step_us"])]
+
+    columns = "µs of GPU work", "launches", "µs a step"
+    return table(
+        ["", *(f"{batch}: {column}" for batch in (1, 256) for column in columns)],
+        ([name, *figures(v["single"]), *figures(v["batch"])] for name, v in variants.items()),
+    )
+
+
+def side_by_side(tables: dict[str, list[dict[str, Any]]], lines: dict[str, str]) -> str:
+    """A line for each of some tables that have one size, and a column for each variant."""
+    return table(
+        ["", *(row["variant"] for row in tables[next(iter(lines))])],
+        (
+            [line, *(f"{row['warm_us']:,.0f}" for row in tables[name])]
+            for name, line in lines.items()
+        ),
+    )
+
+
+def agreement(rows: list[dict[str, Any]]) -> str:
+    def errors(row: dict[str, Any], prefix: str) -> str:
+        if f"{prefix}max_error" not in row:
+            return ""
+        return f"{row[f'{prefix}max_error']:.2g} / {row[f'{prefix}mean_error']:.2g}"
+
+    return table(
+        ["dtype", "RoPE base", "jax_infer, max / mean", "transformers, max / mean", "agrees"],
+        (
+            [
+                r["dtype"],
+                r["rope_base"],
+                errors(r, ""),
+                errors(r, "transformers_"),
+                "yes" if r["agrees"] else "no",
+            ]
+            for r in rows
+        ),
+    )
+
+
+def op_table(rows: list[dict[str, Any]], figure: str = "warm_us") -> str:
+    def cell(row: dict[str, Any]) -> str:
+        cold = f" ({row['cold_us']:,.1f})" if figure == "warm_us" and "cold_us" in row else ""
+        return f"{row[figure]:,.1f}{cold}"
+
+    sizes, lines = list(dict.fromkeys(row["size"] for row in rows)), []
+    for variant in dict.fromkeys(row["variant"] for row in rows):
+        own = [row for row in rows if row["variant"] == variant]
+        cells = {row["size"]: cell(row) for row in own}
+        launches = " to ".join(
+            dict.fromkeys(str(f(r["launches"] for r in own)) for f in (min, max))
+        )
+        lines.append([variant, *(cells.get(size, "") for size in sizes), launches])
+    return table(["", *(f"{size:,}" for size in sizes), "launches"], lines)
+
+
+def page() -> str:
+    records = {n: json.loads((RESULTS / f"{n}.json").read_text()) for n in OF_OPS + OF_MODELS}
+    tables = collections.defaultdict(list)
+    for row in (row for name in OF_OPS for row in records[name]["results"]):
+        tables[row["table"]].append(row)
+    walls = [[row["variant"], f"{row['wall_us']:,.0f}"] for row in tables.pop("segment_ids_wall")]
+    parts = [[row["variant"], f"{row['warm_mean_us']:.1f}"] for row in tables.pop("parts")]
+    other_ropes = [
+        row | {"variant": f"{label}: {row['variant']}"}
+        for name, label in OTHER_ROPES.items()
+        for row in tables[name]
+    ]
+    qwen3 = records["qwen3"]["results"]
+    return TEMPLATE.read_text("utf-8").format(
+        provenance=provenance(records),
+        generation=generation(records["generate"]["results"]),
+        agreement=agreement(records["agreement"]["results"]),
+        smollm2_agreement=agreement(records["smollm2"]["results"]),
+        qwen3_agreement=agreement(qwen3["agreement"]),
+        qwen3_steps=qwen3_steps(qwen3["steps"]),
+        top_p_mean=op_table(tables["top_p"], "warm_mean_us"),
+        step_parts=table(["", "mean µs"], parts),
+        other_ropes=op_table(other_ropes),
+        segment_ids_wall=table(["", "µs on the host's clock"], walls),
+        packed_scans=side_by_side(tables, PACKED_SCANS),
+        **versus_vllm(records["versus_vllm"]["results"]),
+        **serving(records["serving"]["results"]),
+        **bamba(records["bamba"]["results"]),
+        **{name: op_table(rows) for name, rows in tables.items()},
+    )
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), "utf-8")

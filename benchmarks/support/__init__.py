@@ -1,0 +1,1 @@
+"""What the benchmarks share: model shapes, inputs, peers and timers."""

@@ -1,0 +1,140 @@
+"""Engines for the workloads, each in a process of its own, with the same limits and KV cache."""
+
+import contextlib
+import gc
+import importlib.util
+import json
+import multiprocessing
+import os
+import sys
+import time
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from benchmarks.support.workloads import LIMITS, WORKLOADS, Shape
+
+# From prompts and each one's settings to results in vLLM's form.
+Generate: TypeAlias = Callable[[list[list[int]], list[dict[str, Any]]], Sequence[Any]]
+
+_ARCHITECTURES = {"llama": "Llama", "qwen3": "Qwen3"}
+_SCRATCH_BYTES = 5 * 2**30
+
+
+def start_jax_infer(shape: Shape, gpu_bytes: int, cache: str, checkout: Path | None) -> Generate:
+    """`checkout` holds another version of the library. `cache` is for compiled programs."""
+    needed = shape.weight_bytes + shape.kv_cache_bytes + _SCRATCH_BYTES
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true"
+    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{needed / gpu_bytes:.3f}"
+    if checkout:
+        sys.path.insert(0, str(checkout))
+    from flax import nnx
+
+    import jax_infer
+    from jax_infer import models
+
+    if checkout and not Path(jax_infer.__file__).is_relative_to(checkout):
+        raise ValueError(f"{checkout} holds no jax_infer")
+    kind = getattr(models, _ARCHITECTURES[shape.config["model_type"]])
+    longest = LIMITS["max_model_len"]
+    model = kind(shape.config, rngs=nnx.Rngs(0), dtype="bfloat16", max_positions=longest)
+    llm = jax_infer.LLM(
+        model, seed=0, kv_cache_bytes=shape.kv_cache_bytes, compilation_cache=cache, **LIMITS
+    )
+    llm.warmup(progress=False)
+
+    def generate(prompts: list[list[int]], settings: list[dict[str, Any]]) -> Sequence[Any]:
+        params = [jax_infer.SamplingParams(**own) for own in settings]
+        return llm.generate(prompts, params, progress=False)
+
+    return generate
+
+
+def start_vllm(shape: Shape, folder: str) -> Generate:
+    """With its own defaults: CUDA graphs, compilation, asynchronous scheduling, prefix caching."""
+    os.environ |= {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    if not vllm_samples_with_flashinfer():
+        os.environ["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
+    import vllm
+
+    architecture = f"{_ARCHITECTURES[shape.config['model_type']]}ForCausalLM"
+    config = shape.config | {"architectures": [architecture], "dtype": "bfloat16"}
+    Path(folder, "config.json").write_text(json.dumps(config))
+    llm = vllm.LLM(
+        folder,
+        load_format="dummy",
+        skip_tokenizer_init=True,
+        kv_cache_memory_bytes=shape.kv_cache_bytes,
+        gpu_memory_utilization=0.05,  # only how much has to be free, given the line above
+        **LIMITS,
+    )
+
+    def generate(prompts: list[list[int]], settings: list[dict[str, Any]]) -> Sequence[Any]:
+        params = [vllm.SamplingParams(detokenize=False, **own) for own in settings]
+        inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
+        return list(llm.generate(inputs, params, use_tqdm=False))
+
+    return generate
+
+
+def vllm_samples_with_flashinfer() -> bool:
+    is_installed = importlib.util.find_spec("flashinfer") is not None
+    return is_installed and os.environ.get("VLLM_USE_FLASHINFER_SAMPLER") != "0"
+
+
+class Engine(contextlib.AbstractContextManager["Engine"]):
+    """Starts at once, in the background, and then waits without using the GPU until it is timed."""
+
+    def __init__(self, start: Callable[..., Generate], shape: Shape, *options: Any) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, start, shape, options))
+        self._process.start()
+        theirs.close()
+
+    def wait_until_started(self) -> float:
+        """How many seconds the start took."""
+        return self._answer()
+
+    def time(self, workload: str, run: int) -> float:
+        """Each `run` of a workload has prompts of its own, so that no prefix is cached."""
+        self._pipe.send((workload, run))
+        return self._answer()
+
+    def __exit__(self, *_: object) -> None:
+        self._pipe.close()
+        self._process.join(20)
+        self._process.terminate()
+
+    def _answer(self) -> float:
+        try:
+            return float(self._pipe.recv())
+        except EOFError:
+            raise RuntimeError("an engine has failed: its error is above") from None
+
+
+def _serve(
+    pipe: Connection, start: Callable[..., Generate], shape: Shape, options: Sequence[Any]
+) -> None:
+    began = time.perf_counter()
+    generate = start(shape, *options)
+    pipe.send(time.perf_counter() - began)
+    while True:
+        try:
+            name, run = pipe.recv()
+        except EOFError:
+            return
+        workload = WORKLOADS[name]
+        prompts = workload.prompts(shape.config["vocab_size"], [run, *name.encode()])
+        lengths = workload.output_lengths
+        settings = [workload.settings | {"max_tokens": n, "ignore_eos": True} for n in lengths]
+        gc.collect()  # so that no run pays for the garbage of those before it
+        began = time.perf_counter()
+        results = generate(prompts, settings)
+        seconds = time.perf_counter() - began
+        got = [[len(output.token_ids) for output in result.outputs] for result in results]
+        if got != [[n] * workload.samples for n in lengths]:
+            raise AssertionError(f"a request of {name} did not get its max_tokens")
+        del results  # or freeing them would count towards the next run
+        pipe.send(seconds)

@@ -1,0 +1,116 @@
+"""The workloads on which engines are compared, and the least time that each could take."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from benchmarks.support import llama_1b, qwen3_8b
+
+LIMITS: dict[str, Any] = {
+    "max_model_len": 4096,
+    "max_num_seqs": 256,
+    "max_num_batched_tokens": 8192,
+}
+
+_BYTES = 2  # of a bfloat16
+
+
+class Shape(NamedTuple):
+    """A dense model, which gets random bfloat16 weights."""
+
+    name: str
+    config: dict[str, Any]
+    kv_cache_bytes: int  # enough for every workload without preemption
+
+    @property
+    def layer_parameters(self) -> int:
+        """In the matrices of all the layers."""
+        c = self.config
+        heads = 2 * (c["num_attention_heads"] + c["num_key_value_heads"])
+        widths = heads * c["head_dim"] + 3 * c["intermediate_size"]
+        return int(c["num_hidden_layers"] * c["hidden_size"] * widths)
+
+    @property
+    def head_parameters(self) -> int:
+        return int(self.config["vocab_size"] * self.config["hidden_size"])
+
+    @property
+    def weight_bytes(self) -> int:
+        embeddings = 1 if self.config["tie_word_embeddings"] else 2
+        return _BYTES * (self.layer_parameters + embeddings * self.head_parameters)
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """Requests that arrive together. Each ignores end-of-sequence, so it gets all its tokens."""
+
+    prompt_lengths: Sequence[int]
+    output_lengths: Sequence[int]
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # as both engines name them
+
+    @property
+    def samples(self) -> int:
+        return int(self.settings.get("n", 1))
+
+    def prompts(self, vocab_size: int, seed: Sequence[int]) -> list[list[int]]:
+        rng = np.random.default_rng(seed)
+        return [rng.integers(0, vocab_size, length).tolist() for length in self.prompt_lengths]
+
+
+class Ceilings(NamedTuple):
+    """The most that a GPU was seen to do in a second."""
+
+    bytes: float
+    flops: float
+
+
+def lognormal_lengths(tokens_in: int, tokens_out: int) -> tuple[list[int], list[int]]:
+    """Of 1,000 prompts and of their outputs, with a sigma of 1, and scaled to these totals."""
+    ins, outs = np.random.default_rng(0).lognormal(0, 1, (2, 1000))
+    return _scaled(ins, tokens_in, most=tokens_in), _scaled(outs, tokens_out, most=1024)
+
+
+def _scaled(draws: np.ndarray, total: int, most: int) -> list[int]:
+    lengths = draws
+    while abs(lengths.sum() - total) > 1:
+        draws = draws * total / lengths.sum()
+        lengths = np.clip(draws, 1, most)
+    return lengths.round().astype(int).tolist()
+
+
+SHAPES = {
+    "1b": Shape("Llama-3.2-1B", llama_1b.CONFIG, 6 * 2**30),
+    "8b": Shape("Qwen3-8B", qwen3_8b.CONFIG, 23 * 2**30),
+}
+
+_PENALTY = {"repetition_penalty": 1.05}
+_FILTERS = {"temperature": 0.8, "top_k": 50, "top_p": 0.9}
+_FILTERS |= {"frequency_penalty": 0.1, "presence_penalty": 0.1}
+WORKLOADS = {
+    "single": Workload([256], [256]),
+    "sixteen": Workload([256] * 16, [256] * 16),
+    "batch": Workload([256] * 256, [256] * 256, _PENALTY),
+    "filters": Workload([256] * 256, [256] * 256, _PENALTY | _FILTERS),
+    "rollouts": Workload([1024] * 16, [256] * 16, {"n": 8, "logprobs": 0}),
+    "prefill": Workload([4000] * 16, [1] * 16),
+    "mixed": Workload(*lognormal_lengths(198_000, 196_000)),
+}
+
+
+def floor_seconds(shape: Shape, workload: Workload, ceilings: Ceilings) -> float:
+    """Prefill is arithmetic. A decode step reads the KV cache, and either reads the weights or
+    multiplies by them, whichever takes longer. Samples of one prompt share its cache."""
+    config, samples = shape.config, workload.samples
+    prompts, decodes = np.array(workload.prompt_lengths), np.array(workload.output_lengths) - 1
+    per_head = config["num_hidden_layers"] * config["head_dim"]
+    attention = 2 * per_head * config["num_attention_heads"] * (prompts**2).sum()  # it is causal
+    prefill = (2 * shape.layer_parameters * prompts.sum() + attention) / ceilings.flops
+
+    parameters, tokens = shape.layer_parameters + shape.head_parameters, samples * decodes.sum()
+    steps = max(decodes.max(), tokens / LIMITS["max_num_seqs"])
+    weights = parameters * max(steps * _BYTES / ceilings.bytes, tokens * 2 / ceilings.flops)
+    cached_tokens = (decodes * (prompts + samples * (decodes + 1) / 2)).sum()
+    cache = cached_tokens * 2 * per_head * config["num_key_value_heads"] * _BYTES / ceilings.bytes
+    return float(prefill + weights + cache)

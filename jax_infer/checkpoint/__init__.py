@@ -1,0 +1,1 @@
+"""Reading checkpoints, from a folder or the Hugging Face hub."""

@@ -1,0 +1,60 @@
+"""Compiling for the engine: counting it, and doing it ahead of time."""
+
+import concurrent.futures
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Iterator, Sequence
+
+import jax
+
+from jax_infer.engine.runner.model_runner import Rehearsal
+from jax_infer.progress import Bar
+
+_MOST_THREADS = 8
+
+
+class CompilationMeter:
+    def __init__(self) -> None:
+        self.compilations, self.seconds = 0, 0.0
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[set[int]]:
+        """If the block compiles, all of its time counts. Add other threads to the set it gets."""
+        threads, start, compiled = {threading.get_ident()}, time.perf_counter(), []
+
+        def listen(event: str, duration_secs: float, **_: str | int) -> None:
+            if event.endswith("/backend_compile_duration") and threading.get_ident() in threads:
+                compiled.append(event)
+
+        jax.monitoring.register_event_duration_secs_listener(listen)
+        try:
+            yield threads
+        finally:
+            jax.monitoring.unregister_event_duration_listener(listen)
+        if compiled:
+            self.compilations += len(compiled)
+            self.seconds += time.perf_counter() - start
+
+
+def rehearse(rehearsals: Sequence[Rehearsal], meter: CompilationMeter, *, progress: bool) -> None:
+    """Lower the programs here, under the caller's JAX settings, while other threads compile."""
+    hidden = None if progress else True
+    bar = Bar(desc="Warming up", total=len(rehearsals), unit="program", disable=hidden, leave=False)
+    with bar, meter.watching() as threads:
+        pool = concurrent.futures.ThreadPoolExecutor(
+            min(_MOST_THREADS, os.cpu_count() or 1),
+            initializer=lambda: threads.add(threading.get_ident()),
+        )
+        try:
+            jobs = []
+            for rehearsal in rehearsals:
+                jobs.append(pool.submit(rehearsal.lower().compile))
+                jobs[-1].add_done_callback(lambda _: bar.update())
+            for job in jobs:
+                job.result()
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+        for rehearsal in rehearsals:  # a program's first run loads its kernels
+            jax.block_until_ready(rehearsal.run())

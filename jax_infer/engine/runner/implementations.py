@@ -1,0 +1,36 @@
+"""Which implementation each op gets, for one model in one engine."""
+
+import numpy as np
+from flax import nnx
+
+from jax_infer.engine.capacity import Capacity
+from jax_infer.models.interface import Kernel, layers_in
+from jax_infer.ops.batch.segment_ids import kernel_limit as segments_limit
+from jax_infer.ops.implementation import Implementation, choose
+from pallas_kernels.batch.move_rows import limit as moving_limit
+from pallas_kernels.sampling.token_cells import limit as sampling_limit
+
+
+def choose_all(
+    requested: Implementation | None, model: nnx.Module, vocab_size: int, capacity: Capacity
+) -> dict[str, Implementation]:
+    """As each op would choose on one device, except that a kernel's limit is no error.
+
+    Where layers differ, an op gets its kernel only if that suits them all.
+    """
+    rows, tokens = capacity.max_num_seqs, capacity.max_num_batched_tokens
+    kernels = [
+        Kernel("segment_ids", segments_limit(rows, tokens)),
+        *(kernel for layer in layers_in(model).values() for kernel in layer._kernels()),
+        Kernel("sample_tokens", sampling_limit(vocab_size)),
+        Kernel(
+            "permute_rows", moving_limit((rows, capacity.max_model_len), np.dtype("int32"), rows)
+        ),
+    ]
+    chosen: dict[str, Implementation] = {}
+    for op, limit in dict.fromkeys(kernels):
+        choice = choose(op, requested)
+        if limit or chosen.get(op) == "xla":
+            choice = "xla"
+        chosen[op] = "pallas" if choice == "pallas_on_gpu" else choice
+    return chosen

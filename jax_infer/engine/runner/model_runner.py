@@ -1,0 +1,245 @@
+"""The device's side of the engine: its arrays, and the launch of each scheduled step."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_infer.buckets import Buckets
+from jax_infer.engine.capacity import Capacity
+from jax_infer.engine.generation import Generation
+from jax_infer.engine.runner.model_info import Traits
+from jax_infer.engine.runner.programs import Programs
+from jax_infer.engine.runner.prompt_logprobs import POSITIONS_AT_A_TIME, PromptScores, is_scored
+from jax_infer.engine.runner.step import Latest, Results, Shape
+from jax_infer.engine.runner.weights import Weights
+from jax_infer.engine.scheduler import Chunk, Step
+from jax_infer.layers.mamba2 import MambaStates
+from jax_infer.models.interface import CacheSize
+from jax_infer.ops import KVCache
+from jax_infer.ops.implementation import Implementation
+from jax_infer.parallel.devices import Devices
+from jax_infer.sampling import BatchState
+from jax_infer.sampling.row_format import RowFormat
+from pallas_kernels.sampling.logprobs import Scores
+from pallas_kernels.sampling.rows import Rows
+
+_INSERT_SIZES = 4, 32
+# The sampling kernels take seconds to lower and spend next to nothing on idle rows.
+_KERNEL_DRAW_SIZES = 16, 256
+
+
+class Launched(NamedTuple):
+    """A step that the device may not have reached yet."""
+
+    step: Step[Generation]
+    results: jax.Array
+    scores: PromptScores | None
+
+
+class Rehearsal(NamedTuple):
+    """How to lower one program, and how to run it without effect."""
+
+    lower: Callable[[], jax.stages.Lowered]
+    run: Callable[[], object]
+
+
+class Runner:
+    """Launches steps without waiting for them. After an exception, it has to be `reset`."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        traits: Traits,
+        devices: Devices,
+        implementations: dict[str, Implementation],
+        capacity: Capacity,
+        row_format: RowFormat,
+    ) -> None:
+        self.weights, self.devices = weights, devices
+        self._traits, self._capacity, self._format = traits, capacity, row_format
+        self._cache_types = cache_types(weights, devices, capacity)
+        shardings = jax.tree.map(lambda x: x.sharding, self._cache_types)
+        self._programs = Programs(
+            weights,
+            devices,
+            shardings,
+            implementations,
+            row_format,
+            has_callbacks=traits.has_callbacks,
+        )
+
+        self._rows, self._pages = capacity.max_num_seqs, capacity.pages_a_row
+        self._token_buckets, self._draw_buckets = capacity.token_buckets(), capacity.row_buckets()
+        if implementations["sample_tokens"] != "xla":
+            small, large = _KERNEL_DRAW_SIZES
+            sizes = self._draw_buckets.sizes
+            self._draw_buckets = Buckets(
+                min(small if n <= small else max(n, large), self._rows) for n in sizes
+            )
+        self._insert_buckets = Buckets(min(size, self._rows) for size in _INSERT_SIZES)
+        self._caches: Any = None
+        self._state: Any = None
+        self._latest: Any = None
+        self.reset()
+
+    def release(self) -> None:
+        """Free all but the weights, even if a traceback holds them. `reset` has to follow."""
+        self._programs.pinned.release_all()
+        for array in jax.tree.leaves((self._caches, self._state, self._latest)):
+            array.delete()
+
+    def reset(self) -> None:
+        """Start with nothing in the batch. A step that failed may have taken the arrays with it."""
+        self.release()
+        state = BatchState(self._format.build([], [], self._rows), None, self._format)
+        token_ids = np.full(self._rows, -1, np.int32)
+        latest = Latest(self._hidden(self._rows), np.zeros(self._rows, bool), token_ids)
+        caches = jax.tree.map(
+            lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), self._cache_types
+        )
+        arrays = jax.block_until_ready((caches, *self.devices.put((state, latest))))
+        self._caches, self._state, self._latest = arrays
+        self._page_table = np.zeros((self._rows, self._pages), np.int32)
+        self._state_slots = np.arange(self._rows)  # a state stays where it is when its row moves
+
+    def launch(self, step: Step[Generation]) -> Launched:
+        order = self._order(step.moves)
+        if step.moves:
+            self._permute(order)
+            old, new = list(step.moves), list(step.moves.values())
+            self._state_slots[old + new] = self._state_slots[new + old]
+        most = self._insert_buckets.sizes[-1]
+        for first in range(0, len(step.started), most):
+            started = step.started[first : first + most]
+            self._insert(*self._new_rows(started, self._insert_buckets.fit(len(started))))
+        for request in step.repaged:
+            self._page_table[request.row, : len(request.pages)] = request.pages
+
+        shape, packed, scored = self._lay_out(step, order)
+        hidden = self._forward(packed, shape)
+        results = self._draw(self._draw_buckets.fit(step.size))
+        scores = PromptScores(scored, functools.partial(self._score, hidden)) if scored else None
+        return Launched(step, results, scores)
+
+    def read(self, launched: Launched) -> Results:
+        """Wait for a step's results."""
+        table = np.asarray(launched.results)
+        self._programs.pinned.release_through(launched.results)
+        return Results.unpack(table)
+
+    def _lay_out(
+        self, step: Step[Generation], order: np.ndarray
+    ) -> tuple[Shape, np.ndarray, list[tuple[Chunk[Generation], int]]]:
+        """A step's inputs, and the chunks to score with their places in the packed run.
+
+        `order[row]` is where the row was in the step before, and so where it drew its token.
+        """
+        counts, rows = np.zeros(step.size, np.int32), np.array(step.rows, np.intp)
+        counts[rows] = 1
+        for _, row, start, stop in step.chunks:
+            counts[row] = stop - start
+        shape, places = Shape(step.size, self._pages), np.arange(step.size)
+        if any(chunk.stop - chunk.start > 1 or is_scored(chunk) for chunk in step.chunks):
+            shape = Shape(self._rows, self._pages, self._token_buckets.fit(int(counts.sum())))
+            places = np.cumsum(counts) - counts
+
+        packed, inputs = shape.idle()
+        inputs.query_lens[: step.size] = counts
+        inputs.state_slots[: step.size] = np.where(counts, self._state_slots[: step.size], -1)
+        inputs.page_table[: step.size] = self._page_table[: step.size]
+        inputs.seq_lens[rows], inputs.draws[rows] = step.lengths, True
+        inputs.source_rows[places[rows]] = order[rows]
+        # A row with a chunk may draw too, but takes its tokens from the host.
+        for request, row, start, stop in step.chunks:
+            inputs.seq_lens[row], inputs.source_rows[places[row]] = stop, -1
+            inputs.token_ids[places[row] :][: stop - start] = request.tokens(start, stop)
+        return shape, packed, [(c, places[c.row]) for c in step.chunks if is_scored(c)]
+
+    def _hidden(self, tokens: int) -> np.ndarray:
+        return np.zeros((tokens, self._traits.hidden_size), self._traits.dtype)
+
+    def _order(self, moves: dict[int, int]) -> np.ndarray:
+        order = np.arange(self._rows, dtype=np.int32)
+        for old, new in moves.items():
+            order[new], order[old] = old, -1
+        return order
+
+    def _new_rows(self, started: Sequence[Generation], size: int) -> tuple[np.ndarray, Rows]:
+        index = np.full(size, self._rows, np.int32)
+        index[: len(started)] = [request.row for request in started]
+        prompts, params = [r.prompt for r in started], [r.row_params for r in started]
+        return index, self._format.build(prompts, params, size, [r.token_ids for r in started])
+
+    def _forward(self, packed: np.ndarray, shape: Shape) -> jax.Array:
+        arrays = self.weights.arrays, self._caches, self._latest, self._programs.stage(packed)
+        self._caches, self._latest, hidden = self._programs.forward(shape, *arrays)
+        return hidden
+
+    def _draw(self, rows: int) -> jax.Array:
+        arrays = self.weights.arrays, self._state, self._latest
+        self._state, self._latest, results = self._programs.draw(rows, *arrays)
+        return results
+
+    def _insert(self, index: np.ndarray, rows: Rows) -> None:
+        self._state = self._programs.insert(len(index), self._state, index, rows)
+
+    def _permute(self, order: np.ndarray) -> None:
+        self._state = self._programs.permute(len(order), self._state, order)
+
+    def _score(self, hidden: jax.Array, places: np.ndarray, *asked: np.ndarray) -> Scores:
+        states = self._programs.take(len(hidden), hidden, places)
+        return self._programs.score(len(places), self.weights.arrays, states, *asked)
+
+    def rehearsals(self) -> Iterator[Rehearsal]:
+        """One for every program that a step can launch. Lower them all, then run them in order."""
+        programs, weights, bind = self._programs, self.weights.arrays, functools.partial
+        caches, state, latest = self._caches, self._state, self._latest
+        zeros = np.zeros(POSITIONS_AT_A_TIME, np.int32)
+
+        def forward(shape: Shape) -> object:
+            hidden = self._forward(shape.idle()[0], shape)
+            return shape.tokens and self._score(hidden, zeros, zeros, zeros)
+
+        mixed = [Shape(self._rows, self._pages, n) for n in reversed(self._token_buckets.sizes)]
+        for shape in mixed + [Shape(n, self._pages) for n in self._capacity.row_buckets().sizes]:
+            arrays = weights, caches, latest, self._programs.stage(shape.idle()[0])
+            yield Rehearsal(bind(programs.forward.lower, shape, *arrays), bind(forward, shape))
+        for rows in self._draw_buckets.sizes:
+            lower = bind(programs.draw.lower, rows, weights, state, latest)
+            yield Rehearsal(lower, bind(self._draw, rows))
+        states = self.devices.put(self._hidden(len(zeros)))
+        asked = len(zeros), weights, states, zeros, zeros
+        yield Rehearsal(bind(programs.score.lower, *asked), bind(programs.score, *asked))
+
+        for size in self._insert_buckets.sizes:
+            new = self._new_rows([], size)
+            yield Rehearsal(
+                bind(programs.insert.lower, size, state, *new), bind(self._insert, *new)
+            )
+        order = self._order({})
+        lower = bind(programs.permute.lower, len(order), state, order)
+        yield Rehearsal(lower, bind(self._permute, order))
+
+
+# The axis of heads or channels, counted from the end, since layers may be stacked.
+_AXES: dict[type, Any] = {KVCache: KVCache(-4), MambaStates: MambaStates(conv=-1, scan=-3)}  # type: ignore[arg-type]
+
+
+def cache_types(weights: Weights, devices: Devices, capacity: Capacity) -> Any:
+    """The model's pytree of caches, with a `ShapeDtypeStruct` for each array."""
+    size = CacheSize(
+        capacity.num_pages, capacity.max_num_seqs, capacity.state_dtype, devices.split.size
+    )
+
+    def divided(x: Any, axis: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=devices.along(axis % x.ndim))
+
+    return jax.tree.map(
+        lambda cache: jax.tree.map(divided, cache, _AXES[type(cache)]),
+        jax.eval_shape(lambda: weights.model(weights.arrays).create_caches(size)),
+        is_leaf=lambda cache: type(cache) in _AXES,
+    )

@@ -1,0 +1,123 @@
+"""The engine's jitted programs for one model.
+
+XLA runs a program as a CUDA graph, and has to rewrite each node whose buffers have moved since the
+last run. For all of a model's nodes, that takes the host longer than a small step takes the device.
+So a decode step leaves no new array on the device, where it would shift XLA's scratch space: what
+the programs hand each other is donated, and inputs and results lie in the host's pinned memory.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+
+from jax_infer.engine.runner import step
+from jax_infer.engine.runner.pinned import PinnedArrays
+from jax_infer.engine.runner.weights import Weights
+from jax_infer.layers.batch import Setup
+from jax_infer.ops.implementation import Implementation
+from jax_infer.ops.sampling.logprobs import score
+from jax_infer.parallel.devices import Devices
+from jax_infer.sampling import BatchState
+from jax_infer.sampling.row_format import RowFormat
+from jax_infer.sampling.state import permuted, with_rows
+from pallas_kernels.sampling.logprobs import Scores
+from pallas_kernels.sampling.rows import Rows
+
+
+class Program:
+    """`function(size, *arrays)`, with a `jit` of its own for each size.
+
+    If a `jit` is interrupted in its first call for some shapes, JAX compiles it anew on every later
+    call. So one is kept only once it has run.
+
+    `pinned` holds the last argument and the outputs of each call, if those may be in pinned memory.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], pinned: PinnedArrays | None = None, **options: Any
+    ) -> None:
+        self._call: Callable[..., Any] = pinned.call if pinned else operator.call
+        self._jit = lambda size: jax.jit(functools.partial(function, size), **options)
+        self._lowered: dict[Hashable, Any] = {}
+        self._proven: dict[Hashable, Any] = {}
+
+    def lower(self, size: Hashable, *arrays: Any) -> jax.stages.Lowered:
+        jitted = self._take(size)
+        lowered = jitted.lower(*arrays)
+        self._lowered[size] = jitted
+        return lowered
+
+    def __call__(self, size: Hashable, *arrays: Any) -> Any:
+        jitted = self._take(size)
+        results = self._call(jitted, *arrays)
+        self._proven[size] = jitted
+        return results
+
+    def _take(self, size: Hashable) -> Any:
+        return self._proven.get(size) or self._lowered.pop(size, None) or self._jit(size)
+
+
+class Programs:
+    def __init__(
+        self,
+        weights: Weights,
+        devices: Devices,
+        cache_shardings: Any,
+        implementations: dict[str, Implementation],
+        row_format: RowFormat,
+        *,
+        has_callbacks: bool,
+    ) -> None:
+        setup, whole = Setup(tuple(implementations.items()), devices.split), devices.whole
+        model_of, each = weights.model, devices.split.each
+        # JAX cannot lower ordered callbacks beside a second kind of memory.
+        has_callbacks = has_callbacks or "interpret" in implementations.values()
+        pins = devices.local.platform == "gpu" and devices.split.mesh is None and not has_callbacks
+        staging = whole.with_memory_kind("pinned_host") if pins else whole
+        self.stage = functools.partial(jax.device_put, device=staging) if pins else devices.put
+        self.pinned = pinned = PinnedArrays()
+
+        def staged(x: jax.Array, space: Any) -> jax.Array:
+            return jax.device_put(x, space) if pins else x
+
+        def forward(shape: step.Shape, arrays: list[jax.Array], *rest: Any) -> Any:
+            caches, latest, packed = *rest[:2], staged(rest[2], jax.memory.Space.Device)
+            # JAX drops an argument that is only overwritten, and then cannot reuse its buffer.
+            # With `keep_unused=True` instead, its caches would hold the program for ever.
+            latest = jax.lax.optimization_barrier(latest)
+            return step.forward(model_of(arrays), caches, latest, packed, shape, setup)
+
+        def draw(rows: int, arrays: list[jax.Array], state: BatchState, latest: step.Latest) -> Any:
+            state, latest, results = step.draw(model_of(arrays), state, latest, rows, setup)
+            return state, latest, staged(results, jax.memory.Space.Host)
+
+        def scores(logits: jax.Array, tokens: jax.Array, alternatives: jax.Array) -> Scores:
+            return score(logits, tokens, alternatives, row_format.limits.logprobs)
+
+        def score_prompts(
+            _: int, arrays: list[jax.Array], hidden: jax.Array, *asked: Any
+        ) -> Scores:
+            logits = step.logits_of(model_of(arrays), hidden, setup.split, row_format.vocab_size)
+            return each(scores)(logits, *asked)
+
+        def take(_: int, hidden: jax.Array, places: jax.Array) -> jax.Array:
+            return hidden[places]
+
+        def insert(_: int, state: BatchState, index: jax.Array, rows: Rows) -> BatchState:
+            return with_rows(state, index, rows)
+
+        def permute(_: int, state: BatchState, order: jax.Array) -> BatchState:
+            using = implementations["permute_rows"]
+            return each(functools.partial(permuted, implementation=using))(state, order)
+
+        program = functools.partial(Program, out_shardings=whole)
+        outputs = cache_shardings, whole, whole
+        self.forward = Program(forward, pinned, donate_argnums=(1, 2), out_shardings=outputs)
+        outputs = whole, whole, staging
+        self.draw = Program(draw, pinned, donate_argnums=(1, 2), out_shardings=outputs)
+        self.score, self.take = program(score_prompts), program(take)
+        self.insert = program(insert, donate_argnums=0)
+        self.permute = program(permute, donate_argnums=0)

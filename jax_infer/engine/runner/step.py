@@ -1,0 +1,155 @@
+"""One step on the device: `forward` runs the model, and `draw` samples from what it leaves.
+
+They are two programs so that the sampler, which is slow to lower, is compiled for a few sizes of
+batch rather than for every shape of step.
+"""
+
+import dataclasses
+import functools
+import itertools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_infer import ops
+from jax_infer.layers.batch import Batch, Places, Setup
+from jax_infer.models.interface import Model
+from jax_infer.ops.attention.kv_cache import PAGE_SIZE
+from jax_infer.parallel.tensor_parallel import Split, gathered
+from jax_infer.sampling import BatchState
+from jax_infer.sampling.step import sample_first_rows
+
+
+class Inputs(NamedTuple):
+    """What the host tells a step. In a mixed step the rows' tokens are packed in their order."""
+
+    token_ids: Any  # [tokens]
+    source_rows: Any  # [tokens], for `merge_new_tokens`
+    query_lens: Any  # [rows]
+    seq_lens: Any  # [rows]
+    draws: Any  # [rows]
+    state_slots: Any  # [rows]
+    page_table: Any  # [rows, pages]
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    """What `forward` is compiled for. Its inputs travel as one array, to make one transfer."""
+
+    rows: int
+    pages: int
+    tokens: int | None = None  # None on a decode step, which has one for each row
+
+    @property
+    def sizes(self) -> list[int]:
+        return [self.tokens or self.rows] * 2 + [self.rows] * 4 + [self.rows * self.pages]
+
+    def unpack(self, packed: Any) -> Inputs:
+        """For a NumPy array, these are views."""
+        edges = itertools.pairwise(itertools.accumulate(self.sizes, initial=0))
+        *columns, table = (packed[start:stop] for start, stop in edges)
+        return Inputs._make([*columns, table.reshape(self.rows, self.pages)])
+
+    def idle(self) -> tuple[np.ndarray, Inputs]:
+        """Inputs with no token in them. The array is new, since JAX may still read the last one."""
+        inputs = self.unpack(packed := np.zeros(sum(self.sizes), np.int32))
+        inputs.source_rows[:] = inputs.state_slots[:] = -1
+        return packed, inputs
+
+
+class Latest(NamedTuple):
+    """What the programs hand each other, for each row of the whole batch."""
+
+    hidden: Any  # of its last token
+    draws: Any
+    token_ids: Any  # the last that it drew
+
+
+class Results(NamedTuple):
+    """What the host hears of each row. Like the inputs, this travels as one array."""
+
+    token_ids: Any
+    finish_reason: Any
+    seq_lens: Any  # with the new token, for the host to check against its own count
+    logprobs: Any
+    top_token_ids: Any
+    top_logprobs: Any
+
+    def pack(self) -> jax.Array:
+        return jnp.column_stack([lax.bitcast_convert_type(x, jnp.int32) for x in self])
+
+    @classmethod
+    def unpack(cls, table: np.ndarray) -> "Results":
+        """Columns come as lists, which are quicker to index."""
+        floats, middle = table.view(np.float32), (table.shape[1] + 4) // 2
+        token_ids, reasons, seq_lens = table[:, :3].T.tolist()
+        logprobs, top = floats[:, 3].tolist(), (table[:, 4:middle], floats[:, middle:])
+        return cls(token_ids, reasons, seq_lens, logprobs, *top)
+
+
+def batch_of(shape: Shape, setup: Setup, packed: jax.Array, new_tokens: jax.Array) -> Batch:
+    """The host hears of a stop one step late, so a row may be finished and its new token -1. It
+    still owns its pages and its slot, and the sampler leaves it alone."""
+    inputs = shape.unpack(packed)
+    token_ids = ops.merge_new_tokens(inputs.token_ids, new_tokens, inputs.source_rows)
+    cached = inputs.seq_lens - inputs.query_lens
+    if shape.tokens is None:
+        lengths, positions = None, inputs.seq_lens - 1
+        rows = jnp.arange(shape.rows, dtype=jnp.int32)
+    else:
+        lengths, using = inputs.query_lens, setup.using("segment_ids")
+        rows = ops.segment_ids(lengths, shape.tokens, implementation=using)
+        positions = ops.segment_positions(
+            lengths, shape.tokens, cached=cached, implementation=using
+        )
+    page, offset = jnp.divmod(positions, PAGE_SIZE)
+    slots = jnp.where(positions < 0, -1, inputs.page_table[rows, page] * PAGE_SIZE + offset)
+    places = Places(slots, inputs.page_table, inputs.seq_lens, inputs.state_slots, cached > 0)
+    segments = jnp.where(positions < 0, -1, rows)
+    return Batch(jnp.maximum(token_ids, 0), positions, segments, lengths, places, setup)
+
+
+def forward(
+    model: Model, caches: Any, latest: Latest, packed: jax.Array, shape: Shape, setup: Setup
+) -> tuple[Any, Latest, jax.Array | None]:
+    """A mixed step also returns every token's hidden state."""
+    with jax.named_scope("inputs"):
+        batch = setup.split.each(functools.partial(batch_of, shape, setup))(
+            packed, latest.token_ids
+        )
+    with jax.named_scope("model"):
+        hidden, caches = model(batch, caches)
+    inputs = shape.unpack(packed)
+    last = hidden if shape.tokens is None else hidden[jnp.cumsum(inputs.query_lens) - 1]
+    draws = jnp.pad(inputs.draws > 0, (0, len(latest.draws) - shape.rows))
+    latest = Latest(latest.hidden.at[: shape.rows].set(last), draws, latest.token_ids)
+    return caches, latest, None if shape.tokens is None else hidden
+
+
+def draw(
+    model: Model, state: BatchState, latest: Latest, rows: int, setup: Setup
+) -> tuple[BatchState, Latest, jax.Array]:
+    """Give each drawing row its next token. They all lie within the first `rows`."""
+
+    def sample(logits: jax.Array, state: BatchState, draws: jax.Array) -> Any:
+        return sample_first_rows(logits, state, None, draws, choice=setup.using("sample_tokens"))
+
+    with jax.named_scope("logits"):
+        logits = logits_of(model, latest.hidden[:rows], setup.split, state._format.vocab_size)
+    with jax.named_scope("sample"):  # every device draws the same tokens
+        out, state = setup.split.each(sample)(logits, state, latest.draws)
+    columns = vars(out) | {"seq_lens": state.seq_lens}
+    results = Results(*(columns[name][:rows] for name in Results._fields))
+    latest = latest._replace(token_ids=jnp.where(latest.draws, out.token_ids, latest.token_ids))
+    return state, latest, results.pack()
+
+
+def logits_of(model: Model, hidden: jax.Array, split: Split, vocab_size: int) -> jax.Array:
+    """Whole on each device, and without the tokens that a mesh may have padded the head with."""
+    logits = model.logits(hidden).astype(jnp.float32)
+    if split.mesh is None or logits.shape[1] % split.size:
+        return logits
+    return gathered(logits)[:, :vocab_size]

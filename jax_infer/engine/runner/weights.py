@@ -1,0 +1,113 @@
+"""A model as the engine holds it: a graph, and a flat list of arrays that can be replaced."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jax_infer.layers.rotary import RotaryTable
+from jax_infer.ops.checks import refuse
+from jax_infer.parallel import layout
+from jax_infer.parallel.devices import Devices
+
+_MOST_FAULTS_SHOWN = 3
+
+
+class Weights:
+    """A flat list of arrays is much quicker to dispatch than the model's own tree."""
+
+    def __init__(self, model: Any, devices: Devices, *, is_laid_out: bool) -> None:
+        self._devices = devices
+        self._graph, variables = nnx.split(model)
+        self._tree, arrays = jax.tree.structure(variables), _named(variables)
+        _check_real(arrays)
+        self._parameters = _named(nnx.filter_state(variables, nnx.Param)).keys()
+        self._tables = _named(nnx.filter_state(variables, RotaryTable)).keys()
+        self._cuts = layout.cuts_of(model, devices.split)
+        self._types = {name: self._type(name, x) for name, x in arrays.items()}
+        self._shardings = {name: devices.sharding_for(x) for name, x in arrays.items()}
+        self.arrays = [self._placed(name, x, is_laid_out) for name, x in arrays.items()]
+
+    def model(self, arrays: list[Any]) -> Any:
+        return nnx.merge(self._graph, jax.tree.unflatten(self._tree, arrays))
+
+    def check_alive(self) -> None:
+        _check_real(dict(zip(self._types, self.arrays, strict=True)))
+
+    def updated(self, state: Any) -> list[jax.Array]:
+        """What `arrays` would be with a trainer's state, if all of it matches."""
+        state = nnx.state(state) if isinstance(state, nnx.Module) else state
+        if not isinstance(state, Mapping):
+            raise refuse("state", "an nnx.State, its pure dict, or a model", state)
+        given = {self._own_name(name): x for name, x in _named(state).items()}
+        # A RoPE table follows from the config, and the trainer's may have another length.
+        given = {name: x for name, x in given.items() if name not in self._tables}
+        self._check_match(given)
+        arrays = dict(zip(self._types, self.arrays, strict=True)) | given
+        _check_real(arrays)
+        return [self._placed(name, x) if name in given else x for name, x in arrays.items()]
+
+    def _own_name(self, name: str) -> str:
+        """Orbax restores each variable as a dict with a "value"."""
+        return name if name in self._types else name.removesuffix(".value")
+
+    def _check_match(self, given: dict[str, Any]) -> None:
+        missing = [f"{name} is missing" for name in sorted(self._parameters - given.keys())]
+        wrong = [fault for name, x in given.items() if (fault := self._fault(name, x))]
+        in_turn = itertools.chain.from_iterable(itertools.zip_longest(missing, wrong))
+        if faults := list(filter(None, in_turn)):
+            more = len(faults) - _MOST_FAULTS_SHOWN
+            shown = "; ".join(faults[:_MOST_FAULTS_SHOWN]) + f"; and {more} more" * (more > 0)
+            raise ValueError(f"state does not match the model, so nothing was updated: {shown}")
+
+    def _fault(self, name: str, x: Any) -> str | None:
+        if name not in self._types:
+            return f"the model has no {name}"
+        if not isinstance(x, jax.Array | np.ndarray):
+            return f"{name} must be an array, got {type(x).__name__}"
+        shape, dtype = self._types[name]
+        if x.shape != shape:
+            return f"{name} must have shape {list(shape)}, got {list(x.shape)}"
+        if x.dtype != dtype:
+            return f"{name} must have dtype {dtype}, got {x.dtype}, so cast it"
+        return None
+
+    def _type(self, name: str, x: Any) -> tuple[tuple[int, ...], Any]:
+        """As a trainer has the array, which a mesh may have lengthened."""
+        shape = list((aval := jax.typeof(x)).shape)
+        if cut := self._cuts.get(name):
+            shape[cut.axis] = cut.length
+        return tuple(shape), aval.dtype
+
+    def _placed(self, name: str, x: Any, is_laid_out: bool = False) -> jax.Array:
+        """With one type and committed to one place, so that no program has to compile again."""
+        x = x.copy() if isinstance(x, np.ndarray) else x  # which JAX might otherwise alias
+        if name in self._cuts and not is_laid_out:
+            x = layout.from_device(x, self._cuts[name], self._devices.split)
+        else:
+            x = layout.resharded(x, self._shardings[name])
+        if name in self._tables and not is_laid_out:  # a trainer may donate its whole model
+            return x.copy()
+        return x.astype(x.dtype) if jax.typeof(x).weak_type else x
+
+
+def _named(state: Any) -> dict[str, Any]:
+    """The leaves by dotted path, whether or not they are wrapped in variables."""
+    leaves = jax.tree.leaves_with_path(state)
+    wrapper = (jax.tree_util.GetAttrKey("value"),)
+    paths = ((path[:-1] if path[-1:] == wrapper else path, x) for path, x in leaves)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in paths}
+
+
+def _check_real(arrays: dict[str, Any]) -> None:
+    for name, x in arrays.items():
+        if isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer):
+            raise ValueError(f"{name} has a shape but no values, as in eval_shape or under jit")
+        if isinstance(x, jax.Array) and x.is_deleted():
+            raise ValueError(
+                f"{name} has been deleted, as when a training step donates it: pass the new one "
+                "to update_weights"
+            )

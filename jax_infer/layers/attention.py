@@ -1,0 +1,107 @@
+"""Causal attention within each sequence of a batch, over a paged cache or without one."""
+
+import functools
+from collections.abc import Iterable
+from typing import cast
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from jax_infer import ops
+from jax_infer.layers.batch import Batch, Places, check_batch
+from jax_infer.models.interface import CacheSize, Kernel, Layer
+from jax_infer.ops.attention.paged_attention import kernel_limit as decode_limit
+from jax_infer.ops.attention.ragged_paged_attention import kernel_limit as ragged_limit
+from jax_infer.ops.attention.softmax import score_scale
+from jax_infer.ops.checks import Arguments, float_dtype, integer, refuse
+from jax_infer.parallel.tensor_parallel import Units
+
+
+class Attention(Layer):
+    """`softmax(scale * q . k) @ v`. It has no parameters: the projections are the model's own.
+
+    Args:
+        num_heads: Of q.
+        head_dim: Of q, k and v.
+        num_kv_heads: Of k and v, a divisor of `num_heads`. By default, as many.
+        dtype: Of the cache and the result. q, k and v are rounded to it.
+        scale: By default, `head_dim ** -0.5`.
+    """
+
+    def __init__(
+        self,
+        num_heads: int,
+        head_dim: int,
+        *,
+        num_kv_heads: int | None = None,
+        dtype: DTypeLike = jnp.float32,
+        scale: float | None = None,
+    ) -> None:
+        self.num_heads = integer("num_heads", num_heads, low=1)
+        self.head_dim = integer("head_dim", head_dim, low=1)
+        kv_heads = num_heads if num_kv_heads is None else num_kv_heads
+        self.num_kv_heads = integer("num_kv_heads", kv_heads, low=1)
+        if num_heads % kv_heads:
+            raise refuse("num_kv_heads", f"a divisor of the {num_heads} heads", kv_heads)
+        self.dtype, self.scale = float_dtype("dtype", dtype), score_scale(scale, head_dim)
+
+    def create_cache(self, size: CacheSize) -> ops.KVCache:
+        kv_heads = max(self.num_kv_heads, size._devices)
+        return ops.KVCache.create(size._pages, kv_heads, self.head_dim, dtype=self.dtype)
+
+    def __call__(
+        self,
+        q: Float[Array, "tokens heads head_dim"],
+        k: Float[Array, "tokens kv_heads head_dim"],
+        v: Float[Array, "tokens kv_heads head_dim"],
+        batch: Batch,
+        cache: ops.KVCache | None,
+    ) -> tuple[Float[Array, "tokens heads head_dim"], ops.KVCache | None]:
+        """The result, and the cache with these keys and values in it."""
+        check_batch(batch)
+        split, kv_heads = batch._setup.split, self.num_kv_heads
+        if kv_heads < split.size:  # each device needs one, unless the projection gave it its own
+            repeats = split.size // kv_heads
+            k, v = (jnp.repeat(x, repeats, 1) if x.shape[1] == kv_heads else x for x in (k, v))
+        check = Arguments(
+            tokens=len(batch.positions),
+            heads=self.num_heads,
+            kv_heads=max(kv_heads, split.size),
+            head_dim=self.head_dim,
+        )
+        check.array("q", q, "tokens heads head_dim")
+        check.array("k", k, "tokens kv_heads head_dim")
+        check.array("v", v, "tokens kv_heads head_dim")
+        attend = split.each(functools.partial(_attend, scale=self.scale), (1, 1, 1, None, 1), 1)
+        return attend(*(x.astype(self.dtype) for x in (q, k, v)), batch, cache)
+
+    def _kernels(self) -> Iterable[Kernel]:
+        group = self.num_heads // self.num_kv_heads
+        yield Kernel("paged_attention", decode_limit(self.head_dim, group))
+        yield Kernel("ragged_paged_attention", ragged_limit(self.head_dim, group, self.dtype))
+
+    def _units(self) -> tuple[Units, Units]:
+        heads = Units("heads", self.num_heads, self.head_dim)
+        return heads, Units("KV heads", self.num_kv_heads, self.head_dim, "repeat")
+
+
+def _attend(
+    q: jax.Array, k: jax.Array, v: jax.Array, batch: Batch, cache: ops.KVCache, *, scale: float
+) -> tuple[jax.Array, ops.KVCache | None]:
+    if (places := batch._places_in(cache, ops.KVCache)) is None:
+        return ops.prefill_attention(q, k, v, batch.segment_ids, scale=scale), None
+    cache = cache.write(k, v, places.slots)
+    return attend_to_cache(q, batch, cache, scale), cache
+
+
+def attend_to_cache(q: jax.Array, batch: Batch, cache: ops.KVCache, scale: float) -> jax.Array:
+    """On one device, once the cache has the batch's own keys and values."""
+    places, using = cast(Places, batch._places), batch._setup.using
+    paged = q, cache, places.page_table, places.seq_lens
+    if batch._lengths is None:
+        return ops.paged_attention(*paged, scale=scale, implementation=using("paged_attention"))
+    return ops.ragged_paged_attention(
+        *paged, batch._lengths, scale=scale, implementation=using("ragged_paged_attention")
+    )

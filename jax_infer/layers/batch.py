@@ -1,0 +1,89 @@
+"""What a model is given: one packed run of tokens."""
+
+import dataclasses
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Int, Int32
+
+from jax_infer import ops
+from jax_infer.ops.batch.packing import checked_lengths
+from jax_infer.ops.checks import Arguments
+from jax_infer.ops.implementation import Implementation
+from jax_infer.parallel.tensor_parallel import Split
+
+
+class Places(NamedTuple):
+    """Where a step's sequences lie in the caches."""
+
+    slots: Int32[Array, "tokens"]  # for each token's keys and values, or -1
+    page_table: Int32[Array, "rows max_pages"]
+    seq_lens: Int32[Array, "rows"]  # with this step's tokens, and 0 for an idle row
+    state_slots: Int32[Array, "rows"]  # for each row's Mamba2 states, or -1
+    resumes: Bool[Array, "rows"]  # if not, the row is new and its slot holds another's states
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """How the layers run. An op that is not named gets its default implementation."""
+
+    implementations: tuple[tuple[str, Implementation], ...] = ()
+    split: Split = Split()  # noqa: RUF009 (it is frozen)
+
+    def using(self, op: str) -> Implementation | None:
+        return dict(self.implementations).get(op)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """A pytree of many sequences' tokens in one run. In the engine, these are each one's latest.
+
+    Attributes:
+        token_ids: Padding has 0.
+        positions: Each token's place in its whole sequence, and -1 for padding.
+        segment_ids: Each token's sequence, and -1 for padding.
+    """
+
+    token_ids: Int32[Array, "tokens"]
+    positions: Int32[Array, "tokens"]
+    segment_ids: Int32[Array, "tokens"]
+    _lengths: Int32[Array, "rows"] | None  # None on a decode step, where token i is row i's
+    _places: Places | None = None  # None without caches
+    _setup: Setup = dataclasses.field(default=Setup(), metadata={"static": True})
+
+    @classmethod
+    def pack(
+        cls, token_ids: Int[ArrayLike, "tokens"], lengths: Int[ArrayLike, "sequences"]
+    ) -> Self:
+        """Whole sequences that lie one after another, for a model without caches, as in training.
+
+        The tokens after them are padding. Both arguments may be traced.
+
+        >>> Batch.pack([7, 8, 9, 0], [2, 1]).positions
+        Array([ 0,  1,  0, -1], dtype=int32)
+        """
+        check = Arguments()
+        ids = check.indices("token_ids", token_ids, "tokens", low=-1)
+        check.nonempty("token_ids", "tokens")
+        counts = checked_lengths(check, "lengths", lengths, "sequences", "tokens", len(ids))
+        check.nonempty("lengths", "sequences")
+        segments = ops.segment_ids(counts, len(ids))
+        positions = ops.segment_positions(counts, len(ids))
+        return cls(jnp.where(segments < 0, 0, ids), positions, segments, jnp.asarray(counts))
+
+    def _places_in(self, cache: object, kind: type) -> Places | None:
+        """What a layer needs to use its cache, having checked that it got one if it should."""
+        if not isinstance(cache, type(None) if self._places is None else kind):
+            wanted = "its own, from its create_cache" if self._places else "None, for Batch.pack"
+            raise ValueError(f"a layer's cache must be {wanted}, got {type(cache).__name__}")
+        return self._places
+
+
+def check_batch(batch: object) -> None:
+    if not isinstance(batch, Batch):
+        raise ValueError(
+            f"batch must be a Batch, got {type(batch).__name__}: make one from token ids with "
+            "jax_infer.models.Batch.pack(token_ids, lengths)"
+        )

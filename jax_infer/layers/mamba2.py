@@ -1,0 +1,181 @@
+"""The Mamba2 layer: a short convolution and a scan, between two projections."""
+
+import functools
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from jax_infer import ops
+from jax_infer.layers.batch import Batch, check_batch
+from jax_infer.models.interface import CacheSize, Cuts, Kernel, Layer
+from jax_infer.models.mamba_config import MambaConfig
+from jax_infer.ops.checks import POSITIVE, Arguments, float_dtype, integer
+from jax_infer.ops.recurrent.mamba2_scan import kernel_limit
+from jax_infer.parallel.tensor_parallel import Cut, Units
+
+_RANDOM_STEPS = 0.001, 0.1  # the range that a new layer's steps are drawn from
+
+
+class MambaStates(NamedTuple):
+    """All that one layer remembers of the sequence in each slot."""
+
+    conv: Any  # [slots, memory, channels]
+    scan: Any  # [slots, heads, head_dim, state_size]
+
+
+class Mamba2Mixer(Layer):
+    """A Mamba2 layer with random weights, without the norm and the residual around it.
+
+    Its parameters are named as in Hugging Face checkpoints: `in_proj`, `conv1d`, `dt_bias`,
+    `A_log`, `D`, `norm` and `out_proj`. `dt_limits` bounds the step, and `eps` is the gated norm's.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_heads: int,
+        head_dim: int,
+        state_size: int,
+        *,
+        rngs: nnx.Rngs,
+        num_groups: int = 1,
+        conv_width: int = 4,
+        conv_bias: bool = True,
+        projection_bias: bool = False,
+        dt_limits: tuple[float, float] = (0, math.inf),
+        eps: float = 1e-5,
+        dtype: DTypeLike = jnp.float32,
+        kernel_init: nnx.Initializer | None = None,
+    ) -> None:
+        self.sizes = sizes = MambaConfig.checked(
+            num_heads=num_heads,
+            head_dim=head_dim,
+            state_size=state_size,
+            num_groups=num_groups,
+            conv_width=conv_width,
+            conv_bias=conv_bias,
+            projection_bias=projection_bias,
+            dt_limits=dt_limits,
+        )
+        self.hidden_size = hidden = integer("hidden_size", hidden_size, low=1)
+        dtype = float_dtype("dtype", dtype)
+        own: dict[str, Any] = {"param_dtype": dtype, "rngs": rngs}
+        init = kernel_init or nnx.initializers.lecun_normal()
+        linear: dict[str, Any] = dict(own, use_bias=projection_bias, kernel_init=init, dtype=dtype)
+        inputs, channels = (cut.length for cut in _projected_and_convolved(sizes))
+        self.in_proj = nnx.Linear(hidden, inputs, **linear)
+        self.out_proj = nnx.Linear(num_heads * head_dim, hidden, **linear)
+        # This only holds the weights: it would convolve across the ends of sequences.
+        self.conv1d = nnx.Conv(
+            channels, channels, conv_width, feature_group_count=channels, use_bias=conv_bias, **own
+        )
+        # Each group of heads is normalised alone, as in the code that these models train with.
+        eps = POSITIVE.scalar("eps", eps)
+        self.norm = nnx.RMSNorm(
+            num_heads * head_dim,
+            epsilon=eps,
+            reduction_axes=(2, 3),
+            feature_axes=(1, 2, 3),
+            dtype=jnp.float32,
+            **own,
+        )
+        # These stay float32 in any model, since an error in a decay compounds with each token.
+        low, high = map(math.log, _RANDOM_STEPS)
+        steps = jnp.exp(jax.random.uniform(rngs.params(), (num_heads,), jnp.float32, low, high))
+        self.dt_bias = nnx.Param(jnp.log(jnp.expm1(steps)))
+        self.A_log = nnx.Param(jnp.log(jnp.arange(1, num_heads + 1, dtype=jnp.float32)))
+        self.D = nnx.Param(jnp.ones(num_heads, jnp.float32))
+
+    def create_cache(self, size: CacheSize) -> MambaStates:
+        sizes, slots, dtype = self.sizes, size._slots, size._state_dtype
+        channels = size._devices * sum(_projected_and_convolved(sizes)[1].widths(size._devices))
+        return MambaStates(
+            jnp.zeros((slots, sizes.conv_width - 1, channels), dtype),
+            jnp.zeros((slots, sizes.num_heads, sizes.head_dim, sizes.state_size), dtype),
+        )
+
+    def __call__(
+        self, x: Float[Array, "tokens hidden"], batch: Batch, cache: MambaStates | None
+    ) -> tuple[Float[Array, "tokens hidden"], MambaStates | None]:
+        """The result, and the cache with each sequence's new states."""
+        check_batch(batch)
+        check = Arguments(tokens=len(batch.positions), hidden=self.hidden_size)
+        check.array("x", x, "tokens hidden")
+        if without_cache := batch._places_in(cache, MambaStates) is None:
+            assert batch._lengths is not None
+            cache = self.create_cache(CacheSize(0, len(batch._lengths)))
+        bias = None if self.conv1d.bias is None else self.conv1d.bias[...]
+        vectors = bias, self.dt_bias[...], self.A_log[...], self.D[...]
+        split, heads = batch._setup.split, MambaStates(conv=2, scan=1)
+        mix = split.each(functools.partial(_mix, self.sizes), (1, 1, 0, None, heads), (1, heads))
+        gated, cache = mix(self.in_proj(x), self.conv1d.kernel[:, 0], vectors, batch, cache)
+        by_group = gated.reshape(len(x), self.sizes.num_groups, -1, self.sizes.head_dim)
+        out = self.out_proj(self.norm(by_group).reshape(len(x), -1))
+        return out, None if without_cache else cache
+
+    def _kernels(self) -> Iterable[Kernel]:
+        yield Kernel("mamba2_scan", kernel_limit(self.sizes.head_dim, self.sizes.state_size))
+
+    def _cuts(self) -> Cuts:
+        projected, convolved = _projected_and_convolved(self.sizes)
+        inner, *_, heads = projected.runs
+        return {
+            "in_proj": {"kernel": projected, "bias": projected},
+            "conv1d": {"kernel": convolved, "bias": convolved},
+            "norm": {"scale": Cut(-1, (inner,))},
+            "out_proj": {"kernel": Cut(-2, (inner,))},
+            **dict.fromkeys(("dt_bias", "A_log", "D"), Cut(-1, (heads,))),
+        }
+
+
+def _projected_and_convolved(sizes: MambaConfig) -> tuple[Cut, Cut]:
+    """The projection gives the gate, x, b, c and dt. The convolution runs over x, b and c."""
+    heads = Units("Mamba heads", sizes.num_heads)
+    inner = heads._replace(width=sizes.head_dim)
+    groups = Units("Mamba groups", sizes.num_groups, sizes.state_size, "repeat")
+    return Cut(-1, (inner, inner, groups, groups, heads)), Cut(-1, (inner, groups, groups))
+
+
+def _mix(
+    sizes: MambaConfig,
+    projected: jax.Array,
+    taps: jax.Array,
+    vectors: tuple[Any, ...],
+    batch: Batch,
+    states: MambaStates,
+) -> tuple[jax.Array, MambaStates]:
+    """One device's heads, from the projection to the gate."""
+    (conv_bias, dt_bias, a_log, d), tokens, places = vectors, len(projected), batch._places
+    inner, *convolved, heads = _projected_and_convolved(sizes)[0].widths(batch._setup.split.size)
+    own: dict[str, Any] = {"lengths": batch._lengths, "resume": False}
+    if places is not None:
+        own |= {"slots": places.state_slots, "resume": places.resumes}
+
+    gate, xbc, dt = lax.split(projected, (inner, sum(convolved), heads), axis=1)
+    xbc, conv_states = ops.causal_conv(xbc, taps, states.conv, bias=conv_bias, silu=True, **own)
+    x, b, c = lax.split(xbc, convolved, axis=1)
+    dt = jnp.clip(nnx.softplus(dt.astype(jnp.float32) + dt_bias[None]), *sizes.dt_limits)
+    if places is not None:
+        # Nothing in a step reads the new states, so XLA would be free to write those of all layers
+        # at its end, and to hold every layer's projection until then.
+        dt, conv_states = lax.optimization_barrier((dt, conv_states))
+    y, scan_states = ops.mamba2_scan(
+        x.reshape(tokens, heads, -1),
+        dt,
+        -jnp.exp(a_log),
+        b.reshape(tokens, -1, sizes.state_size),
+        c.reshape(tokens, -1, sizes.state_size),
+        states.scan,
+        d=d,
+        implementation=batch._setup.using("mamba2_scan"),
+        **own,
+    )
+    gated = y.reshape(gate.shape).astype(jnp.float32) * nnx.silu(gate.astype(jnp.float32))
+    return gated, MambaStates(conv_states, scan_states)

@@ -1,0 +1,117 @@
+"""Decode attention: one new token a sequence, over that sequence's pages of a cache."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from jax_infer.ops.attention.kv_cache import PAGE_SIZE, KVCache
+from jax_infer.ops.attention.softmax import Chunk, attend_in_chunks, group_size, score_scale
+from jax_infer.ops.checks import Arguments, refuse
+from jax_infer.ops.implementation import Choice, Implementation, choose, run
+from pallas_kernels.attention import paged_attention as kernel
+
+kernel_limit = kernel.limit
+
+_PAGES_AT_A_TIME = 4
+
+
+def paged_attention(
+    q: Float[ArrayLike, "batch heads head_dim"],
+    cache: KVCache,
+    page_table: Int[ArrayLike, "batch max_pages"],
+    seq_lens: Int[ArrayLike, "batch"],
+    *,
+    scale: float | None = None,
+    implementation: Implementation | None = None,
+) -> Float[Array, "batch heads head_dim"]:
+    """`softmax(scale * q . k) @ v` over the first `seq_lens` tokens of each row's pages.
+
+    `scale` is static, and `head_dim ** -0.5` by default. A row of length 0 gives zeros, and what
+    lies past a row's length has no effect, even if it is NaN. Pages and lengths in a `jax.Array`
+    are not checked, but clamped to the cache and the table.
+
+    >>> cache = KVCache.create(2, 1, 2, dtype=jnp.float32)
+    >>> v = jnp.array([[[1.0, 2.0]], [[3.0, 4.0]]])
+    >>> cache = cache.write(jnp.zeros_like(v), v, [cache.page_size, cache.page_size + 1])
+    >>> paged_attention(jnp.ones((1, 1, 2)), cache, [[1]], [2])
+    Array([[[2., 3.]]], dtype=float32)
+    """
+    check = Arguments()
+    q, pages, table, seq_lens = checked(check, q, "batch", cache, page_table, seq_lens)
+    limit = kernel_limit(q.shape[2], group_size(q.shape[1], pages.shape[1]))
+    choice = choose("paged_attention", implementation, limit=limit)
+    scale = score_scale(scale, q.shape[2])
+    return _paged_attention(q, table, seq_lens, pages, scale=scale, choice=choice)
+
+
+def checked(
+    check: Arguments, q: Any, q_axis: str, cache: Any, page_table: Any, seq_lens: Any
+) -> tuple[Any, jax.Array, Any, Any]:
+    """The queries, the cache's pages, the table and the lengths."""
+    if not isinstance(cache, KVCache):
+        raise refuse("cache", "a KVCache", cache)
+    pages = cache._pages
+    num_pages, _, _, page_size, check.sizes["head_dim"] = pages.shape
+    q = check.array("q", q, f"{q_axis} heads head_dim", [pages.dtype])
+    table = check.indices("page_table", page_table, "batch max_pages", low=-1, high=num_pages - 1)
+    check.nonempty("page_table", "max_pages")
+    seq_lens = check.indices("seq_lens", seq_lens, "batch", low=0, high=table.shape[1] * page_size)
+    if isinstance(table, np.ndarray) and isinstance(seq_lens, np.ndarray):
+        needed = np.arange(table.shape[1]) * page_size < seq_lens[:, None]
+        for row, column in np.argwhere(needed & (table < 0))[:1]:
+            raise ValueError(
+                f"page_table[{row}, {column}] must be a page, for a row of {seq_lens[row]} tokens, "
+                "got -1"
+            )
+    return q, pages, table, seq_lens
+
+
+@functools.partial(jax.jit, static_argnames=("scale", "choice"))
+def _paged_attention(
+    q: jax.Array,
+    table: jax.Array,
+    seq_lens: jax.Array,
+    pages: jax.Array,
+    *,
+    scale: float,
+    choice: Choice,
+) -> jax.Array:
+    (batch, heads, head_dim), kv_heads = q.shape, pages.shape[1]
+    grouped = q.reshape(batch, kv_heads, heads // kv_heads, head_dim)
+    xla, pallas = (functools.partial(f, scale=scale) for f in (_xla, kernel.paged_attention))
+    return run(choice, xla, pallas, (grouped, table, seq_lens), (pages,)).reshape(q.shape)
+
+
+def _xla(
+    q: jax.Array, table: jax.Array, seq_lens: jax.Array, pages: jax.Array, *, scale: float
+) -> jax.Array:
+    return attend_to_pages(q[:, :, :, None], table, seq_lens[:, None], pages, scale)[:, :, :, 0]
+
+
+def attend_to_pages(
+    q: Float[Array, "batch kv_heads group queries head_dim"],
+    table: Int[Array, "batch max_pages"],
+    visible: Int[Array, "batch queries"],
+    pages: jax.Array,
+    scale: float,
+) -> Float[Array, "batch kv_heads group queries head_dim"]:
+    """Each query over the first `visible` tokens of its row, a few pages at a time."""
+    step = min(_PAGES_AT_A_TIME, table.shape[1])
+    tokens = step * PAGE_SIZE
+    visible = jnp.minimum(visible, table.shape[1] * PAGE_SIZE)
+    table = jnp.pad(jnp.clip(table, 0, len(pages) - 1), ((0, 0), (0, -table.shape[1] % step)))
+
+    def read(index: jax.Array) -> Chunk:
+        chunk = pages[lax.dynamic_slice_in_dim(table, index * step, step, axis=1)]
+        k, v = (lax.collapse(chunk[:, :, :, part].swapaxes(1, 2), 2, 4) for part in (0, 1))
+        key = index * tokens + jnp.arange(tokens, dtype=jnp.int32)
+        # A weight of zero would not cancel a NaN left by the page's last owner.
+        live = key[None] < visible.max(axis=1, keepdims=True)
+        return k, jnp.where(live[:, None, :, None], v, 0), key[None, None] < visible[:, :, None]
+
+    return attend_in_chunks(q, (visible.max(initial=0) + tokens - 1) // tokens, read, scale)[0]

@@ -1,0 +1,1 @@
+"""The ops of Mamba2 layers."""

@@ -1,0 +1,1 @@
+"""Rotary position embedding: its table, and the ops that apply it."""

@@ -1,0 +1,113 @@
+"""From an attention layer's projection to its q, k and v, as Qwen3 has them."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float, Float32, Int
+
+from jax_infer.ops.attention.kv_cache import KVCache
+from jax_infer.ops.checks import NOT_NEGATIVE, Arguments, integer
+from jax_infer.ops.implementation import Choice, Implementation, choose, run
+from jax_infer.ops.rope.apply_rope import checked_lookup, rotate
+from pallas_kernels.rope import split_qkv_rmsnorm_rope as kernel
+from pallas_kernels.rope.split_qkv_rmsnorm_rope import Inputs, Static
+
+kernel_limit = kernel.limit
+
+
+def split_qkv_rmsnorm_rope(
+    qkv: Float[ArrayLike, "tokens width"],
+    positions: Int[ArrayLike, "tokens"],
+    cos_sin_cache: Float32[ArrayLike, "max_positions rotary_dim"],
+    q_weight: Float[ArrayLike, "head_dim"],
+    k_weight: Float[ArrayLike, "head_dim"],
+    *,
+    num_heads: int,
+    num_kv_heads: int,
+    eps: float = 1e-6,
+    implementation: Implementation | None = None,
+) -> tuple[
+    Float[Array, "tokens heads head_dim"],
+    Float[Array, "tokens kv_heads head_dim"],
+    Float[Array, "tokens kv_heads head_dim"],
+]:
+    """Split each row into the heads of q, k and v. Normalise those of q and k, and rotate them.
+
+    A head `x` becomes `x / sqrt(mean(x**2) + eps) * weight`, and then turns as in `apply_rope`, in
+    float32 throughout. Position -1 leaves it normalised but not rotated, and in a `jax.Array`, one
+    past the cache gives NaN. The head counts and `eps` are static.
+
+    >>> from jax_infer.ops import rope_cache
+    >>> qkv, weight = jnp.array([[3.0, 3.0, 0.0, 2.0, 5.0, 6.0]]), jnp.ones(2)
+    >>> q, k, v = split_qkv_rmsnorm_rope(
+    ...     qkv, [1], rope_cache({"head_dim": 2}, 8), weight, weight, num_heads=1, num_kv_heads=1
+    ... )
+    >>> with jnp.printoptions(precision=2):
+    ...     print(q, k, v)
+    [[[-0.3   1.38]]] [[[-1.19  0.76]]] [[[5. 6.]]]
+    """
+    heads = integer("num_heads", num_heads, low=1)
+    kv_heads = integer("num_kv_heads", num_kv_heads, low=1)
+    eps = NOT_NEGATIVE.scalar("eps", eps)
+    check = Arguments()
+    qkv = check.array("qkv", qkv, "tokens width")
+    q_weight = check.array("q_weight", q_weight, "head_dim")
+    k_weight = check.array("k_weight", k_weight, "head_dim")
+    head_dim = len(q_weight)
+    if qkv.shape[1] != (width := (heads + 2 * kv_heads) * head_dim):
+        raise ValueError(
+            f"qkv must have width (num_heads + 2 * num_kv_heads) * head_dim = "
+            f"({heads} + 2 * {kv_heads}) * {head_dim} = {width}, got {qkv.shape[1]}"
+        )
+    positions, cache = checked_lookup(check, positions, cos_sin_cache)
+    limit = kernel_limit(head_dim, cache.shape[1])
+    choice = choose("split_qkv_rmsnorm_rope", implementation, limit=limit)
+    static = Static(heads, kv_heads, eps)
+    return _split((qkv, positions), (cache, q_weight, k_weight), static, choice)
+
+
+@functools.partial(jax.jit, static_argnames=("static", "choice"))
+def _split(
+    per_token: tuple[jax.Array, ...], shared: tuple[jax.Array, ...], static: Static, choice: Choice
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def xla(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+        return _xla(_by_head(*arrays), static)
+
+    def fused(*arrays: jax.Array, interpret: bool) -> tuple[jax.Array, ...]:
+        return kernel.split(_by_head(*arrays), static=static, interpret=interpret)
+
+    return run(choice, xla, fused, per_token, shared)
+
+
+@functools.partial(jax.jit, static_argnames=("static", "choice"))
+def split_into_cache(
+    arrays: tuple[jax.Array, ...], slots: jax.Array, cache: KVCache, static: Static, choice: Choice
+) -> tuple[jax.Array, KVCache]:
+    """The op's q, and `cache.write` of its k and v, in the same launch. Nothing is checked."""
+
+    def xla(inputs: Inputs, slots: jax.Array, pages: jax.Array) -> tuple[jax.Array, jax.Array]:
+        q, k, v = _xla(inputs, static)
+        return q, KVCache(pages).write(k, v, slots)._pages
+
+    fused = functools.partial(kernel.split_into_pages, static=static)
+    q, pages = run(choice, xla, fused, (), (_by_head(*arrays), slots, cache._pages))
+    return q, KVCache(pages)
+
+
+def _by_head(qkv: jax.Array, *rest: jax.Array) -> Inputs:
+    head_dim = len(rest[-1])
+    return Inputs(qkv.reshape(len(qkv), qkv.shape[1] // head_dim, head_dim), *rest)
+
+
+def _xla(inputs: Inputs, static: Static) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def normalise(x: jax.Array, weight: jax.Array) -> jax.Array:
+        x = x.astype(jnp.float32)
+        scale = lax.rsqrt(jnp.mean(x * x, axis=2, keepdims=True) + static.eps)
+        return x * scale * weight.astype(jnp.float32)[None, None]
+
+    q, k, v = lax.split(inputs.qkv, static.counts, axis=1)
+    q, k = normalise(q, inputs.q_weight), normalise(k, inputs.k_weight)
+    q, k = rotate(q, k, inputs.positions, inputs.cos_sin_cache)
+    return q.astype(v.dtype), k.astype(v.dtype), v

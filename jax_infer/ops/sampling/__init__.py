@@ -1,0 +1,1 @@
+"""Penalties, filters, the draw and logprobs."""

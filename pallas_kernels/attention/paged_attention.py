@@ -1,0 +1,191 @@
+"""Attention of one query token a sequence over its pages of keys and values.
+
+16-bit caches go through the tensor cores. Those round float32 to 10 bits, so float32 caches get
+a second body in plain arithmetic.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.attention.pages import (
+    HEAD_DIMS,
+    KEYS,
+    LOWEST,
+    PAGE,
+    ROWS,
+    VALUES,
+    History,
+    Stream,
+    across,
+    flat,
+    full,
+    iota,
+    swizzled,
+)
+from pallas_kernels.common.launch import Ref, at_row, ceil_div, launch, load, store
+from pallas_kernels.common.tile import Tile
+
+BLOCKS = 512  # that fill the GPU. A batch with fewer KV heads splits each sequence into parts.
+FEWEST_PARTS, MOST_PARTS = 3, 32  # two would not pay for the launch that joins them
+FEWEST_PAGES = 2  # of the table, for each part
+
+
+def limit(head_dim: int, group: int) -> str | None:
+    if head_dim not in HEAD_DIMS:
+        return f"it takes head sizes {HEAD_DIMS}, not {head_dim}"
+    if group > ROWS:
+        return f"it takes up to {ROWS} queries a KV head, not {group}"
+    return None
+
+
+def _history(sequence: jax.Array, kv_head: jax.Array, inputs_gmem: Ref) -> History:
+    q_gmem, table_gmem, lengths_gmem, pages_gmem = inputs_gmem
+    table_gmem, length = table_gmem.at[sequence], lengths_gmem[sequence]
+    return History(pages_gmem, table_gmem, kv_head, q_gmem.shape[1], length).clamped()
+
+
+def _tensor_core_body(
+    sequence: jax.Array,
+    part: jax.Array,
+    kv_head: jax.Array,
+    inputs_gmem: Ref,
+    outs_gmem: Ref,
+    rows_smem: Ref,
+    q_smem: Ref,
+    q_barrier: Ref,
+    stream: Stream,
+    **options: Any,
+) -> None:
+    """A block takes part of one KV head of one sequence, with all the queries that share it."""
+    history, out_gmem = _history(sequence, kv_head, inputs_gmem), outs_gmem[0]
+    _, _, parts, group, _ = out_gmem.shape
+    share = ceil_div(history.length, parts * PAGE)
+    first = part * share
+    end = jnp.clip(history.length, first * PAGE, (first + share) * PAGE)
+    history = history._replace(length=end)
+
+    # A swizzled tile can only be copied eight rows at a time. To take any number of queries,
+    # they come in, and the results go out, through a plain one.
+    plgpu.copy_gmem_to_smem(inputs_gmem[0].at[sequence, kv_head], rows_smem.at[:group], q_barrier)
+    stream.start(history, first)
+    plgpu.barrier_wait(q_barrier)
+    q_smem[...] = load(rows_smem, plgpu.Layout.WGMMA)
+    plgpu.commit_smem()
+    softmax = stream.attend(
+        history, first, q_smem, seen_by_all=end, sees=lambda key: key < end, **options
+    )
+
+    def write(out_smem: Ref) -> None:
+        store(out_smem, softmax.result().astype(out_smem.dtype))
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(out_smem.at[:group], out_gmem.at[sequence, kv_head, part])
+        plgpu.wait_smem_to_gmem(0)
+
+    if parts == 1:
+        return write(rows_smem)
+    log_mass = softmax.peak + jnp.log2(jnp.where(softmax.mass == 0, 1.0, softmax.mass))
+    store(outs_gmem[1].at[sequence, kv_head, part], log_mass)
+    pl.run_scoped(write, plgpu.SMEM(rows_smem.shape, jnp.float32))
+
+
+def _join(outs: jax.Array, log_masses: jax.Array, dtype: jnp.dtype, interpret: bool) -> jax.Array:
+    """The mean of the parts' results, weighted by their masses. XLA takes three launches for it."""
+    batch, kv_heads, parts, group, head_dim = outs.shape
+    heads, tile = batch * kv_heads, Tile(interpret, parts)
+
+    def body(head: jax.Array, query: jax.Array, inputs_gmem: Ref, out_gmem: Ref) -> None:
+        (outs_gmem, masses_gmem), lanes = at_row(inputs_gmem, head), tile.of(None)
+        log_mass = tile.gather(masses_gmem, tile.row() * ROWS + query, 0)
+        out = tile.gather(outs_gmem, (tile.row() * group + query) * head_dim + tile.column(), 0)
+        weights = jnp.exp2(log_mass - tile.unfold(tile.fold(jnp.max, log_mass)))
+        mean = tile.fold(jnp.sum, out * weights) / tile.fold(jnp.sum, weights)
+        lanes.scatter(out_gmem.at[head, query], lanes.places(), mean.astype(dtype))
+
+    return launch(
+        body,
+        name="join_attention",
+        grid=(heads, group),
+        out_type=jax.ShapeDtypeStruct((heads, group, head_dim), dtype),
+        approx_math=True,
+        infer_layouts=False,
+        interpret=interpret,
+    )((outs.reshape(heads, -1), log_masses.reshape(heads, -1)))
+
+
+def _float32_body(
+    sequence: jax.Array,
+    kv_head: jax.Array,
+    member: jax.Array,
+    inputs_gmem: Ref,
+    out_gmem: Ref,
+    *,
+    scale: float,
+) -> None:
+    """A block takes one query. Each slot of a page has its own running softmax until the end."""
+    history, head_dim = _history(sequence, kv_head, inputs_gmem), out_gmem.shape[-1]
+    layout, shape = plgpu.Layout.WGMMA, (PAGE, head_dim)
+    q = load(inputs_gmem[0].at[sequence, kv_head, member], layout.reduce(0)) * scale
+    q = plgpu.layout_cast(lax.broadcast_in_dim(q, shape, (1,)), layout)
+
+    def attend(index: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        out, peak, mass = carry
+        keys, values = (load(history.page(index).at[part], layout) for part in (KEYS, VALUES))
+        live = iota(shape, 0) < history.length - index * PAGE
+        scores = jnp.where(live, keys * q, -jnp.inf).sum(axis=1)
+        new_peak = jnp.maximum(peak, scores)
+        weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+        weighted = jnp.where(live, values, 0.0) * across(weights, head_dim)
+        return out * across(decay, head_dim) + weighted, new_peak, mass * decay + weights
+
+    start = full(shape, 0.0), full((PAGE,), LOWEST), full((PAGE,), 0.0)
+    out, peak, mass = lax.fori_loop(jnp.int32(0), ceil_div(history.length, PAGE), attend, start)
+    decay = jnp.exp(peak - peak.max())
+    total = jnp.where(history.length > 0, (mass * decay).sum(), 1.0)
+    out_gmem[sequence, kv_head, member] = (out * across(decay, head_dim)).sum(axis=0) / total
+
+
+def paged_attention(
+    q: jax.Array,
+    page_table: jax.Array,
+    seq_lens: jax.Array,
+    pages: jax.Array,
+    *,
+    scale: float,
+    interpret: bool,
+) -> jax.Array:
+    """`q` is `[batch, kv_heads, group, head_dim]`, `pages` `[n, kv_heads, 2, PAGE, head_dim]`."""
+    (batch, kv_heads, group, head_dim), typed = q.shape, jax.ShapeDtypeStruct
+    inputs = q, page_table, seq_lens, flat(pages)
+    kernel = functools.partial(
+        launch, name="paged_attention", approx_math=True, interpret=interpret
+    )
+    if q.dtype == jnp.float32:
+        body = functools.partial(_float32_body, scale=scale)
+        return kernel(body, grid=q.shape[:3], out_type=typed(q.shape, q.dtype))(inputs)
+
+    parts = min(BLOCKS // (batch * kv_heads), page_table.shape[1] // FEWEST_PAGES, MOST_PARTS)
+    parts = parts if parts >= FEWEST_PARTS else 1
+    each = batch, kv_heads, parts
+    outs = [typed((*each, group, head_dim), q.dtype)]
+    if parts > 1:
+        outs = [typed(outs[0].shape, jnp.float32), typed((*each, ROWS), jnp.float32)]
+    (results,) = kernel(
+        functools.partial(_tensor_core_body, scale=scale, interpret=interpret),
+        grid=(batch, each[2], kv_heads),
+        out_type=[outs],
+        scratch=[
+            plgpu.SMEM((ROWS, head_dim), q.dtype),
+            swizzled((ROWS, head_dim), q.dtype),
+            plgpu.Barrier(),
+            Stream.types(head_dim, q.dtype),
+        ],
+        infer_layouts=False,
+    )(inputs)
+    out = _join(results[0], results[1], q.dtype, interpret) if parts > 1 else results[0]
+    return out.reshape(q.shape)

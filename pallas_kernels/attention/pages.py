@@ -1,0 +1,170 @@
+"""What the attention kernels share: a running softmax over pages, on the tensor cores."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.common.launch import Ref, ceil_div
+
+HEAD_DIMS = (64, 128)
+PAGE = 64
+ROWS = 64  # of a tensor-core product
+STAGES = 2  # pages in flight
+
+KEYS, VALUES = slice(0, PAGE), slice(PAGE, 2 * PAGE)
+LOWEST = float(jnp.finfo(jnp.float32).min)
+
+
+def swizzled(shape: tuple[int, ...], dtype: jnp.dtype) -> Ref:
+    """Shared memory, laid out for the tensor cores."""
+    transforms = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+def full(shape: tuple[int, ...], value: jax.Array | float) -> jax.Array:
+    """A tile, or with one dimension, a value for each of a tile's rows."""
+    layout = plgpu.Layout.WGMMA if len(shape) == 2 else plgpu.Layout.WGMMA.reduce(1)
+    return plgpu.layout_cast(jnp.full(shape, value), layout)
+
+
+def iota(shape: tuple[int, int], axis: int) -> jax.Array:
+    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=plgpu.Layout.WGMMA)
+
+
+def across(per_row: jax.Array, width: int) -> jax.Array:
+    return lax.broadcast_in_dim(per_row, (len(per_row), width), (0,))
+
+
+def flat(pages: jax.Array) -> jax.Array:
+    """A cache as `History` reads it. A copy addresses at most five axes, and tiling adds two."""
+    return pages.reshape(-1, 2 * PAGE, pages.shape[-1])
+
+
+class History(NamedTuple):
+    """One KV head of one sequence."""
+
+    pages_gmem: Ref
+    table_gmem: Ref
+    kv_head: jax.Array
+    kv_heads: int
+    length: jax.Array
+
+    def clamped(self) -> Self:
+        return self._replace(length=jnp.clip(self.length, 0, self.table_gmem.shape[0] * PAGE))
+
+    def page(self, index: jax.Array) -> Ref:
+        """Its keys, then its values."""
+        page = jnp.clip(self.table_gmem[index], 0, self.pages_gmem.shape[0] // self.kv_heads - 1)
+        return self.pages_gmem.at[page * self.kv_heads + self.kv_head]
+
+
+class Softmax(NamedTuple):
+    """For each query: the weighted sum of the values so far, and the weights' peak and sum."""
+
+    out: jax.Array
+    peak: jax.Array  # as a power of two
+    mass: jax.Array
+
+    @classmethod
+    def empty(cls, head_dim: int) -> Self:
+        return cls(full((ROWS, head_dim), 0.0), full((ROWS,), LOWEST), full((ROWS,), 0.0))
+
+    def result(self) -> jax.Array:
+        """Zeros for a query that saw no key."""
+        return self.out * across(1 / jnp.where(self.mass == 0, 1.0, self.mass), self.out.shape[1])
+
+
+class Stream(NamedTuple):
+    """Pages on their way through shared memory."""
+
+    kv_smem: Ref
+    barriers: Ref
+
+    @classmethod
+    def types(cls, head_dim: int, dtype: jnp.dtype) -> Self:
+        return cls(
+            swizzled((STAGES, 2 * PAGE, head_dim), dtype), plgpu.Barrier(num_barriers=STAGES)
+        )
+
+    def start(self, history: History, first: jax.Array) -> None:
+        """Set the first pages going. `attend` has to follow, with the same arguments."""
+        pl.loop(first, first + STAGES)(lambda index: self._fetch(history, index))
+
+    def attend(
+        self,
+        history: History,
+        first: jax.Array,
+        q_smem: Ref,
+        *,
+        seen_by_all: jax.Array,
+        sees: Callable[[jax.Array], jax.Array],
+        scale: float,
+        interpret: bool,
+    ) -> Softmax:
+        """A tile of queries over the history, from page `first` on.
+
+        Past the first `seen_by_all` keys, `sees(positions)` says which query sees which.
+        """
+        head_dim, scale = self.kv_smem.shape[-1], scale * math.log2(math.e)
+
+        def visit(index: jax.Array, old: Softmax) -> Softmax:
+            stage, start = lax.rem(index, jnp.int32(STAGES)), index * PAGE
+            keys_smem, values_smem = (self.kv_smem.at[stage, part] for part in (KEYS, VALUES))
+            plgpu.barrier_wait(self.barriers.at[stage])
+
+            @pl.when(start + PAGE > history.length)
+            def _() -> None:
+                # A weight of zero would not cancel a NaN left by the page's last owner.
+                live = start + iota((PAGE, head_dim), 0) < history.length
+                values_smem[...] = jnp.where(live, values_smem[...], 0)
+                plgpu.commit_smem()
+
+            raw = _matmul(q_smem, keys_smem.transpose((1, 0)))
+            scores = lax.cond(
+                start + PAGE > seen_by_all,
+                lambda: jnp.where(sees(start + iota((ROWS, PAGE), 1)), raw, -jnp.inf),
+                lambda: raw,
+            )
+            peak = jnp.maximum(old.peak, scores.max(axis=1) * scale)
+            weights = jnp.exp2(scores * scale - across(peak, PAGE))
+            weighted = _weigh(weights.astype(q_smem.dtype), values_smem, interpret)
+            self._fetch(history, index + STAGES)
+            decay = jnp.exp2(old.peak - peak)
+            out = old.out * across(decay, head_dim) + weighted
+            return Softmax(out, peak, old.mass * decay + weights.sum(axis=1))
+
+        return lax.fori_loop(first, ceil_div(history.length, PAGE), visit, Softmax.empty(head_dim))
+
+    def _fetch(self, history: History, index: jax.Array) -> None:
+        @pl.when(index * PAGE < history.length)
+        def _() -> None:
+            stage = lax.rem(index, jnp.int32(STAGES))
+            to_smem, barrier = self.kv_smem.at[stage], self.barriers.at[stage]
+            plgpu.copy_gmem_to_smem(history.page(index), to_smem, barrier)
+
+
+def _matmul(a: Ref | jax.Array, b_smem: Ref) -> jax.Array:
+    def multiply(accumulator: Ref) -> jax.Array:
+        plgpu.wgmma(accumulator, a, b_smem)
+        return accumulator[...]
+
+    return pl.run_scoped(multiply, plgpu.ACC((ROWS, b_smem.shape[1]), jnp.float32))
+
+
+def _weigh(weights: jax.Array, values_smem: Ref, interpret: bool) -> jax.Array:
+    """`weights @ values`. The interpreter cannot multiply straight from registers."""
+    if not interpret:
+        return _matmul(weights, values_smem)
+
+    def staged(weights_smem: Ref) -> jax.Array:
+        weights_smem[...] = weights
+        plgpu.commit_smem()
+        return _matmul(weights_smem, values_smem)
+
+    return pl.run_scoped(staged, swizzled(weights.shape, weights.dtype))

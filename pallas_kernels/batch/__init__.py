@@ -1,0 +1,1 @@
+"""Bookkeeping of a batch: moving rows, and labelling packed tokens."""

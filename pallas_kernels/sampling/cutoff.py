@@ -1,0 +1,275 @@
+"""Where a row's kept tokens end, found exactly and without sorting.
+
+The blocks' summaries give a floor. The tokens above it go into a list on the chip. Passes over
+that list narrow a bracket around the cutoff until it holds a token for each thread, and those are
+ranked against each other. While there are too many tokens for the list, the passes read the row.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.common.launch import THREADS, Ref, select
+from pallas_kernels.sampling import draw
+from pallas_kernels.sampling.candidates import Blocks, List, Tokens
+from pallas_kernels.sampling.draw import BLOCK, LOWEST, Mark, Row
+from pallas_kernels.sampling.summarise import Logits, Summary
+
+LISTED = 8192  # tokens in the list: 64 KiB
+PIVOTS = 3  # that a pass tries
+BLOCK_ROWS = 32  # of a tile of blocks
+LIST_ROWS = 4  # of a tile of the list
+PAIR_ROWS = 16  # tokens that each thread compares its own with at a time
+FLOOR_ROUNDS = 9
+
+
+class Scratch(NamedTuple):
+    blocks_smem: Ref
+    listed: List
+    few: List
+
+    @classmethod
+    def for_blocks(cls, blocks: int) -> Self:
+        return cls(
+            plgpu.SMEM((blocks,), jnp.int32), List.with_room(LISTED), List.with_room(THREADS)
+        )
+
+
+class Head(NamedTuple):
+    """The tokens down to a mark."""
+
+    mark: Mark
+    size: jax.Array
+    mass: jax.Array
+
+    @classmethod
+    def empty(cls) -> Self:
+        return cls(Mark(jnp.float32(jnp.inf), jnp.int32(-1)), jnp.int32(0), jnp.float32(0))
+
+
+class _Goal(NamedTuple):
+    top_k: jax.Array
+    top_p: jax.Array
+    total: jax.Array  # the mass that top_p is a share of
+
+    def needs_more(self, size: jax.Array, mass: jax.Array) -> jax.Array:
+        """Whether the token after a head of this size and mass is kept."""
+        in_nucleus = draw.in_nucleus(self.total - mass, self.total, self.top_p)
+        return (size == 0) | ((size < self.top_k) & in_nucleus)
+
+
+class _Bracket(NamedTuple):
+    """All of `kept` is kept, and nothing after `end`, whose size is a guess until it is counted."""
+
+    kept: Head
+    end: Head
+    low: jax.Array  # the range of logits to try pivots in
+    high: jax.Array
+
+    @property
+    def size(self) -> jax.Array:
+        return self.end.size - self.kept.size
+
+
+class _Listing(NamedTuple):
+    size: jax.Array
+    whole: jax.Array  # whether the list starts from the first rank
+
+
+class _Ranked(NamedTuple):
+    """The tokens that follow a kept head, one for each thread, in no particular order."""
+
+    before: Head
+    places: jax.Array
+    present: jax.Array
+    weights: jax.Array
+    ranks: jax.Array
+    masses_before: jax.Array
+
+    def cut(self, goal: _Goal, few: List) -> Head:
+        needed = self.present & goal.needs_more(self.ranks, self.masses_before)
+        # One maximum gives both the last needed token's rank and where it stands.
+        last = jnp.where(needed, self.ranks * THREADS + self.places, -1).max()
+        place, size = last & (THREADS - 1), lax.div(last, jnp.int32(THREADS)) + 1
+        mass = self.before.mass + jnp.where(needed, self.weights, 0).sum()
+        mark = Mark(few.logits_smem[place], few.ids_smem[place])
+        return select(last < 0, self.before, Head(mark, size, mass))
+
+
+@dataclasses.dataclass(frozen=True)
+class Search:
+    """One row, which has no NaN and some logit above -inf."""
+
+    logits: Logits
+    summary: Summary
+    row: Row
+    scratch: Scratch
+
+    def kept(self) -> tuple[Head, Tokens]:
+        """The tokens that the filters keep, and candidates that include them."""
+        summary, races = self.summary, self.row.races(self._vocab)
+        floor = self._floor()
+        blocks = self.blocks(floor.logit)
+        # Above a floor the tokens mostly fit in the list, so that is tried first.
+        guess = jnp.where(floor.logit > LOWEST, 0, blocks.count * BLOCK)
+        low = summary.tile.reduce(
+            jnp.min, jnp.where(summary.peaks >= floor.logit, summary.peaks, summary.peak)
+        )
+        low -= (summary.peak - low) / PIVOTS  # so that the last pivot is the lowest of those peaks
+
+        def cut(carry: tuple[jax.Array, Head, _Listing]) -> tuple[jax.Array, Head, _Listing]:
+            stage, end, listing = carry
+            top_p = self.row.top_p
+            goal = self._goal(jnp.where(stage == 0, 1.0, top_p), end.mass)
+            bracket = _Bracket(Head.empty(), end, jnp.maximum(low, end.mark.logit), summary.peak)
+            bracket, listing = self._list(blocks, goal, bracket, listing)
+            few = self._rank(listing, goal, bracket)
+            kept = few.cut(goal, self.scratch.few)
+            # If the ranked tokens start from the first, they serve for both stages.
+            both = (stage == 0) & (few.before.size == 0)
+            nucleus = goal._replace(top_p=top_p, total=kept.mass)
+            kept = lax.cond(both, lambda: few.cut(nucleus, self.scratch.few), lambda: kept)
+            return jnp.where(both | (top_p >= 1), 2, stage + 1), kept, listing
+
+        # Stage 0 is min-p and top-k, which leave the mass that stage 1 takes top-p of.
+        stage, nothing = jnp.where(races, jnp.int32(0), 1), _Listing(jnp.int32(0), jnp.bool_(False))
+        start = stage, Head(floor, guess, summary.total), nothing
+        _, kept, listing = lax.while_loop(lambda carry: carry[0] < 2, cut, start)
+        listed = self._listed(listing)
+        return kept, listed.otherwise(listing.whole, blocks.tokens(listed.tile))
+
+    @property
+    def _vocab(self) -> int:
+        return self.logits.logits_gmem.shape[0]
+
+    def _goal(self, top_p: jax.Array, total: jax.Array) -> _Goal:
+        return _Goal(self.row.most_tokens(self._vocab), top_p, total)
+
+    def blocks(self, logit: jax.Array) -> Blocks:
+        return Blocks.reaching(logit, self.logits, self.summary, self.scratch.blocks_smem)
+
+    def _listed(self, listing: _Listing) -> Tokens:
+        return self.scratch.listed.tokens(self.summary.tile.of(LIST_ROWS), listing.size)
+
+    def _floor(self) -> Mark:
+        """A mark that covers every kept token, as high as the summary can show."""
+        summary, row = self.summary, self.row
+        races, ones = row.races(self._vocab), summary.tile.full(1, jnp.int32)
+
+        def has_k_blocks(logit: jax.Array) -> jax.Array:
+            return summary.sum(ones, summary.peaks >= logit) >= row.most_tokens(self._vocab)
+
+        def leaves_little_mass(logit: jax.Array) -> jax.Array:
+            below = jnp.minimum(summary.masses, BLOCK * summary.weight(logit))
+            return summary.tile.reduce(jnp.sum, below) <= (1 - row.top_p) * summary.total
+
+        def halve(_: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            # The search is for the logarithm of the depth, since logits come in any scale.
+            floor, log_depth, step = carry
+            logit = summary.peak - jnp.exp2(log_depth)
+            holds = lax.cond(races, has_k_blocks, leaves_little_mass, logit)
+            log_depth += jnp.where(holds, -step, step)
+            return jnp.where(holds, logit, floor), log_depth, step / 2
+
+        start = jnp.float32(LOWEST), jnp.float32(0), jnp.float32(4)
+        hopeless = races & (row.most_tokens(self._vocab) > summary.tile.size)
+        rounds = jnp.where(hopeless, 0, jnp.int32(FLOOR_ROUNDS))
+        floor, _, _ = lax.fori_loop(jnp.int32(0), rounds, halve, start)
+        of_min_p = row.floor(summary.peak)
+        return select(floor > of_min_p.logit, Mark.below(floor), of_min_p)
+
+    def _list(
+        self, blocks: Blocks, goal: _Goal, bracket: _Bracket, listing: _Listing
+    ) -> tuple[_Bracket, _Listing]:
+        """Unless the list is whole, narrow the bracket until it fits, and copy it there."""
+        tokens = blocks.tokens(self.summary.tile.of(BLOCK_ROWS, wide=True))
+
+        def too_wide(bracket: _Bracket) -> jax.Array:
+            # It goes on somewhat further, in case the tokens before it then fit as well.
+            return (bracket.end.size > LISTED) & (bracket.size > LISTED // 4)
+
+        def attempt(carry: tuple[_Bracket, _Listing]) -> tuple[_Bracket, _Listing]:
+            bracket = lax.while_loop(too_wide, lambda b: self._narrow(tokens, goal, b), carry[0])
+            whole = bracket.end.size <= LISTED
+            skipped = select(whole, Head.empty(), bracket.kept)
+            size = self.scratch.listed.fill(tokens, skipped.mark, bracket.end.mark)
+            end = bracket.end._replace(size=skipped.size + size)
+            return bracket._replace(end=end), _Listing(size, whole)
+
+        start = bracket, listing._replace(size=jnp.where(listing.whole, listing.size, LISTED + 1))
+        return lax.while_loop(lambda carry: carry[1].size > LISTED, attempt, start)
+
+    def _rank(self, listing: _Listing, goal: _Goal, bracket: _Bracket) -> _Ranked:
+        """Narrow a bracket that the list holds to a token for each thread, and rank those."""
+        tokens, few, weight = self._listed(listing), self.scratch.few, self.summary.weight
+        lanes, pairs = tokens.tile.of(None), tokens.tile.of(PAIR_ROWS)
+        kept, end, _, _ = lax.while_loop(
+            lambda b: b.size > THREADS, lambda b: self._narrow(tokens, goal, b), bracket
+        )
+        size = few.fill(tokens, kept.mark, end.mark)
+        x, ids = few.at(lanes, lanes.places(), size)
+        own = Mark(pairs.unfold(x), pairs.unfold(ids - 1))
+
+        def compare(before: Any, x: jax.Array, ids: jax.Array) -> Any:
+            ahead = own.covers(x, ids)
+            parts = pairs.full(1, jnp.int32), weight(x)
+            return tuple(
+                total + jnp.where(ahead, part, 0).sum(axis=0)
+                for total, part in zip(before, parts, strict=True)
+            )
+
+        start = lanes.full(kept.size), lanes.full(0, jnp.float32)
+        rank, mass = few.in_every_column(pairs, size).scan(compare, start)
+        return _Ranked(kept, lanes.places(), x > -jnp.inf, weight(x), rank, kept.mass + mass)
+
+    def _narrow(self, tokens: Tokens, goal: _Goal, bracket: _Bracket) -> _Bracket:
+        """One pass, which leaves the part of the bracket between two pivots."""
+        tile, (kept, end, _, _) = tokens.tile, bracket
+        marks = [*self._pivots(bracket), end.mark]
+
+        def tally(carry: Any, x: jax.Array, ids: jax.Array) -> Any:
+            totals, low, high = carry
+            inside = kept.mark.precedes(x, ids) & end.mark.covers(x, ids)
+            parts = tile.full(1, jnp.int32), self.summary.weight(x)
+            covered = [inside & mark.covers(x, ids) for mark in marks[:-1]] + [inside]
+            sums = [[tile.fold(jnp.sum, jnp.where(c, part, 0)) for part in parts] for c in covered]
+            return (
+                jax.tree.map(jnp.add, totals, sums),
+                jnp.minimum(low, tile.fold(jnp.min, jnp.where(inside, x, jnp.inf))),
+                jnp.maximum(high, tile.fold(jnp.max, jnp.where(inside, x, -jnp.inf))),
+            )
+
+        def start(value: jax.Array) -> jax.Array:
+            return tile.fold(jnp.max, tile.full(value))
+
+        zeros = [[start(jnp.int32(0)), start(jnp.float32(0))] for _ in marks]
+        extremes = start(jnp.float32(jnp.inf)), start(jnp.float32(-jnp.inf))
+        totals, low, high = tokens.scan(tally, (zeros, *extremes))
+        heads = [
+            Head(mark, kept.size + size.sum(), kept.mass + mass.sum())
+            for mark, (size, mass) in zip(marks, totals, strict=True)
+        ]
+        end = heads[-1]
+        for head, mirrored in zip(heads, reversed(heads), strict=True):
+            kept = select(goal.needs_more(head.size, head.mass), head, kept)
+            end = select(goal.needs_more(mirrored.size, mirrored.mass), end, mirrored)
+        low, high = jnp.maximum(low.min(), end.mark.logit), jnp.minimum(high.max(), kept.mark.logit)
+        return _Bracket(kept, end, low, high)
+
+    def _pivots(self, bracket: _Bracket) -> list[Mark]:
+        """Marks in rank order that divide the bracket's logits, or its ids if those are equal."""
+        kept, end, low, high = bracket
+        first = jnp.where(kept.mark.logit == high, jnp.minimum(kept.mark.id, self._vocab), -1)
+        last = jnp.minimum(jnp.where(end.mark.logit == high, end.mark.id, draw.NONE), self._vocab)
+        pivots = []
+        for i in range(1, PIVOTS + 1):
+            share = i / (PIVOTS + 1)
+            logit = high * (1 - share) + low * share
+            by_logit = Mark.below(jnp.where((low < logit) & (logit < high), logit, high))
+            by_id = Mark(high, first + lax.div((last - first) * i, jnp.int32(PIVOTS + 1)))
+            pivots.append(select(low < high, by_logit, by_id))
+        return pivots

@@ -1,0 +1,75 @@
+"""Consecutive slots for a few tokens of the vocabulary.
+
+What is kept for those tokens then shares a few cache lines. Kept by id, it would take one each.
+"""
+
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.common.launch import THREADS, Ref
+from pallas_kernels.common.tile import WORD_BITS, Tile
+
+MAX_VOCAB = 2**19  # two bits for each token are kept in shared memory
+
+_WORD_ROWS = 20  # of a tile of words
+
+
+def limit(vocab: int) -> str | None:
+    return f"it takes up to {MAX_VOCAB} tokens a row, not {vocab}" if vocab > MAX_VOCAB else None
+
+
+class Slots(NamedTuple):
+    """A bitmask of the marked tokens, and the slot of each word's first one."""
+
+    words: Ref
+    starts: Ref
+
+    @classmethod
+    def on_chip(cls, vocab: int) -> Self:
+        return cls(*[plgpu.SMEM((pl.cdiv(vocab, WORD_BITS),), jnp.int32)] * 2)
+
+    def clear(self, tile: Tile) -> None:
+        tile.of(_WORD_ROWS).clear(self.words, 0)
+
+    def mark(self, tile: Tile, ids: jax.Array) -> None:
+        tile.set_bits(self.words, ids)
+
+    def assign(self, tile: Tile, copy: "Slots | None" = None) -> jax.Array:
+        """Give the marked tokens their slots, and count them."""
+        tile = tile.of(_WORD_ROWS)
+
+        def number(index: jax.Array, before: jax.Array) -> jax.Array:
+            places = index * tile.size + tile.places()
+            words = tile.gather(self.words, places, 0)
+            starts, count = tile.exclusive_sum(tile.count_bits(words))
+            tile.scatter(self.starts, places, before + starts)
+            if copy is not None:
+                tile.scatter(copy.words, places, words)
+                tile.scatter(copy.starts, places, before + starts)
+            return before + count
+
+        return lax.fori_loop(0, pl.cdiv(self.words.shape[0], tile.size), number, jnp.int32(0))
+
+    def of(self, tile: Tile, ids: jax.Array) -> jax.Array:
+        """The slots of marked tokens, and -1 for negative ids."""
+        words, starts = tile.gather(self.words, ids >> 5, 0), tile.gather(self.starts, ids >> 5, -1)
+        return starts + tile.count_bits(words & (tile.bit(ids) - 1))
+
+    def look_up(self, tile: Tile, values: Ref, blocks: jax.Array, fill: jax.Array) -> jax.Array:
+        """The values of the marked tokens in a block for each row, and `fill` for the others."""
+        words, starts = (words_of_blocks(tile, ref, blocks) for ref in self)
+        bit = tile.bit(tile.column())
+        slots = starts + tile.count_bits(words & (bit - 1))
+        return tile.gather(values, slots, fill, where=words & bit != 0, runs="packed")
+
+
+def words_of_blocks(tile: Tile, words: Ref, blocks: jax.Array) -> jax.Array:
+    """Each token's word of a bitmask, for a block of 128 tokens in each row."""
+    return tile.gather(
+        words, blocks * (THREADS // WORD_BITS) + (tile.column() >> 5), 0, runs="equal"
+    )
