@@ -12,7 +12,7 @@ from benchmarks.support import record
 from jax_infer import LLM, ops
 from jax_infer.layers import self_attention
 from jax_infer.models import Qwen3
-from jax_infer.ops.rope.split_qkv_rmsnorm_rope import Static, split_into_cache
+from jax_infer.ops.rope.split_qkv_rmsnorm_rope import QkvSpec, split_into_cache
 
 CONFIG: dict[str, Any] = {
     "model_type": "qwen3",
@@ -34,8 +34,8 @@ def in_xla(*arguments: Any) -> Any:
     return split_into_cache(*arguments[:-1], "xla")
 
 
-def write_apart(arrays: Any, slots: Any, cache: Any, static: Static, _: Any) -> Any:
-    heads, kv_heads, eps = static
+def write_apart(arrays: Any, slots: Any, cache: Any, spec: QkvSpec, _: Any) -> Any:
+    heads, kv_heads, eps = spec
     q, k, v = ops.split_qkv_rmsnorm_rope(*arrays, num_heads=heads, num_kv_heads=kv_heads, eps=eps)
     return q, cache.write(k, v, slots)
 

@@ -17,7 +17,7 @@ from benchmarks.support import llama_1b, record, steps
 from benchmarks.support.timer import trace
 from jax_infer import LLM, SamplingParams
 from jax_infer.engine import CompletionOutput
-from jax_infer.engine.runner.model_runner import Runner
+from jax_infer.engine.runner.model_runner import ModelRunner
 from jax_infer.models import Llama
 
 MIXED_REQUESTS = 1000
@@ -67,14 +67,14 @@ def uniform(llm: LLM, batch: int, tokens: int, **settings: Any) -> dict[str, Any
 
 
 def waiting_after_each_step(llm: LLM) -> dict[str, Any]:
-    launch = Runner.launch
+    launch = ModelRunner.launch
 
-    def launch_and_wait(runner: Runner, step: Any) -> Any:
+    def launch_and_wait(runner: ModelRunner, step: Any) -> Any:
         launched = launch(runner, step)
         runner.read(launched)
         return launched
 
-    with mock.patch.object(Runner, "launch", launch_and_wait):
+    with mock.patch.object(ModelRunner, "launch", launch_and_wait):
         return uniform(llm, 256, 128)
 
 

@@ -52,17 +52,17 @@ def check_model(model: Model, *, mesh: Mesh | None = None, tolerance: float | No
         raise refuse("model", "an nnx.Module", model)
     tolerance = None if tolerance is None else POSITIVE.scalar("tolerance", tolerance)
     loaded = load(model, "auto", None, mesh=mesh)
-    traits, devices = loaded.traits, loaded.devices
-    new, rng = min(_NEW_TOKENS, traits.max_positions - 1), np.random.default_rng(0)
+    info, devices = loaded.info, loaded.devices
+    new, rng = min(_NEW_TOKENS, info.max_positions - 1), np.random.default_rng(0)
     prompts = [
-        rng.integers(0, traits.vocab_size, min(length, traits.max_positions - new)).tolist()
+        rng.integers(0, info.vocab_size, min(length, info.max_positions - new)).tolist()
         for length in _LENGTHS
     ]
     with devices.scope(), jax.default_matmul_precision("highest"):
         graph, state = nnx.split(loaded.model)
         state = jax.tree.map(lambda x: resharded(x, devices.sharding_for(x)), state)
         model = nnx.merge(graph, state, copy=True)
-        longest = _reference(model, prompts[-1], traits.max_positions)
+        longest = _reference(model, prompts[-1], info.max_positions)
         allowed = (tolerance or _default_tolerance(model)) * _spread(longest)
         for what, advice, actual, expected in itertools.chain(
             _without_caches(model, prompts, longest), _in_the_engine(model, prompts, new, mesh)

@@ -149,18 +149,18 @@ class Memory(NamedTuple):
         cls, model: Model, devices: Devices, state_dtype: np.dtype, kv_cache_bytes: int | None
     ) -> Self:
         page = states = 0
-        one = CacheSize(1, 1, state_dtype, devices.split.size)
+        one = CacheSize(1, 1, state_dtype, devices.tp.size)
         for cache in layers_of(jax.eval_shape(lambda: model.create_caches(one))):
             size = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(cache))
             if isinstance(cache, KVCache):
-                page += size // devices.split.size
+                page += size // devices.tp.size
             else:
-                states += size // devices.split.size
+                states += size // devices.tp.size
         if kv_cache_bytes is None:
             # Half of what is free leaves room for the step's own arrays, and for a trainer.
             stats = devices.local.memory_stats() or {}
             free = stats.get("bytes_limit", 2 * _CPU_BYTES) - stats.get("bytes_in_use", 0)
-            kv_cache_bytes = min(devices.poll(max(free // 2, page + states)))
+            kv_cache_bytes = min(devices.all_gather(max(free // 2, page + states)))
         return cls(integer("kv_cache_bytes", kv_cache_bytes, low=page + states), page, states)
 
     def rows(self, wanted: int, pages_each: int) -> int:

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from jax_infer.engine.outputs import CompletionOutput, Logprobs, logprobs_of
-from jax_infer.engine.runner.step import Results
+from jax_infer.engine.runner.step import StepResults
 from jax_infer.engine.scheduler import Request
 from jax_infer.sampling import FinishReason, SamplingParams
-from jax_infer.text.detokenizer import TextStream, whole_text
+from jax_infer.text.detokenizer import Detokenizer, whole_text
 from jax_infer.text.tokenizer import Tokenizer
 
 _REASONS: dict[int, Any] = {reason: reason.name.lower() for reason in FinishReason}
@@ -52,7 +52,7 @@ class Generation(Request):
         self.over = False  # finished, cancelled or failed
         self.fault: str | None = None  # how the host and the device disagreed, if it failed
         self._tokenizer = tokenizer
-        self._text: TextStream | None = None
+        self._text: Detokenizer | None = None
 
     def tokens(self, start: int, stop: int) -> np.ndarray:
         """Part of the prompt and output together."""
@@ -60,7 +60,7 @@ class Generation(Request):
         output = np.array(self.token_ids[before:after], np.int32)
         return np.concatenate([self.prompt[start:stop], output])
 
-    def add(self, out: Results, row: int, now: float) -> None:
+    def add(self, out: StepResults, row: int, now: float) -> None:
         token, reason = out.token_ids[row], out.finish_reason[row]
         if token < 0:
             self.finish_reason = reason
@@ -86,10 +86,10 @@ class Generation(Request):
                 del entries[heard:]
         super().__init__(len(self.prompt) + len(self.token_ids), self.end)
 
-    def _text_stream(self, tokenizer: Tokenizer) -> TextStream:
+    def _text_stream(self, tokenizer: Tokenizer) -> Detokenizer:
         """One that has seen all tokens but the latest."""
         stop = self.params.stop or ()
-        text = TextStream(tokenizer, self.prompt.tolist(), stop, self.params.min_tokens)
+        text = Detokenizer(tokenizer, self.prompt.tolist(), stop, self.params.min_tokens)
         for token in self.token_ids[:-1]:
             text.add(token)
         return text

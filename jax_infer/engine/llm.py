@@ -20,10 +20,10 @@ from jax_infer.engine.generation import Caller
 from jax_infer.engine.loading import load
 from jax_infer.engine.loop import Loop
 from jax_infer.engine.outputs import RequestOutput, Stats
-from jax_infer.engine.request import Encoded, Intake
+from jax_infer.engine.request import Encoded, RequestBuilder
 from jax_infer.engine.runner.compilation_cache import use_cache
 from jax_infer.engine.runner.implementations import choose_all
-from jax_infer.engine.runner.model_runner import Runner
+from jax_infer.engine.runner.model_runner import ModelRunner
 from jax_infer.engine.runner.weights import Weights
 from jax_infer.engine.stream import Stream, stream_of
 from jax_infer.models.interface import Model
@@ -108,7 +108,7 @@ class LLM:
             use_cache(compilation_cache)
         loaded = load(model, dtype, max_model_len, revision, mesh)
 
-        traits, devices, longest = loaded.traits, loaded.devices, loaded.max_model_len
+        info, devices, longest = loaded.info, loaded.devices, loaded.max_model_len
         self._checkpoint, self._generation_config = loaded.checkpoint, loaded.generation_config
         self._tokenizer = None
         if tokenizer is not None:
@@ -117,17 +117,17 @@ class LLM:
             self._tokenizer = Tokenizer(loaded.checkpoint, longest)
         # Tuning a base model often changes the tokenizer's end of sequence and not the config's.
         more_eos = self._tokenizer.eos_token_ids() if self._tokenizer else ()
-        eos = *traits.eos_token_ids, *(token for token in more_eos if token < traits.vocab_size)
-        eos = token_id_set("eos_token_ids", eos, traits.vocab_size)
-        row_format = RowFormat(traits.vocab_size, longest, limits, eos)
+        eos = *info.eos_token_ids, *(token for token in more_eos if token < info.vocab_size)
+        eos = token_id_set("eos_token_ids", eos, info.vocab_size)
+        row_format = RowFormat(info.vocab_size, longest, limits, eos)
         with devices.scope():
             weights = Weights(loaded.model, devices, is_laid_out=loaded.checkpoint is not None)
             asked = max_num_seqs, max_num_batched_tokens, kv_cache_bytes, states
             capacity = Capacity.plan(loaded.model, devices, longest, *asked)
-            chosen = choose_all(implementation, loaded.model, traits.vocab_size, capacity)
-            runner = Runner(weights, traits, devices, chosen, capacity, row_format)
-        seeds = random.Random(devices.poll(secrets.randbits(64) if seed is None else seed)[0])
-        self._intake = Intake(capacity, row_format, self._tokenizer, seeds, devices)
+            chosen = choose_all(implementation, loaded.model, info.vocab_size, capacity)
+            runner = ModelRunner(weights, info, devices, chosen, capacity, row_format)
+        seeds = random.Random(devices.all_gather(secrets.randbits(64) if seed is None else seed)[0])
+        self._builder = RequestBuilder(capacity, row_format, self._tokenizer, seeds, devices)
         self._implementations, self._loop = chosen, Loop(runner, capacity)
         self._chat_lock = threading.Lock()  # encoding a chat changes its tokenizer's settings
 
@@ -141,7 +141,7 @@ class LLM:
         # Worked out only now, so that a fault in the file cannot stop a caller with own params.
         if self._checkpoint is None:
             return defaults.NO_TOKEN_LIMIT
-        rows, given = self._intake.row_format, self._generation_config
+        rows, given = self._builder.row_format, self._generation_config
         model = rows.vocab_size, rows.eos_token_ids, rows.limits
         return defaults.default_params(self._checkpoint, given, *model)
 
@@ -221,7 +221,7 @@ class LLM:
             encoded = self._encode(prompt)
         else:
             raise refuse("prompt", "a conversation, to go with chat_template_kwargs", prompt)
-        (group,) = self._intake.groups([encoded], [params], Caller(streaming=True))
+        (group,) = self._builder.groups([encoded], [params], Caller(streaming=True))
         return stream_of(group, self._loop)
 
     def warmup(self, *, progress: bool = True) -> None:
@@ -253,12 +253,12 @@ class LLM:
     ) -> np.ndarray:
         """For the command's batch jobs, as is `_as_completed`."""
         encoded = self._encode_chat(prompt, variables) if is_chat else self._encode(prompt)
-        return self._intake.check(encoded, params)
+        return self._builder.check(encoded, params)
 
     def _as_completed(
         self, requests: Iterable[tuple[Key, np.ndarray, SamplingParams]]
     ) -> Generator[tuple[Key, RequestOutput], None, None]:
-        caller, intake = Caller(), self._intake
+        caller, intake = Caller(), self._builder
         groups = ((k, intake.groups([(None, ids)], [own], caller)[0]) for k, ids, own in requests)
         return as_completed(groups, caller, self._loop, 2 * intake.capacity.max_num_seqs)
 
@@ -284,7 +284,7 @@ class LLM:
         self, kind: str, prompts: Sequence[Encoded], params: Params, progress: bool
     ) -> list[RequestOutput]:
         each = one_each(params, len(prompts))
-        groups = self._intake.groups(prompts, each, caller := Caller(), kind)
+        groups = self._builder.groups(prompts, each, caller := Caller(), kind)
         generations = [generation for group in groups for generation in group.generations]
         bar = Bar(
             desc="Generating",

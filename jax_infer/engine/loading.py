@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from jax_infer.checkpoint.files import GENERATION, Checkpoint
 from jax_infer.engine.capacity import model_len
-from jax_infer.engine.runner.model_info import Traits, traits_of
+from jax_infer.engine.runner.model_info import ModelInfo, model_info_of
 from jax_infer.models.config import ModelConfig
 from jax_infer.models.decoder import Decoder
 from jax_infer.models.pretrained import read_model, wanted_dtype
@@ -24,7 +24,7 @@ from jax_infer.parallel.layout import check_divides
 @dataclasses.dataclass(frozen=True)
 class Loaded:
     model: Any  # from a checkpoint, its arrays are laid out for the mesh
-    traits: Traits
+    info: ModelInfo
     devices: Devices
     max_model_len: int
     checkpoint: Checkpoint | None = None
@@ -45,15 +45,15 @@ def load(
         devices = Devices(mesh, None if mesh else _device_of(source))
         if isinstance(source, Decoder):
             source._check_vocabulary()
-        check_divides(source, devices.split)
+        check_divides(source, devices.tp)
         model = nnx.clone(source)  # with the same arrays
         model.eval()
         with jax.set_mesh(None):
-            traits = traits_of(model)
-        if wanted is not None and wanted != traits.dtype:
-            raise refuse("dtype", f"'auto' or the model's own, {traits.dtype}", wanted.name)
-        lengths = Lengths(traits.max_positions, traits.max_positions)
-        return Loaded(model, traits, devices, model_len(max_model_len, lengths))
+            info = model_info_of(model)
+        if wanted is not None and wanted != info.dtype:
+            raise refuse("dtype", f"'auto' or the model's own, {info.dtype}", wanted.name)
+        lengths = Lengths(info.max_positions, info.max_positions)
+        return Loaded(model, info, devices, model_len(max_model_len, lengths))
     if not isinstance(source, str | os.PathLike):
         raise refuse("model", "a hub name, a folder or an nnx.Module", source)
 
@@ -63,9 +63,9 @@ def load(
         return model_len(max_model_len, sizes.lengths)
 
     with jax.set_mesh(None), jax.default_device(devices.local):
-        model = read_model(checkpoint, wanted, length, devices.split)
+        model = read_model(checkpoint, wanted, length, devices.tp)
     generation = checkpoint.json(GENERATION)
-    return Loaded(model, traits_of(model), devices, model.max_positions, checkpoint, generation)
+    return Loaded(model, model_info_of(model), devices, model.max_positions, checkpoint, generation)
 
 
 def _device_of(model: nnx.Module) -> Any:

@@ -16,10 +16,10 @@ import jax
 from jax_infer.engine.capacity import Capacity
 from jax_infer.engine.generation import Caller, Generation
 from jax_infer.engine.outputs import Stats
-from jax_infer.engine.runner.compilation import CompilationMeter, rehearse
-from jax_infer.engine.runner.model_runner import Launched, Runner
-from jax_infer.engine.runner.step import Results
-from jax_infer.engine.scheduler import Scheduler, Step
+from jax_infer.engine.runner.compilation import CompilationMeter, warm_up
+from jax_infer.engine.runner.model_runner import Launched, ModelRunner
+from jax_infer.engine.runner.step import StepResults
+from jax_infer.engine.scheduler import Scheduler, StepPlan
 from jax_infer.sampling import FinishReason
 
 _PATIENCE_SECONDS = 0.005  # until a waiting thread looks whether it has to take the turns
@@ -31,7 +31,7 @@ _STOP, _LENGTH, _ERROR = (
 
 
 class Loop:
-    def __init__(self, runner: Runner, capacity: Capacity) -> None:
+    def __init__(self, runner: ModelRunner, capacity: Capacity) -> None:
         self._runner, self._capacity = runner, capacity
         self._meter, self._counts = CompilationMeter(), collections.Counter[str]()
         # Arrivals and cancellations. These need no lock, as the garbage collector may cancel.
@@ -89,7 +89,7 @@ class Loop:
         with self._turn, self._runner.devices.scope():
             self._runner.weights.check_alive()
             self._begin()
-            rehearse(list(self._runner.rehearsals()), self._meter, progress=progress)
+            warm_up(list(self._runner.warmup_tasks()), self._meter, progress=progress)
             self._scheduler_is_sound = self._runner_is_sound = True
 
     def update_weights(self, state: Any) -> None:
@@ -117,7 +117,7 @@ class Loop:
             **self._counts,
         )
 
-    def _launch(self, step: Step[Generation]) -> Launched:
+    def _launch(self, step: StepPlan[Generation]) -> Launched:
         try:
             return self._runner.launch(step)
         except (RuntimeError, ValueError):
@@ -169,7 +169,7 @@ class Loop:
                 generation.fault = fault
                 generation.over = True
 
-    def _collect(self, launched: Launched, out: Results) -> None:
+    def _collect(self, launched: Launched, out: StepResults) -> None:
         if launched.scores:
             launched.scores.deliver()
         step, now, tokens = launched.step, time.perf_counter(), 0
@@ -209,7 +209,7 @@ class Loop:
         )
 
 
-def _disagreement(step: Step[Generation], out: Results) -> str | None:
+def _disagreement(step: StepPlan[Generation], out: StepResults) -> str | None:
     """How a step's results contradict the scheduler's count of tokens, if they do."""
     for generation, row, length in zip(step.drawing, step.rows, step.lengths, strict=True):
         reason = out.finish_reason[row]

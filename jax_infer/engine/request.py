@@ -39,7 +39,7 @@ class Group:
 
 
 @dataclasses.dataclass(frozen=True)
-class Intake:
+class RequestBuilder:
     capacity: Capacity
     row_format: RowFormat
     tokenizer: Tokenizer | None
@@ -112,7 +112,7 @@ class Intake:
         digest = hashlib.sha256(repr((self.capacity, self.row_format)).encode())
         for generation in generations:
             digest.update(generation.prompt.tobytes() + repr(generation.params).encode())
-        if len(set(self.devices.poll(int.from_bytes(digest.digest()[:8])))) > 1:
+        if len(set(self.devices.all_gather(int.from_bytes(digest.digest()[:8])))) > 1:
             raise ValueError(
                 "the processes of this mesh differ in their prompts, settings or limits: each has "
                 "to make the same calls"

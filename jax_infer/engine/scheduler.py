@@ -19,7 +19,9 @@ _RUNNING_PER_SPARE_PAGE = 4
 class Request:
     length: int  # of its prompt and output, with a token that is still being drawn
     end: int  # the length at which it is finished
-    unread: int = 0  # how many of its last tokens the host has yet to send, once it is running
+    num_uncomputed: int = (
+        0  # how many of its last tokens the host has yet to send, once it is running
+    )
     row: int = -1
     pages: list[int] = dataclasses.field(default_factory=list)
 
@@ -37,7 +39,7 @@ class Chunk(NamedTuple, Generic[R]):
 
 
 @dataclasses.dataclass
-class Step(Generic[R]):
+class StepPlan(Generic[R]):
     """A request that draws and has no chunk reads the token that it drew in the step before."""
 
     size: int = 0  # the bucket that every row lies in
@@ -80,9 +82,9 @@ class Scheduler(Generic[R]):
             self.free_pages += request.pages
             request.row, request.pages = -1, []
 
-    def schedule(self) -> Step[R] | None:
+    def schedule(self) -> StepPlan[R] | None:
         """The next step, if there is work. All steps but the last must have been heard of."""
-        step: Step[R] = Step()
+        step: StepPlan[R] = StepPlan()
         self._grow(step)
         if not step.preempted:  # a victim's latest token is not known yet
             self._start(step)
@@ -90,14 +92,14 @@ class Scheduler(Generic[R]):
             return None
         self._compact(step)
         self._read(step)
-        step.drawing = [request for request in self.running if not request.unread]
+        step.drawing = [request for request in self.running if not request.num_uncomputed]
         for request in step.drawing:
             step.rows.append(request.row)
             step.lengths.append(request.length)
             request.length += 1
         return step
 
-    def _grow(self, step: Step[R]) -> None:
+    def _grow(self, step: StepPlan[R]) -> None:
         page_size = self._page_size
         due = [r for r in self.running if r.length == r.end or r.length > len(r.pages) * page_size]
         for request in due:
@@ -114,22 +116,22 @@ class Scheduler(Generic[R]):
                 request.pages.append(self.free_pages.pop())
                 step.repaged.append(request)
 
-    def _start(self, step: Step[R]) -> None:
+    def _start(self, step: StepPlan[R]) -> None:
         if not self.waiting or len(self.running) == self._sizes[-1]:
             return
-        tokens = sum(request.unread or 1 for request in self.running)
+        tokens = sum(request.num_uncomputed or 1 for request in self.running)
         while self.waiting and tokens < self._step_tokens and len(self.running) < self._sizes[-1]:
             request = next(iter(self.waiting))
             pages = -(-request.length // self._page_size)
             if pages + len(self.running) // _RUNNING_PER_SPARE_PAGE > len(self.free_pages):
                 return
             request.pages = [self.free_pages.pop() for _ in range(pages)]
-            request.unread = request.length
+            request.num_uncomputed = request.length
             self.running[request] = self.waiting.pop(request)
             step.started.append(request)
             tokens += request.length
 
-    def _compact(self, step: Step[R]) -> None:
+    def _compact(self, step: StepPlan[R]) -> None:
         """Give a row of the smallest bucket to each request that has none there."""
         step.size = size = next(size for size in self._sizes if size >= len(self.running))
         outside = [request for request in self.running if not 0 <= request.row < size]
@@ -142,12 +144,15 @@ class Scheduler(Generic[R]):
             request.row = row
         step.repaged += outside
 
-    def _read(self, step: Step[R]) -> None:
+    def _read(self, step: StepPlan[R]) -> None:
         """Share out what the decoding requests leave of a step. Only the youngest can go short."""
-        reading = [request for request in self.running if request.unread]
+        reading = [request for request in self.running if request.num_uncomputed]
         budget = self._step_tokens - (len(self.running) - len(reading))
         for request in reading:
-            start, count = request.length - request.unread, min(request.unread, budget)
+            start, count = (
+                request.length - request.num_uncomputed,
+                min(request.num_uncomputed, budget),
+            )
             step.chunks.append(Chunk(request, request.row, start, start + count))
-            request.unread -= count
+            request.num_uncomputed -= count
             budget -= count

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jax_infer import ops
-from jax_infer.layers.batch import Batch, Places, check_batch
+from jax_infer.layers.batch import Batch, CacheIndices, check_batch
 from jax_infer.models.interface import CacheSize, Kernel, Layer
 from jax_infer.ops.attention.paged_attention import kernel_limit as decode_limit
 from jax_infer.ops.attention.ragged_paged_attention import kernel_limit as ragged_limit
@@ -61,20 +61,20 @@ class Attention(Layer):
     ) -> tuple[Float[Array, "tokens heads head_dim"], ops.KVCache | None]:
         """The result, and the cache with these keys and values in it."""
         check_batch(batch)
-        split, kv_heads = batch._setup.split, self.num_kv_heads
-        if kv_heads < split.size:  # each device needs one, unless the projection gave it its own
-            repeats = split.size // kv_heads
+        tp, kv_heads = batch._execution.tp, self.num_kv_heads
+        if kv_heads < tp.size:  # each device needs one, unless the projection gave it its own
+            repeats = tp.size // kv_heads
             k, v = (jnp.repeat(x, repeats, 1) if x.shape[1] == kv_heads else x for x in (k, v))
         check = Arguments(
             tokens=len(batch.positions),
             heads=self.num_heads,
-            kv_heads=max(kv_heads, split.size),
+            kv_heads=max(kv_heads, tp.size),
             head_dim=self.head_dim,
         )
         check.array("q", q, "tokens heads head_dim")
         check.array("k", k, "tokens kv_heads head_dim")
         check.array("v", v, "tokens kv_heads head_dim")
-        attend = split.each(functools.partial(_attend, scale=self.scale), (1, 1, 1, None, 1), 1)
+        attend = tp.shard_map(functools.partial(_attend, scale=self.scale), (1, 1, 1, None, 1), 1)
         return attend(*(x.astype(self.dtype) for x in (q, k, v)), batch, cache)
 
     def _kernels(self) -> Iterable[Kernel]:
@@ -90,7 +90,7 @@ class Attention(Layer):
 def _attend(
     q: jax.Array, k: jax.Array, v: jax.Array, batch: Batch, cache: ops.KVCache, *, scale: float
 ) -> tuple[jax.Array, ops.KVCache | None]:
-    if (places := batch._places_in(cache, ops.KVCache)) is None:
+    if (places := batch._cache_indices_for(cache, ops.KVCache)) is None:
         return ops.prefill_attention(q, k, v, batch.segment_ids, scale=scale), None
     cache = cache.write(k, v, places.slots)
     return attend_to_cache(q, batch, cache, scale), cache
@@ -98,7 +98,7 @@ def _attend(
 
 def attend_to_cache(q: jax.Array, batch: Batch, cache: ops.KVCache, scale: float) -> jax.Array:
     """On one device, once the cache has the batch's own keys and values."""
-    places, using = cast(Places, batch._places), batch._setup.using
+    places, using = cast(CacheIndices, batch._cache_indices), batch._execution.using
     paged = q, cache, places.page_table, places.seq_lens
     if batch._lengths is None:
         return ops.paged_attention(*paged, scale=scale, implementation=using("paged_attention"))

@@ -11,10 +11,10 @@ from jax_infer import ops
 from jax_infer.ops.batch.packing import checked_lengths
 from jax_infer.ops.checks import Arguments
 from jax_infer.ops.implementation import Implementation
-from jax_infer.parallel.tensor_parallel import Split
+from jax_infer.parallel.tensor_parallel import TensorParallel
 
 
-class Places(NamedTuple):
+class CacheIndices(NamedTuple):
     """Where a step's sequences lie in the caches."""
 
     slots: Int32[Array, "tokens"]  # for each token's keys and values, or -1
@@ -25,11 +25,11 @@ class Places(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Setup:
+class ExecutionConfig:
     """How the layers run. An op that is not named gets its default implementation."""
 
     implementations: tuple[tuple[str, Implementation], ...] = ()
-    split: Split = Split()  # noqa: RUF009 (it is frozen)
+    tp: TensorParallel = TensorParallel()  # noqa: RUF009 (it is frozen)
 
     def using(self, op: str) -> Implementation | None:
         return dict(self.implementations).get(op)
@@ -50,8 +50,10 @@ class Batch:
     positions: Int32[Array, "tokens"]
     segment_ids: Int32[Array, "tokens"]
     _lengths: Int32[Array, "rows"] | None  # None on a decode step, where token i is row i's
-    _places: Places | None = None  # None without caches
-    _setup: Setup = dataclasses.field(default=Setup(), metadata={"static": True})
+    _cache_indices: CacheIndices | None = None  # None without caches
+    _execution: ExecutionConfig = dataclasses.field(
+        default=ExecutionConfig(), metadata={"static": True}
+    )
 
     @classmethod
     def pack(
@@ -73,12 +75,14 @@ class Batch:
         positions = ops.segment_positions(counts, len(ids))
         return cls(jnp.where(segments < 0, 0, ids), positions, segments, jnp.asarray(counts))
 
-    def _places_in(self, cache: object, kind: type) -> Places | None:
+    def _cache_indices_for(self, cache: object, kind: type) -> CacheIndices | None:
         """What a layer needs to use its cache, having checked that it got one if it should."""
-        if not isinstance(cache, type(None) if self._places is None else kind):
-            wanted = "its own, from its create_cache" if self._places else "None, for Batch.pack"
+        if not isinstance(cache, type(None) if self._cache_indices is None else kind):
+            wanted = (
+                "its own, from its create_cache" if self._cache_indices else "None, for Batch.pack"
+            )
             raise ValueError(f"a layer's cache must be {wanted}, got {type(cache).__name__}")
-        return self._places
+        return self._cache_indices
 
 
 def check_batch(batch: object) -> None:

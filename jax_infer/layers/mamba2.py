@@ -14,11 +14,11 @@ from jaxtyping import Array, Float
 
 from jax_infer import ops
 from jax_infer.layers.batch import Batch, check_batch
-from jax_infer.models.interface import CacheSize, Cuts, Kernel, Layer
+from jax_infer.models.interface import CacheSize, Kernel, Layer, ShardedAxes
 from jax_infer.models.mamba_config import MambaConfig
 from jax_infer.ops.checks import POSITIVE, Arguments, float_dtype, integer
 from jax_infer.ops.recurrent.mamba2_scan import kernel_limit
-from jax_infer.parallel.tensor_parallel import Cut, Units
+from jax_infer.parallel.tensor_parallel import ShardedAxis, Units
 
 _RANDOM_STEPS = 0.001, 0.1  # the range that a new layer's steps are drawn from
 
@@ -108,13 +108,13 @@ class Mamba2Mixer(Layer):
         check_batch(batch)
         check = Arguments(tokens=len(batch.positions), hidden=self.hidden_size)
         check.array("x", x, "tokens hidden")
-        if without_cache := batch._places_in(cache, MambaStates) is None:
+        if without_cache := batch._cache_indices_for(cache, MambaStates) is None:
             assert batch._lengths is not None
             cache = self.create_cache(CacheSize(0, len(batch._lengths)))
         bias = None if self.conv1d.bias is None else self.conv1d.bias[...]
         vectors = bias, self.dt_bias[...], self.A_log[...], self.D[...]
-        split, heads = batch._setup.split, MambaStates(conv=2, scan=1)
-        mix = split.each(functools.partial(_mix, self.sizes), (1, 1, 0, None, heads), (1, heads))
+        tp, heads = batch._execution.tp, MambaStates(conv=2, scan=1)
+        mix = tp.shard_map(functools.partial(_mix, self.sizes), (1, 1, 0, None, heads), (1, heads))
         gated, cache = mix(self.in_proj(x), self.conv1d.kernel[:, 0], vectors, batch, cache)
         by_group = gated.reshape(len(x), self.sizes.num_groups, -1, self.sizes.head_dim)
         out = self.out_proj(self.norm(by_group).reshape(len(x), -1))
@@ -123,24 +123,26 @@ class Mamba2Mixer(Layer):
     def _kernels(self) -> Iterable[Kernel]:
         yield Kernel("mamba2_scan", kernel_limit(self.sizes.head_dim, self.sizes.state_size))
 
-    def _cuts(self) -> Cuts:
+    def _sharded_axes(self) -> ShardedAxes:
         projected, convolved = _projected_and_convolved(self.sizes)
         inner, *_, heads = projected.runs
         return {
             "in_proj": {"kernel": projected, "bias": projected},
             "conv1d": {"kernel": convolved, "bias": convolved},
-            "norm": {"scale": Cut(-1, (inner,))},
-            "out_proj": {"kernel": Cut(-2, (inner,))},
-            **dict.fromkeys(("dt_bias", "A_log", "D"), Cut(-1, (heads,))),
+            "norm": {"scale": ShardedAxis(-1, (inner,))},
+            "out_proj": {"kernel": ShardedAxis(-2, (inner,))},
+            **dict.fromkeys(("dt_bias", "A_log", "D"), ShardedAxis(-1, (heads,))),
         }
 
 
-def _projected_and_convolved(sizes: MambaConfig) -> tuple[Cut, Cut]:
+def _projected_and_convolved(sizes: MambaConfig) -> tuple[ShardedAxis, ShardedAxis]:
     """The projection gives the gate, x, b, c and dt. The convolution runs over x, b and c."""
     heads = Units("Mamba heads", sizes.num_heads)
     inner = heads._replace(width=sizes.head_dim)
     groups = Units("Mamba groups", sizes.num_groups, sizes.state_size, "repeat")
-    return Cut(-1, (inner, inner, groups, groups, heads)), Cut(-1, (inner, groups, groups))
+    return ShardedAxis(-1, (inner, inner, groups, groups, heads)), ShardedAxis(
+        -1, (inner, groups, groups)
+    )
 
 
 def _mix(
@@ -152,8 +154,8 @@ def _mix(
     states: MambaStates,
 ) -> tuple[jax.Array, MambaStates]:
     """One device's heads, from the projection to the gate."""
-    (conv_bias, dt_bias, a_log, d), tokens, places = vectors, len(projected), batch._places
-    inner, *convolved, heads = _projected_and_convolved(sizes)[0].widths(batch._setup.split.size)
+    (conv_bias, dt_bias, a_log, d), tokens, places = vectors, len(projected), batch._cache_indices
+    inner, *convolved, heads = _projected_and_convolved(sizes)[0].widths(batch._execution.tp.size)
     own: dict[str, Any] = {"lengths": batch._lengths, "resume": False}
     if places is not None:
         own |= {"slots": places.state_slots, "resume": places.resumes}
@@ -174,7 +176,7 @@ def _mix(
         c.reshape(tokens, -1, sizes.state_size),
         states.scan,
         d=d,
-        implementation=batch._setup.using("mamba2_scan"),
+        implementation=batch._execution.using("mamba2_scan"),
         **own,
     )
     gated = y.reshape(gate.shape).astype(jnp.float32) * nnx.silu(gate.astype(jnp.float32))

@@ -57,10 +57,10 @@ class Rotary(Layer):
         check = Arguments(tokens=len(batch.positions), head_dim=self.head_dim)
         check.array("q", q, "tokens heads head_dim")
         check.array("k", k, "tokens kv_heads head_dim")
-        split, using = batch._setup.split, batch._setup.using("apply_rope")
+        tp, using = batch._execution.tp, batch._execution.using("apply_rope")
         turn = functools.partial(ops.apply_rope, interleaved=self.interleaved, implementation=using)
-        axes = tuple(None if x.shape[1] % split.size else 1 for x in (q, k))
-        return split.each(turn, (*axes, None, None), axes)(q, k, batch.positions, self.table[...])
+        axes = tuple(None if x.shape[1] % tp.size else 1 for x in (q, k))
+        return tp.shard_map(turn, (*axes, None, None), axes)(q, k, batch.positions, self.table[...])
 
     def _kernels(self) -> Iterable[Kernel]:
         yield Kernel("apply_rope", kernel_limit(self.head_dim, self.table.shape[-1]))

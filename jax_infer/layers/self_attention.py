@@ -14,11 +14,11 @@ from jax_infer.layers.batch import Batch
 from jax_infer.layers.rotary import Rotary
 from jax_infer.models.attention_config import AttentionConfig
 from jax_infer.models.config import ModelConfig
-from jax_infer.models.interface import Cuts, Kernel, Layer
+from jax_infer.models.interface import Kernel, Layer, ShardedAxes
 from jax_infer.models.layers import Projections, apart, linear_options, rms_norm
 from jax_infer.ops.implementation import choose
-from jax_infer.ops.rope.split_qkv_rmsnorm_rope import Static, kernel_limit, split_into_cache
-from jax_infer.parallel.tensor_parallel import Cut
+from jax_infer.ops.rope.split_qkv_rmsnorm_rope import QkvSpec, kernel_limit, split_into_cache
+from jax_infer.parallel.tensor_parallel import ShardedAxis
 
 FUSED = "split_qkv_rmsnorm_rope"
 
@@ -51,14 +51,14 @@ class SelfAttention(Layer):
     def attend(
         self, qkv: jax.Array, batch: Batch, rope: Rotary, cache: ops.KVCache | None
     ) -> tuple[jax.Array, ops.KVCache | None]:
-        parts = apart(qkv, self.cut, batch._setup.split)
+        parts = apart(qkv, self.cut, batch._execution.tp)
         q, k, v = (part.reshape(len(qkv), -1, rope.head_dim) for part in parts)
         return self.attention(*rope(q, k, batch), v, batch, cache)
 
-    def _cuts(self) -> Cuts:
+    def _sharded_axes(self) -> ShardedAxes:
         return {
             "qkv_proj": {"kernel": self.cut, "bias": self.cut},
-            "o_proj": {"kernel": Cut(-2, self.cut.runs[:1])},
+            "o_proj": {"kernel": ShardedAxis(-2, self.cut.runs[:1])},
         }
 
 
@@ -75,24 +75,26 @@ class NormedSelfAttention(SelfAttention):
     def attend(
         self, qkv: jax.Array, batch: Batch, rope: Rotary, cache: ops.KVCache | None
     ) -> tuple[jax.Array, ops.KVCache | None]:
-        split, using, eps = batch._setup.split, batch._setup.using(FUSED), self.q_norm.epsilon
-        heads, kv_heads = (units.on_each(split.size) for units in self.attention._units())
+        tp, using, eps = batch._execution.tp, batch._execution.using(FUSED), self.q_norm.epsilon
+        heads, kv_heads = (units.on_each(tp.size) for units in self.attention._units())
         weights = (cast(nnx.Param, norm.scale)[...] for norm in (self.q_norm, self.k_norm))
         shared = batch.positions, rope.table[...], *weights
-        if batch._places_in(cache, ops.KVCache) is None:
+        if batch._cache_indices_for(cache, ops.KVCache) is None:
             q, k, v = ops.split_qkv_rmsnorm_rope(
                 qkv, *shared, num_heads=heads, num_kv_heads=kv_heads, eps=eps, implementation=using
             )
             return self.attention(q, k, v, batch, None)
 
         choice = choose(FUSED, using, limit=kernel_limit(rope.head_dim, rope.table.shape[-1]))
-        static = Static(heads, kv_heads, eps)
+        spec = QkvSpec(heads, kv_heads, eps)
 
         def on_one_device(qkv: jax.Array, cache: ops.KVCache, batch: Any, shared: Any) -> Any:
-            q, cache = split_into_cache((qkv, *shared), batch._places.slots, cache, static, choice)
+            q, cache = split_into_cache(
+                (qkv, *shared), batch._cache_indices.slots, cache, spec, choice
+            )
             return attend_to_cache(q, batch, cache, self.attention.scale), cache
 
-        on_each = split.each(on_one_device, (1, 1, None, None), 1)
+        on_each = tp.shard_map(on_one_device, (1, 1, None, None), 1)
         return on_each(qkv.astype(self.attention.dtype), cache, batch, shared)
 
 

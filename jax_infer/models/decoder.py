@@ -17,11 +17,11 @@ from jax_infer.layers.self_attention import FusedRotary, NormedSelfAttention, Se
 from jax_infer.models import families
 from jax_infer.models.config import MixerConfig, ModelConfig
 from jax_infer.models.config_keys import ConfigKeys
-from jax_infer.models.interface import CacheSize, Cuts, Layer
+from jax_infer.models.interface import CacheSize, Layer, ShardedAxes
 from jax_infer.models.layers import GatedMLP, embedding, rms_norm
 from jax_infer.models.mamba_config import MambaConfig
 from jax_infer.ops.checks import float_dtype, integer
-from jax_infer.parallel.tensor_parallel import Cut, Units, gathered
+from jax_infer.parallel.tensor_parallel import ShardedAxis, Units, gathered
 
 
 class DecoderLayer(nnx.Module):
@@ -60,7 +60,7 @@ class DecoderLayer(nnx.Module):
             mixed, cache = self.mamba(self.input_layernorm(x), batch, cache)
         x = x + mixed.astype(x.dtype)
         if self.mlp is not None:
-            x = x + self.mlp(self.post_attention_layernorm(x), batch._setup.split)
+            x = x + self.mlp(self.post_attention_layernorm(x), batch._execution.tp)
         return x, cache
 
 
@@ -137,8 +137,8 @@ class Decoder(Layer):
                     "a config with the new size, and copy the weights into it"
                 )
 
-    def _cuts(self) -> Cuts:
-        tokens = Cut(-2, (Units("tokens", self.config.vocab_size, if_uneven="pad"),))
+    def _sharded_axes(self) -> ShardedAxes:
+        tokens = ShardedAxis(-2, (Units("tokens", self.config.vocab_size, if_uneven="pad"),))
         return {"embed_tokens": {"embedding": tokens}, "lm_head": {"embedding": tokens}}
 
 

@@ -11,9 +11,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jax_infer.layers.batch import Batch
-from jax_infer.parallel.tensor_parallel import Cut, Units
+from jax_infer.parallel.tensor_parallel import ShardedAxis, Units
 
-Cuts: TypeAlias = dict[str, Cut | dict[str, Cut]]
+ShardedAxes: TypeAlias = dict[str, ShardedAxis | dict[str, ShardedAxis]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,14 +58,16 @@ class Layer(nnx.Module):
     def _kernels(self) -> Iterable[Kernel]:
         return ()
 
-    def _cuts(self) -> Cuts:
+    def _sharded_axes(self) -> ShardedAxes:
         """How a mesh divides each parameter, or those of each module. Others stay whole."""
         return {}
 
     def _units(self) -> Iterable[Units]:
         """All that a mesh has to divide."""
-        cuts = jax.tree.leaves(self._cuts(), is_leaf=lambda cut: isinstance(cut, Cut))
-        return (run for cut in cuts for run in cut.runs)
+        axes = jax.tree.leaves(
+            self._sharded_axes(), is_leaf=lambda cut: isinstance(cut, ShardedAxis)
+        )
+        return (run for cut in axes for run in cut.runs)
 
 
 def layers_in(model: nnx.Module) -> dict[tuple[Any, ...], Layer]:

@@ -10,22 +10,22 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jax_infer.models.config import ModelConfig
-from jax_infer.models.interface import Cuts, Layer
-from jax_infer.parallel.tensor_parallel import Cut, Split, Units
+from jax_infer.models.interface import Layer, ShardedAxes
+from jax_infer.parallel.tensor_parallel import ShardedAxis, TensorParallel, Units
 
 
 class Projections(nnx.Linear):
     """Linear layers that share an input, as one matrix product. `parts` names them."""
 
     def __init__(self, in_features: int, parts: Mapping[str, Units], **options: Any) -> None:
-        self.names, self.cut = tuple(parts), Cut(-1, tuple(parts.values()))
+        self.names, self.cut = tuple(parts), ShardedAxis(-1, tuple(parts.values()))
         super().__init__(in_features, self.cut.length, **options)
 
 
-def apart(projected: jax.Array, cut: Cut, split: Split) -> Sequence[jax.Array]:
+def apart(projected: jax.Array, cut: ShardedAxis, tp: TensorParallel) -> Sequence[jax.Array]:
     """The results of `Projections`, or of an adapter that a user has put around one."""
-    sizes = cut.widths(split.size)
-    return split.each(functools.partial(jax.lax.split, sizes=sizes, axis=1), 1, 1)(projected)
+    sizes = cut.widths(tp.size)
+    return tp.shard_map(functools.partial(jax.lax.split, sizes=sizes, axis=1), 1, 1)(projected)
 
 
 def rms_norm(
@@ -60,15 +60,13 @@ class GatedMLP(Layer):
         self.down_proj = nnx.Linear(width, config.hidden_size, **options)
 
     def __call__(
-        self, x: Float[Array, "tokens hidden"], split: Split
+        self, x: Float[Array, "tokens hidden"], tp: TensorParallel
     ) -> Float[Array, "tokens hidden"]:
-        gate, up = (
-            part.astype(jnp.float32) for part in apart(self.gate_up_proj(x), self.cut, split)
-        )
+        gate, up = (part.astype(jnp.float32) for part in apart(self.gate_up_proj(x), self.cut, tp))
         return self.down_proj((nnx.silu(gate) * up).astype(x.dtype))
 
-    def _cuts(self) -> Cuts:
+    def _sharded_axes(self) -> ShardedAxes:
         return {
             "gate_up_proj": {"kernel": self.cut, "bias": self.cut},
-            "down_proj": {"kernel": Cut(-2, self.cut.runs[:1])},
+            "down_proj": {"kernel": ShardedAxis(-2, self.cut.runs[:1])},
         }

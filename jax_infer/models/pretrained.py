@@ -14,7 +14,7 @@ from jax_infer.models.decoder import Decoder, decoder_for
 from jax_infer.models.weights import load_model
 from jax_infer.ops.checks import float_dtype, refuse
 from jax_infer.ops.implementation import default_device
-from jax_infer.parallel.tensor_parallel import Split
+from jax_infer.parallel.tensor_parallel import TensorParallel
 
 
 def from_pretrained(
@@ -33,7 +33,9 @@ def from_pretrained(
         raise refuse("model", "a hub name or a folder", model)
     wanted = wanted_dtype(dtype)
     with jax.set_mesh(None):
-        return read_model(Checkpoint(model, revision), wanted, lambda _: max_positions, Split())
+        return read_model(
+            Checkpoint(model, revision), wanted, lambda _: max_positions, TensorParallel()
+        )
 
 
 def wanted_dtype(dtype: DTypeLike) -> np.dtype | None:
@@ -44,7 +46,7 @@ def read_model(
     checkpoint: Checkpoint,
     dtype: np.dtype | None,
     max_positions: Callable[[ModelConfig], int | None],
-    split: Split,
+    tp: TensorParallel,
 ) -> Decoder:
     """`max_positions` is called before any weight is downloaded, so it may refuse the config."""
     config = checkpoint.json("config.json", required=True)
@@ -56,7 +58,7 @@ def read_model(
     with checkpoint.reading(GENERATION):
         more_eos = eos_token_ids(generation, sizes.vocab_size)
     model = load_model(
-        kind, checkpoint, config, split, dtype=dtype, max_positions=max_positions(sizes)
+        kind, checkpoint, config, tp, dtype=dtype, max_positions=max_positions(sizes)
     )
     model.eos_token_ids += more_eos
     return model

@@ -17,7 +17,7 @@ from jax_infer.layers.rotary import RotaryTable
 from jax_infer.models.decoder import Decoder
 from jax_infer.models.layers import Projections
 from jax_infer.parallel import layout
-from jax_infer.parallel.tensor_parallel import Split
+from jax_infer.parallel.tensor_parallel import TensorParallel
 
 _ROWS_COMPARED_AT_A_TIME = 8192
 
@@ -34,7 +34,7 @@ def load_model(
     kind: type[Decoder],
     checkpoint: Checkpoint,
     config: dict[str, Any],
-    split: Split,
+    tp: TensorParallel,
     *,
     dtype: np.dtype,
     max_positions: int | None,
@@ -43,14 +43,14 @@ def load_model(
     build = functools.partial(kind, dtype=dtype, max_positions=max_positions)
     with checkpoint.reading("config.json"):
         model = _without_weights(build, config)
-    layout.check_divides(model, split)
+    layout.check_divides(model, tp)
     with contextlib.ExitStack() as closing:
         tensors = Tensors(checkpoint, closing, _stored_name(model, "layers").partition(".")[0])
         embedding = _embedding_name(model, tensors)
         if model.lm_head is None and _stores_another_head(model, tensors, embedding):
             model = _without_weights(build, config | {"tie_word_embeddings": False})
         paths = {id(node): ".".join(map(str, path)) for path, node in nnx.iter_graph(model)}
-        cuts = layout.cuts_of(model, split)
+        axes = layout.sharded_axes_of(model, tp)
         sources = list(_sources(model, embedding))
         for source in sources:
             for name, shape in source.shapes.items():
@@ -59,9 +59,9 @@ def load_model(
         _warn_of_unused(checkpoint, tensors, used)
         for source in sources:
             parameter, names, transposed = source
-            if cut := cuts.get(paths[id(parameter)]):
+            if cut := axes.get(paths[id(parameter)]):
                 read = functools.partial(_read_span, tensors, source, cut.axis)
-                value = layout.from_host(read, parameter, cut, split)
+                value = layout.from_host(read, parameter, cut, tp)
             else:
                 value = _join([tensors.read(name) for name in names], parameter.dtype, transposed)
             parameter.set_value(value.block_until_ready())

@@ -10,52 +10,52 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 
 from jax_infer.ops.implementation import default_device
-from jax_infer.parallel.tensor_parallel import Split
+from jax_infer.parallel.tensor_parallel import TensorParallel
 
 
 class Devices:
     def __init__(self, mesh: Mesh | None, otherwise: Any = None) -> None:
         """Without a mesh, it is the device `otherwise`, or the default one."""
-        self.split = Split.over(mesh)
+        self.tp = TensorParallel.over(mesh)
         self.spans_processes = mesh is not None and mesh.is_multi_process
         if mesh is None:
             self.local = otherwise or default_device()
-            self.whole: Any = jax.device_put(np.zeros(0), self.local).sharding
+            self.replicated: Any = jax.device_put(np.zeros(0), self.local).sharding
             return
         processes = {device.process_index for device in mesh.devices.flat}
         if processes not in ({jax.process_index()}, set(range(jax.process_count()))):
             raise ValueError("mesh must have devices of every process, or of this one alone")
-        self.local, self.whole = mesh.local_devices[0], self.split.sharding()
+        self.local, self.replicated = mesh.local_devices[0], self.tp.sharding()
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
         """Set aside the caller's own mesh, which would otherwise decide how JAX traces."""
-        if self.split.mesh is None and jax.sharding.get_abstract_mesh().empty:
+        if self.tp.mesh is None and jax.sharding.get_abstract_mesh().empty:
             yield
             return
-        with jax.set_mesh(self.split.mesh), jax.default_device(self.local):
+        with jax.set_mesh(self.tp.mesh), jax.default_device(self.local):
             yield
 
     def along(self, axis: int) -> Any:
-        return self.whole if self.split.mesh is None else self.split.sharding(axis)
+        return self.replicated if self.tp.mesh is None else self.tp.sharding(axis)
 
     def sharding_for(self, x: Any) -> Any:
         """An array stays as it is sharded on this mesh, and is otherwise whole on each device."""
-        own, mesh = getattr(x, "sharding", None), self.split.mesh
+        own, mesh = getattr(x, "sharding", None), self.tp.mesh
         if mesh is None or not isinstance(own, NamedSharding) or own.mesh.shape != mesh.shape:
-            return self.whole
+            return self.replicated
         return NamedSharding(mesh, own.spec)
 
     def put(self, arrays: Any) -> Any:
         """Host arrays, whole on each device."""
         if not self.spans_processes:
-            return jax.device_put(arrays, self.whole)
+            return jax.device_put(arrays, self.replicated)
         # `device_put` would wait to compare them with the other processes'.
         return jax.tree.map(
-            lambda x: jax.make_array_from_callback(x.shape, self.whole, lambda _: x), arrays
+            lambda x: jax.make_array_from_callback(x.shape, self.replicated, lambda _: x), arrays
         )
 
-    def poll(self, number: int) -> list[int]:
+    def all_gather(self, number: int) -> list[int]:
         """Each process's number, of up to 64 bits. All of them have to call this together."""
         if not self.spans_processes:
             return [number]

@@ -11,28 +11,30 @@ from flax import nnx
 from jax import lax
 
 from jax_infer.models.interface import layers_in
-from jax_infer.parallel.tensor_parallel import Cut, Split
+from jax_infer.parallel.tensor_parallel import ShardedAxis, TensorParallel
 
 
-def cuts_of(model: nnx.Module, split: Split) -> dict[str, Cut]:
+def sharded_axes_of(model: nnx.Module, tp: TensorParallel) -> dict[str, ShardedAxis]:
     """For each parameter that this library's layers divide, by its dotted path in the state."""
-    if split.mesh is None:
+    if tp.mesh is None:
         return {}
-    cuts: dict[int, Cut] = {}  # by identity, since a parameter may have several paths
+    axes: dict[int, ShardedAxis] = {}  # by identity, since a parameter may have several paths
     for path, layer in layers_in(model).items():
-        for name, own in layer._cuts().items():
+        for name, own in layer._sharded_axes().items():
             if (part := getattr(layer, name)) is not None:
-                cuts |= _cuts_within(part, own, ".".join([*map(str, path), name]))
+                axes |= _axes_within(part, own, ".".join([*map(str, path), name]))
     variables = ((".".join(map(str, path)), id(node)) for path, node in nnx.iter_graph(model))
-    return {name: cuts[key] for name, key in variables if key in cuts}
+    return {name: axes[key] for name, key in variables if key in axes}
 
 
-def _cuts_within(part: Any, cuts: Cut | dict[str, Cut], name: str) -> dict[int, Cut]:
-    if isinstance(cuts, Cut):
-        return {id(part): cuts}
-    found = {id(getattr(part, key, None)): cut for key, cut in cuts.items()}
+def _axes_within(
+    part: Any, axes: ShardedAxis | dict[str, ShardedAxis], name: str
+) -> dict[int, ShardedAxis]:
+    if isinstance(axes, ShardedAxis):
+        return {id(part): axes}
+    found = {id(getattr(part, key, None)): cut for key, cut in axes.items()}
     variables = {id(node) for _, node in nnx.iter_graph(part) if isinstance(node, nnx.Variable)}
-    if variables - found.keys() and any(cut.rearranges for cut in cuts.values()):
+    if variables - found.keys() and any(cut.rearranges for cut in axes.values()):
         raise ValueError(
             f"a mesh cannot divide {name}, which is a {type(part).__name__} with parameters of its "
             "own: merge them into its weights first"
@@ -40,19 +42,21 @@ def _cuts_within(part: Any, cuts: Cut | dict[str, Cut], name: str) -> dict[int, 
     return {key: cut for key, cut in found.items() if key in variables}
 
 
-def check_divides(model: nnx.Module, split: Split) -> None:
+def check_divides(model: nnx.Module, tp: TensorParallel) -> None:
     layers = layers_in(model).values()
     units = list(dict.fromkeys(u._replace(width=1) for layer in layers for u in layer._units()))
-    if uneven := [f"{u.number} {u.name}" for u in units if not u.suit(split.size)]:
+    if uneven := [f"{u.number} {u.name}" for u in units if not u.suit(tp.size)]:
         most = min(u.number for u in units if u.if_uneven == "refuse")
         sizes = [str(n) for n in range(1, most + 1) if all(u.suit(n) for u in units)]
         raise ValueError(
-            f"a mesh of {split.size} devices does not divide this model's "
+            f"a mesh of {tp.size} devices does not divide this model's "
             f"{' or its '.join(uneven)}: the sizes that would are {', '.join(sizes)}"
         )
 
 
-def share(read: Callable[[slice], Any], cut: Cut, device: int, devices: int, xp: Any) -> Any:
+def share(
+    read: Callable[[slice], Any], cut: ShardedAxis, device: int, devices: int, xp: Any
+) -> Any:
     """One device's part of an array, of which `read` gives spans. `xp` is NumPy or jnp."""
     part = xp.concatenate([read(span) for span in cut.spans(device, devices)], axis=cut.axis)
     padding = [(0, 0)] * part.ndim
@@ -60,24 +64,26 @@ def share(read: Callable[[slice], Any], cut: Cut, device: int, devices: int, xp:
     return xp.pad(part, padding)
 
 
-def from_host(read: Callable[[slice], np.ndarray], like: Any, cut: Cut, split: Split) -> jax.Array:
+def from_host(
+    read: Callable[[slice], np.ndarray], like: Any, cut: ShardedAxis, tp: TensorParallel
+) -> jax.Array:
     """An array of which each process reads only what its own devices hold."""
-    shape, width = list(like.shape), sum(cut.widths(split.size))
-    shape[cut.axis] = width * split.size
+    shape, width = list(like.shape), sum(cut.widths(tp.size))
+    shape[cut.axis] = width * tp.size
 
     def own(index: Any) -> np.ndarray:
-        return share(read, cut, (index[cut.axis].start or 0) // width, split.size, np)
+        return share(read, cut, (index[cut.axis].start or 0) // width, tp.size, np)
 
-    return jax.make_array_from_callback(tuple(shape), split.sharding(cut.axis % len(shape)), own)
+    return jax.make_array_from_callback(tuple(shape), tp.sharding(cut.axis % len(shape)), own)
 
 
-def from_device(x: jax.Array, cut: Cut, split: Split) -> jax.Array:
+def from_device(x: jax.Array, cut: ShardedAxis, tp: TensorParallel) -> jax.Array:
     """The same from an array in any sharding. For a moment, each device holds all of it."""
-    return _own_share(resharded(x, split.sharding()), cut=cut, split=split)
+    return _own_share(resharded(x, tp.sharding()), cut=cut, tp=tp)
 
 
-@functools.partial(jax.jit, static_argnames=("cut", "split"))
-def _own_share(x: jax.Array, *, cut: Cut, split: Split) -> jax.Array:
+@functools.partial(jax.jit, static_argnames=("cut", "tp"))
+def _own_share(x: jax.Array, *, cut: ShardedAxis, tp: TensorParallel) -> jax.Array:
     axis = cut.axis % x.ndim
 
     def of(device: int, whole: jax.Array) -> jax.Array:
@@ -85,15 +91,15 @@ def _own_share(x: jax.Array, *, cut: Cut, split: Split) -> jax.Array:
             lambda s: lax.slice_in_dim(whole, s.start, s.stop, axis=axis),
             cut,
             device,
-            split.size,
+            tp.size,
             jnp,
         )
 
     def own(whole: jax.Array) -> jax.Array:
-        branches = [functools.partial(of, device) for device in range(split.size)]
-        return lax.switch(lax.axis_index(split.spec(0)[0]), branches, whole)
+        branches = [functools.partial(of, device) for device in range(tp.size)]
+        return lax.switch(lax.axis_index(tp.spec(0)[0]), branches, whole)
 
-    return split.each(own, None, axis)(x)
+    return tp.shard_map(own, None, axis)(x)
 
 
 def resharded(x: Any, sharding: jax.sharding.Sharding) -> jax.Array:

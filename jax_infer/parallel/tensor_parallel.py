@@ -16,7 +16,7 @@ from jax_infer.ops.checks import refuse
 
 
 @dataclasses.dataclass(frozen=True)
-class Split:
+class TensorParallel:
     """Over every device of a mesh, whatever its axes. Without a mesh, there is one device."""
 
     mesh: Mesh | None = None
@@ -43,7 +43,7 @@ class Split:
         assert self.mesh is not None
         return NamedSharding(self.mesh, self.spec(axis))
 
-    def each(
+    def shard_map(
         self, function: Callable[..., Any], in_axes: Any = None, out_axes: Any = None
     ) -> Callable[..., Any]:
         """`function` on each device's part of its arguments. Axes are given as to `jax.vmap`."""
@@ -82,7 +82,7 @@ class Units(NamedTuple):
         return device * self.number // devices
 
 
-class Cut(NamedTuple):
+class ShardedAxis(NamedTuple):
     """An axis that is some runs of units, one after another. A device gets its share of each."""
 
     axis: int  # counted from the end, so that layers may be stacked

@@ -8,12 +8,12 @@ from jax_infer.text.tokenizer import REPLACEMENT, Tokenizer
 
 
 def whole_text(tokenizer: Tokenizer, prompt: Sequence[int], output: Sequence[int]) -> str:
-    """What a `TextStream` with no stop strings gives, usually in one go."""
+    """What a `Detokenizer` with no stop strings gives, usually in one go."""
     text = tokenizer.continuation(prompt, output)
     if REPLACEMENT not in text:
         return text
     # Some tokenizers replace a whole run of byte tokens if it ends inside a character.
-    stream = TextStream(tokenizer, prompt, ())
+    stream = Detokenizer(tokenizer, prompt, ())
     return "".join(map(stream.add, output)) + stream.finish()
 
 
@@ -49,7 +49,7 @@ class _StopFinder:
         ]
 
 
-class TextStream:
+class Detokenizer:
     """Gives whole characters, and none that may yet turn out to start a stop string.
 
     The first stop string to be complete ends the text, so the result does not depend on how the

@@ -20,8 +20,8 @@ from pallas_kernels.attention.pages import (
     PAGE,
     ROWS,
     VALUES,
-    History,
-    Stream,
+    PagedKV,
+    PagePipeline,
     across,
     flat,
     full,
@@ -44,10 +44,10 @@ def limit(head_dim: int, group: int) -> str | None:
     return None
 
 
-def _history(sequence: jax.Array, kv_head: jax.Array, inputs_gmem: Ref) -> History:
+def _history(sequence: jax.Array, kv_head: jax.Array, inputs_gmem: Ref) -> PagedKV:
     q_gmem, table_gmem, lengths_gmem, pages_gmem = inputs_gmem
     table_gmem, length = table_gmem.at[sequence], lengths_gmem[sequence]
-    return History(pages_gmem, table_gmem, kv_head, q_gmem.shape[1], length).clamped()
+    return PagedKV(pages_gmem, table_gmem, kv_head, q_gmem.shape[1], length).clamped()
 
 
 def _tensor_core_body(
@@ -59,26 +59,26 @@ def _tensor_core_body(
     rows_smem: Ref,
     q_smem: Ref,
     q_barrier: Ref,
-    stream: Stream,
+    pipeline: PagePipeline,
     **options: Any,
 ) -> None:
     """A block takes part of one KV head of one sequence, with all the queries that share it."""
-    history, out_gmem = _history(sequence, kv_head, inputs_gmem), outs_gmem[0]
+    kv_pages, out_gmem = _history(sequence, kv_head, inputs_gmem), outs_gmem[0]
     _, _, parts, group, _ = out_gmem.shape
-    share = ceil_div(history.length, parts * PAGE)
+    share = ceil_div(kv_pages.length, parts * PAGE)
     first = part * share
-    end = jnp.clip(history.length, first * PAGE, (first + share) * PAGE)
-    history = history._replace(length=end)
+    end = jnp.clip(kv_pages.length, first * PAGE, (first + share) * PAGE)
+    kv_pages = kv_pages._replace(length=end)
 
     # A swizzled tile can only be copied eight rows at a time. To take any number of queries,
     # they come in, and the results go out, through a plain one.
     plgpu.copy_gmem_to_smem(inputs_gmem[0].at[sequence, kv_head], rows_smem.at[:group], q_barrier)
-    stream.start(history, first)
+    pipeline.start(kv_pages, first)
     plgpu.barrier_wait(q_barrier)
     q_smem[...] = load(rows_smem, plgpu.Layout.WGMMA)
     plgpu.commit_smem()
-    softmax = stream.attend(
-        history, first, q_smem, seen_by_all=end, sees=lambda key: key < end, **options
+    softmax = pipeline.attend(
+        kv_pages, first, q_smem, seen_by_all=end, sees=lambda key: key < end, **options
     )
 
     def write(out_smem: Ref) -> None:
@@ -128,15 +128,15 @@ def _float32_body(
     scale: float,
 ) -> None:
     """A block takes one query. Each slot of a page has its own running softmax until the end."""
-    history, head_dim = _history(sequence, kv_head, inputs_gmem), out_gmem.shape[-1]
+    kv_pages, head_dim = _history(sequence, kv_head, inputs_gmem), out_gmem.shape[-1]
     layout, shape = plgpu.Layout.WGMMA, (PAGE, head_dim)
     q = load(inputs_gmem[0].at[sequence, kv_head, member], layout.reduce(0)) * scale
     q = plgpu.layout_cast(lax.broadcast_in_dim(q, shape, (1,)), layout)
 
     def attend(index: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         out, peak, mass = carry
-        keys, values = (load(history.page(index).at[part], layout) for part in (KEYS, VALUES))
-        live = iota(shape, 0) < history.length - index * PAGE
+        keys, values = (load(kv_pages.page(index).at[part], layout) for part in (KEYS, VALUES))
+        live = iota(shape, 0) < kv_pages.length - index * PAGE
         scores = jnp.where(live, keys * q, -jnp.inf).sum(axis=1)
         new_peak = jnp.maximum(peak, scores)
         weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
@@ -144,9 +144,9 @@ def _float32_body(
         return out * across(decay, head_dim) + weighted, new_peak, mass * decay + weights
 
     start = full(shape, 0.0), full((PAGE,), LOWEST), full((PAGE,), 0.0)
-    out, peak, mass = lax.fori_loop(jnp.int32(0), ceil_div(history.length, PAGE), attend, start)
+    out, peak, mass = lax.fori_loop(jnp.int32(0), ceil_div(kv_pages.length, PAGE), attend, start)
     decay = jnp.exp(peak - peak.max())
-    total = jnp.where(history.length > 0, (mass * decay).sum(), 1.0)
+    total = jnp.where(kv_pages.length > 0, (mass * decay).sum(), 1.0)
     out_gmem[sequence, kv_head, member] = (out * across(decay, head_dim)).sum(axis=0) / total
 
 
@@ -183,7 +183,7 @@ def paged_attention(
             plgpu.SMEM((ROWS, head_dim), q.dtype),
             swizzled((ROWS, head_dim), q.dtype),
             plgpu.Barrier(),
-            Stream.types(head_dim, q.dtype),
+            PagePipeline.types(head_dim, q.dtype),
         ],
         infer_layouts=False,
     )(inputs)

@@ -42,11 +42,11 @@ def across(per_row: jax.Array, width: int) -> jax.Array:
 
 
 def flat(pages: jax.Array) -> jax.Array:
-    """A cache as `History` reads it. A copy addresses at most five axes, and tiling adds two."""
+    """A cache as `PagedKV` reads it. A copy addresses at most five axes, and tiling adds two."""
     return pages.reshape(-1, 2 * PAGE, pages.shape[-1])
 
 
-class History(NamedTuple):
+class PagedKV(NamedTuple):
     """One KV head of one sequence."""
 
     pages_gmem: Ref
@@ -80,7 +80,7 @@ class Softmax(NamedTuple):
         return self.out * across(1 / jnp.where(self.mass == 0, 1.0, self.mass), self.out.shape[1])
 
 
-class Stream(NamedTuple):
+class PagePipeline(NamedTuple):
     """Pages on their way through shared memory."""
 
     kv_smem: Ref
@@ -92,13 +92,13 @@ class Stream(NamedTuple):
             swizzled((STAGES, 2 * PAGE, head_dim), dtype), plgpu.Barrier(num_barriers=STAGES)
         )
 
-    def start(self, history: History, first: jax.Array) -> None:
+    def start(self, kv_pages: PagedKV, first: jax.Array) -> None:
         """Set the first pages going. `attend` has to follow, with the same arguments."""
-        pl.loop(first, first + STAGES)(lambda index: self._fetch(history, index))
+        pl.loop(first, first + STAGES)(lambda index: self._fetch(kv_pages, index))
 
     def attend(
         self,
-        history: History,
+        kv_pages: PagedKV,
         first: jax.Array,
         q_smem: Ref,
         *,
@@ -107,7 +107,7 @@ class Stream(NamedTuple):
         scale: float,
         interpret: bool,
     ) -> Softmax:
-        """A tile of queries over the history, from page `first` on.
+        """A tile of queries over a sequence's keys, from page `first` on.
 
         Past the first `seen_by_all` keys, `sees(positions)` says which query sees which.
         """
@@ -118,10 +118,10 @@ class Stream(NamedTuple):
             keys_smem, values_smem = (self.kv_smem.at[stage, part] for part in (KEYS, VALUES))
             plgpu.barrier_wait(self.barriers.at[stage])
 
-            @pl.when(start + PAGE > history.length)
+            @pl.when(start + PAGE > kv_pages.length)
             def _() -> None:
                 # A weight of zero would not cancel a NaN left by the page's last owner.
-                live = start + iota((PAGE, head_dim), 0) < history.length
+                live = start + iota((PAGE, head_dim), 0) < kv_pages.length
                 values_smem[...] = jnp.where(live, values_smem[...], 0)
                 plgpu.commit_smem()
 
@@ -134,19 +134,19 @@ class Stream(NamedTuple):
             peak = jnp.maximum(old.peak, scores.max(axis=1) * scale)
             weights = jnp.exp2(scores * scale - across(peak, PAGE))
             weighted = _weigh(weights.astype(q_smem.dtype), values_smem, interpret)
-            self._fetch(history, index + STAGES)
+            self._fetch(kv_pages, index + STAGES)
             decay = jnp.exp2(old.peak - peak)
             out = old.out * across(decay, head_dim) + weighted
             return Softmax(out, peak, old.mass * decay + weights.sum(axis=1))
 
-        return lax.fori_loop(first, ceil_div(history.length, PAGE), visit, Softmax.empty(head_dim))
+        return lax.fori_loop(first, ceil_div(kv_pages.length, PAGE), visit, Softmax.empty(head_dim))
 
-    def _fetch(self, history: History, index: jax.Array) -> None:
-        @pl.when(index * PAGE < history.length)
+    def _fetch(self, kv_pages: PagedKV, index: jax.Array) -> None:
+        @pl.when(index * PAGE < kv_pages.length)
         def _() -> None:
             stage = lax.rem(index, jnp.int32(STAGES))
             to_smem, barrier = self.kv_smem.at[stage], self.barriers.at[stage]
-            plgpu.copy_gmem_to_smem(history.page(index), to_smem, barrier)
+            plgpu.copy_gmem_to_smem(kv_pages.page(index), to_smem, barrier)
 
 
 def _matmul(a: Ref | jax.Array, b_smem: Ref) -> jax.Array:

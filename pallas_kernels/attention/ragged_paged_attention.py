@@ -14,7 +14,16 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention import paged_attention
-from pallas_kernels.attention.pages import PAGE, ROWS, History, Stream, flat, full, iota, swizzled
+from pallas_kernels.attention.pages import (
+    PAGE,
+    ROWS,
+    PagedKV,
+    PagePipeline,
+    flat,
+    full,
+    iota,
+    swizzled,
+)
 from pallas_kernels.common.launch import Ref, launch
 
 
@@ -24,7 +33,7 @@ def limit(head_dim: int, group: int, dtype: jnp.dtype) -> str | None:
     return paged_attention.limit(head_dim, group)
 
 
-class Sequences(NamedTuple):
+class RaggedBatch(NamedTuple):
     """Where each sequence's queries lie in the packed run, and what they attend to."""
 
     start: jax.Array
@@ -37,14 +46,14 @@ def _body(
     index: jax.Array,
     head: jax.Array,
     q_gmem: Ref,
-    sequences: Sequences,
+    sequences: RaggedBatch,
     visited_gmem: Ref,
     pages_gmem: Ref,
     out_gmem: Ref,
     q_smem: Ref,
     out_smem: Ref,
     q_barrier: Ref,
-    stream: Stream,
+    pipeline: PagePipeline,
     *,
     kv_heads: int,
     **options: Any,
@@ -63,10 +72,10 @@ def _body(
         position = sequences.length[sequence] - end  # of the tile's first row, were it a query
         table_gmem = sequences.page_table.at[sequence]
         length = position + jnp.minimum(end, ROWS)
-        history = History(pages_gmem, table_gmem, kv_head, kv_heads, length).clamped()
-        stream.start(history, jnp.int32(0))
-        softmax = stream.attend(
-            history,
+        kv_pages = PagedKV(pages_gmem, table_gmem, kv_head, kv_heads, length).clamped()
+        pipeline.start(kv_pages, jnp.int32(0))
+        softmax = pipeline.attend(
+            kv_pages,
             jnp.int32(0),
             q_smem,
             seen_by_all=position + jnp.maximum(start, 0) + 1,
@@ -85,7 +94,7 @@ def _body(
     plgpu.wait_smem_to_gmem(0)
 
 
-def _visited(sequences: Sequences, tiles: int) -> jax.Array:
+def _visited(sequences: RaggedBatch, tiles: int) -> jax.Array:
     """For each tile, the first sequence with queries in it, and one past the last."""
     top = jnp.arange(tiles, dtype=jnp.int32)[:, None] * ROWS
     start, count = sequences.start[None], sequences.queries[None]
@@ -96,7 +105,7 @@ def _visited(sequences: Sequences, tiles: int) -> jax.Array:
 
 
 def ragged_paged_attention(
-    q: jax.Array, sequences: Sequences, pages: jax.Array, *, scale: float, interpret: bool
+    q: jax.Array, sequences: RaggedBatch, pages: jax.Array, *, scale: float, interpret: bool
 ) -> jax.Array:
     """`q` is `[tokens, kv_heads, group, head_dim]`. A token of no sequence gives zeros."""
     tokens, kv_heads, group, head_dim = q.shape
@@ -111,7 +120,7 @@ def ragged_paged_attention(
             queries_smem,
             queries_smem,
             plgpu.Barrier(),
-            Stream.types(head_dim, q.dtype),
+            PagePipeline.types(head_dim, q.dtype),
         ],
         approx_math=True,
         infer_layouts=False,

@@ -23,7 +23,7 @@ RUN = 4  # tokens that are loaded together
 MAX_STATE_SIZE = 256
 
 
-class Tokens(NamedTuple):
+class ScanInputs(NamedTuple):
     x: jax.Array  # [tokens, heads, head_dim]
     dt: jax.Array  # [tokens, heads]
     b: jax.Array  # [tokens, groups, state_size]
@@ -40,7 +40,7 @@ def limit(head_dim: int, state_size: int) -> str | None:
 
 
 def mamba2_scan(
-    tokens: Tokens,
+    tokens: ScanInputs,
     a: jax.Array,
     d: jax.Array,
     states: jax.Array,

@@ -15,7 +15,7 @@ from pallas_kernels.rope.heads import LANES_PER_HEAD, Heads, Rotation, write
 from pallas_kernels.rope.heads import limit as rotation_limit
 
 
-class Inputs(NamedTuple):
+class QkvInputs(NamedTuple):
     qkv: jax.Array  # [tokens, heads + 2 * kv_heads, head_dim]
     positions: jax.Array
     cos_sin_cache: jax.Array
@@ -23,7 +23,7 @@ class Inputs(NamedTuple):
     k_weight: jax.Array
 
 
-class Static(NamedTuple):
+class QkvSpec(NamedTuple):
     heads: int
     kv_heads: int
     eps: float
@@ -54,9 +54,9 @@ def _normalise(tile: Heads, weight_gmem: Ref, eps: float) -> Heads:
     return tile._replace(parts=parts)
 
 
-def _split(token: jax.Array, gmem: Ref, static: Static, interpret: bool) -> list[list[Heads]]:
+def _split(token: jax.Array, gmem: Ref, spec: QkvSpec, interpret: bool) -> list[list[Heads]]:
     """One token's q, k and v."""
-    (heads, kv_heads, eps), heads_gmem = static, gmem.qkv.at[token]
+    (heads, kv_heads, eps), heads_gmem = spec, gmem.qkv.at[token]
     position, head_dim = gmem.positions[token], gmem.qkv.shape[2]
     rotation = Rotation(
         gmem.cos_sin_cache, position, head_dim, interleaved=False, interpret=interpret
@@ -84,24 +84,24 @@ def _kernel(
     )
 
 
-def split(inputs: Inputs, *, static: Static, interpret: bool) -> tuple[jax.Array, ...]:
+def split(inputs: QkvInputs, *, spec: QkvSpec, interpret: bool) -> tuple[jax.Array, ...]:
     def body(token: jax.Array, inputs_gmem: Ref, *outs_gmem: Ref) -> None:
-        parts = _split(token, inputs_gmem, static, interpret)
+        parts = _split(token, inputs_gmem, spec, interpret)
         for tiles, out_gmem in zip(parts, outs_gmem, strict=True):
             write(tiles, out_gmem.at[token])
 
-    return _kernel(body, inputs.qkv, static.counts, interpret)(inputs)
+    return _kernel(body, inputs.qkv, spec.counts, interpret)(inputs)
 
 
 def split_into_pages(
-    inputs: Inputs, slots: jax.Array, pages: jax.Array, *, static: Static, interpret: bool
+    inputs: QkvInputs, slots: jax.Array, pages: jax.Array, *, spec: QkvSpec, interpret: bool
 ) -> tuple[jax.Array, jax.Array]:
     """The same q. Each token's k and v go to its slot, in place, if the pages have that slot."""
 
     def body(
         pages_gmem: Ref, token: jax.Array, inputs_gmem: Ref, slots_gmem: Ref, q_gmem: Ref
     ) -> None:
-        slot, (q, *kv) = slots_gmem[token], _split(token, inputs_gmem, static, interpret)
+        slot, (q, *kv) = slots_gmem[token], _split(token, inputs_gmem, spec, interpret)
         write(q, q_gmem.at[token])
 
         @pl.when((slot >= 0) & (slot < len(pages) * PAGE))
@@ -111,8 +111,8 @@ def split_into_pages(
                 write(tiles, pages_gmem.at[page, :, part, offset])
 
     def overwrite(pages_gmem: Ref) -> jax.Array:
-        kernel = _kernel(functools.partial(body, pages_gmem), inputs.qkv, [static.heads], interpret)
+        kernel = _kernel(functools.partial(body, pages_gmem), inputs.qkv, [spec.heads], interpret)
         return kernel(inputs, slots)[0]
 
-    pages_after, q = overwriting(overwrite, pages, inputs.qkv[:, : static.heads])
+    pages_after, q = overwriting(overwrite, pages, inputs.qkv[:, : spec.heads])
     return q, pages_after

@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels.common.launch import Ref, at_row, ceil_div, launch, overwriting, pad_rows
 from pallas_kernels.common.tile import WORD_BITS, Tile
 from pallas_kernels.sampling.apply_repetition_penalties import penalise
-from pallas_kernels.sampling.token_cells import Slots
+from pallas_kernels.sampling.token_cells import TokenCells
 
 ROWS = 4  # of a tile of ids
 
@@ -49,9 +49,9 @@ def for_tiles(tile: Tile, size: jax.Array) -> Callable[[Visit], None]:
 
 
 class Tally(NamedTuple):
-    """A row's distinct tokens, each in a slot with how often the output holds it."""
+    """A row's distinct tokens, each in a cell with how often the output holds it."""
 
-    slots: Slots
+    cells: TokenCells
     ids: Ref
     counts: Ref
 
@@ -61,41 +61,41 @@ class Tally(NamedTuple):
 
     def mark(self, tile: Tile, history: History, logits_gmem: Ref) -> None:
         """Start with the history's tokens. Their logits set out for L2 meanwhile."""
-        self.slots.clear(tile)
+        self.cells.clear(tile)
 
         @for_tiles(tile, history.seq_len)
         def _(places: jax.Array, inside: jax.Array) -> None:
             ids = tile.gather(history.token_ids, places, -1, where=inside)
             tile.prefetch(logits_gmem, ids)
-            self.slots.mark(tile, ids)
+            self.cells.mark(tile, ids)
 
     def fill(self, tile: Tile, history: History) -> None:
-        """Fill the slots of the history's tokens, once they are assigned."""
+        """Fill the cells of the history's tokens, once they are assigned."""
 
         def at(places: jax.Array, wanted: jax.Array) -> tuple[jax.Array, jax.Array]:
             ids = tile.gather(history.token_ids, places, -1, where=wanted)
-            return ids, self.slots.of(tile, ids)
+            return ids, self.cells.of(tile, ids)
 
         @for_tiles(tile, history.seq_len)
         def _(places: jax.Array, inside: jax.Array) -> None:
-            ids, slots = at(places, inside)
-            tile.scatter(self.ids, slots, ids)
-            tile.scatter(self.counts, slots, 0)
+            ids, cells = at(places, inside)
+            tile.scatter(self.ids, cells, ids)
+            tile.scatter(self.counts, cells, 0)
 
         @for_tiles(tile, history.seq_len - history.prompt_len)
         def _(places: jax.Array, inside: jax.Array) -> None:
             tile.add(self.counts, at(history.prompt_len + places, inside)[1], 1)
 
-    def read(self, tile: Tile, slots: jax.Array, inside: jax.Array) -> tuple[jax.Array, jax.Array]:
-        ids = tile.gather(self.ids, slots, -1, where=inside)
-        return ids, tile.gather(self.counts, slots, 0, where=inside)
+    def read(self, tile: Tile, cells: jax.Array, inside: jax.Array) -> tuple[jax.Array, jax.Array]:
+        ids = tile.gather(self.ids, cells, -1, where=inside)
+        return ids, tile.gather(self.counts, cells, 0, where=inside)
 
 
 def apply_penalties(logits: jax.Array, history: History, *, interpret: bool) -> jax.Array:
     """Writes over the logits, which XLA copies first if anything else needs them."""
     history = history._replace(token_ids=pad_rows(history.token_ids, 1, -1))
     (batch, vocab), max_len = logits.shape, history.token_ids.shape[1]
-    tile, slots = Tile(interpret, ROWS), Slots.on_chip(vocab)
+    tile, cells = Tile(interpret, ROWS), TokenCells.on_chip(vocab)
 
     def overwrite(logits_gmem: Ref) -> None:
         def body(row: jax.Array, history_gmem: Ref, *refs: Ref) -> None:
@@ -103,7 +103,7 @@ def apply_penalties(logits: jax.Array, history: History, *, interpret: bool) -> 
             lens = (jnp.clip(length, 0, max_len) for length in (own.prompt_len, own.seq_len))
             own, tally = History(own.token_ids, *lens, *own[3:]), Tally(refs[-1], *tally_gmem)
             tally.mark(tile, own, x_gmem)
-            size = tally.slots.assign(tile)
+            size = tally.cells.assign(tile)
             tally.fill(tile, own)
 
             @for_tiles(tile, size)
@@ -116,8 +116,8 @@ def apply_penalties(logits: jax.Array, history: History, *, interpret: bool) -> 
             body,
             name="apply_penalties",
             grid=(batch,),
-            out_type=Tally.types(batch, min(slots.words.shape[0] * WORD_BITS, max_len)),
-            scratch=[slots],
+            out_type=Tally.types(batch, min(cells.words.shape[0] * WORD_BITS, max_len)),
+            scratch=[cells],
             infer_layouts=False,
             interpret=interpret,
         )(history)

@@ -14,7 +14,7 @@ from jax import lax
 from pallas_kernels.common.launch import select
 from pallas_kernels.sampling import draw
 from pallas_kernels.sampling.cutoff import BLOCK_ROWS, Search
-from pallas_kernels.sampling.draw import BLOCK, Mark, Noise
+from pallas_kernels.sampling.draw import BLOCK, Noise, Rank
 from pallas_kernels.sampling.logprobs import logit_of
 
 _DROPPED, _KEPT, _UNSURE = range(3)
@@ -25,14 +25,14 @@ class _Draws(NamedTuple):
     """The attempts that may be kept, in order. An id of -1 means none."""
 
     made: jax.Array
-    first_unsure: Mark
-    second_unsure: Mark
+    first_unsure: Rank
+    second_unsure: Rank
     kept: jax.Array
 
 
 def first_kept_attempt(search: Search, noise: Noise, attempts: jax.Array) -> jax.Array:
     """A token, or -1 if top-p keeps none of the attempts."""
-    none = Mark(jnp.float32(jnp.inf), jnp.int32(-1))
+    none = Rank(jnp.float32(jnp.inf), jnp.int32(-1))
 
     def goes_on(draws: _Draws) -> jax.Array:
         return (draws.made < attempts) & (draws.kept < 0) & (draws.second_unsure.id < 0)
@@ -40,12 +40,12 @@ def first_kept_attempt(search: Search, noise: Noise, attempts: jax.Array) -> jax
     def attempt(draws: _Draws) -> _Draws:
         made, first, _, _ = draws
         token = _attempt(search, noise, made)
-        verdict, mark = lax.cond(
+        verdict, rank = lax.cond(
             search.row.top_p < 1,
             lambda: _by_bounds(search, token),
             lambda: (jnp.int32(_KEPT), none),
         )
-        unsure = select(verdict == _UNSURE, mark, none)
+        unsure = select(verdict == _UNSURE, rank, none)
         first, second = select(first.id < 0, (unsure, none), (first, unsure))
         return _Draws(made + 1, first, second, jnp.where(verdict == _KEPT, token, -1))
 
@@ -75,38 +75,41 @@ def _allows(search: Search, mass_before: jax.Array) -> jax.Array:
     return (mass_before == 0) | draw.in_nucleus(total - mass_before, total, search.row.top_p)
 
 
-def _by_bounds(search: Search, token: jax.Array) -> tuple[jax.Array, Mark]:
+def _by_bounds(search: Search, token: jax.Array) -> tuple[jax.Array, Rank]:
     summary = search.summary
     x = logit_of(token, search.logits, summary)
     at_most = summary.sum(summary.masses, summary.peaks >= x) - summary.weight(x)
     at_least = summary.sum(summary.weight(summary.peaks), summary.peaks > x)
     verdict = jnp.where(_allows(search, at_least), jnp.int32(_UNSURE), _DROPPED)
-    return jnp.where(_allows(search, at_most), _KEPT, verdict), Mark(x, token)
+    return jnp.where(_allows(search, at_most), _KEPT, verdict), Rank(x, token)
 
 
-def _by_a_pass(search: Search, first: Mark, second: Mark) -> jax.Array:
+def _by_a_pass(search: Search, first: Rank, second: Rank) -> jax.Array:
     """The first of two tokens that is kept, or -1."""
     summary, lanes = search.summary, search.summary.tile.of(None)
     tile = lanes.of(BLOCK_ROWS, wide=True)
 
-    def ties_in_its_block(mark: Mark) -> jax.Array:
-        x, ids = search.logits.read(lanes, lax.div(mark.id, jnp.int32(BLOCK)))
-        return jnp.where((x == mark.logit) & (ids < mark.id), summary.weight(x), 0).sum()
+    def ties_in_its_block(rank: Rank) -> jax.Array:
+        x, ids = search.logits.read(lanes, lax.div(rank.id, jnp.int32(BLOCK)))
+        return jnp.where((x == rank.logit) & (ids < rank.id), summary.weight(x), 0).sum()
 
-    def other_mass(mark: Mark, x: jax.Array, ids: jax.Array) -> jax.Array:
+    def other_mass(rank: Rank, x: jax.Array, ids: jax.Array) -> jax.Array:
         # `covers` is a chain of three comparisons, which stalls this loop three times as much.
-        in_earlier_block = ids - tile.column() < (mark.id & -BLOCK)
-        least = jnp.where(in_earlier_block, mark.logit, _just_above(mark.logit))
+        in_earlier_block = ids - tile.column() < (rank.id & -BLOCK)
+        least = jnp.where(in_earlier_block, rank.logit, _just_above(rank.logit))
         return tile.fold(jnp.sum, (x >= least).astype(jnp.float32) * summary.weight(x))
 
-    marks, zeros = (first, second), tile.fold(jnp.sum, tile.full(0, jnp.float32))
+    pivot_ranks, zeros = (first, second), tile.fold(jnp.sum, tile.full(0, jnp.float32))
     tokens = search.blocks(jnp.minimum(first.logit, second.logit)).tokens(tile)
     masses = tokens.scan(
-        lambda sums, *read: [s + other_mass(m, *read) for s, m in zip(sums, marks, strict=True)],
+        lambda sums, *read: [
+            s + other_mass(m, *read) for s, m in zip(sums, pivot_ranks, strict=True)
+        ],
         [zeros, zeros],
     )
     kept = [
-        _allows(search, s.sum() + ties_in_its_block(m)) for s, m in zip(masses, marks, strict=True)
+        _allows(search, s.sum() + ties_in_its_block(m))
+        for s, m in zip(masses, pivot_ranks, strict=True)
     ]
     return jnp.where(kept[0], first.id, jnp.where(kept[1], second.id, -1))
 

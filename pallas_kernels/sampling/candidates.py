@@ -11,14 +11,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.common.launch import Ref, ceil_div
 from pallas_kernels.common.tile import Tile
-from pallas_kernels.sampling.draw import Mark
+from pallas_kernels.sampling.draw import Rank
 from pallas_kernels.sampling.summarise import Logits, Summary
 
 Carry = TypeVar("Carry")
 
 
 @dataclasses.dataclass(frozen=True)
-class Tokens:
+class Candidates:
     """Logits and their ids, a tile at a time and in no particular order. Padding is -inf.
 
     `fetch(index)` starts a tile's loads, a tile ahead, and `read(index, fetched)` waits for them.
@@ -37,9 +37,9 @@ class Tokens:
         first = jnp.int32(0)
         return lax.fori_loop(first, self.tiles, step, (start, self.fetch(first)))[0]
 
-    def otherwise(self, condition: jax.Array, other: "Tokens") -> "Tokens":
+    def otherwise(self, condition: jax.Array, other: "Candidates") -> "Candidates":
         """These tokens if `condition` holds, or else others in the same tile."""
-        return Tokens(
+        return Candidates(
             self.tile,
             jnp.where(condition, self.tiles, other.tiles),
             lambda index, _: lax.cond(condition, self._at, other._at, index),
@@ -64,7 +64,7 @@ class Blocks:
         tile.scatter(blocks_smem, places, tile.places(), where=chosen)
         return cls(logits, blocks_smem, count)
 
-    def tokens(self, tile: Tile) -> Tokens:
+    def tokens(self, tile: Tile) -> Candidates:
         rows = tile.shape[0]
 
         def blocks(index: jax.Array) -> jax.Array:
@@ -72,7 +72,7 @@ class Blocks:
             listed = places < self.count
             return tile.gather(self.blocks_smem, places, -1, where=listed, runs="rows")
 
-        return Tokens(
+        return Candidates(
             tile,
             ceil_div(self.count, rows),
             lambda index, raw: self.logits.changed(tile, blocks(index), raw),
@@ -80,7 +80,7 @@ class Blocks:
         )
 
 
-class List(NamedTuple):
+class CandidateList(NamedTuple):
     """Room for some tokens in shared memory."""
 
     logits_smem: Ref
@@ -90,8 +90,8 @@ class List(NamedTuple):
     def with_room(cls, size: int) -> Self:
         return cls(plgpu.SMEM((size,), jnp.float32), plgpu.SMEM((size,), jnp.int32))
 
-    def fill(self, tokens: Tokens, after: Mark, through: Mark) -> jax.Array:
-        """Take the tokens between two marks, as far as there is room. Gives how many there are."""
+    def fill(self, tokens: Candidates, after: Rank, through: Rank) -> jax.Array:
+        """Take the tokens between two ranks, as far as there is room. Gives how many there are."""
 
         def append(size: jax.Array, x: jax.Array, ids: jax.Array) -> jax.Array:
             chosen = after.precedes(x, ids) & through.covers(x, ids)
@@ -106,17 +106,17 @@ class List(NamedTuple):
         x = tile.gather(self.logits_smem, places, -jnp.inf, where=places < size)
         return x, tile.gather(self.ids_smem, places, 0, where=places < size)
 
-    def tokens(self, tile: Tile, size: jax.Array) -> Tokens:
-        return Tokens(
+    def tokens(self, tile: Tile, size: jax.Array) -> Candidates:
+        return Candidates(
             tile,
             ceil_div(size, tile.size),
             lambda index, _: self.at(tile, index * tile.size + tile.places(), size),
         )
 
-    def in_every_column(self, tile: Tile, size: jax.Array) -> Tokens:
+    def in_every_column(self, tile: Tile, size: jax.Array) -> Candidates:
         """The tokens along the rows of a tile, so that each thread sees all of them."""
         rows = tile.shape[0]
-        return Tokens(
+        return Candidates(
             tile,
             ceil_div(size, rows),
             lambda index, _: self.at(tile, index * rows + tile.row(), size),

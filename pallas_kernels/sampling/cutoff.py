@@ -15,8 +15,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.common.launch import THREADS, Ref, select
 from pallas_kernels.sampling import draw
-from pallas_kernels.sampling.candidates import Blocks, List, Tokens
-from pallas_kernels.sampling.draw import BLOCK, LOWEST, Mark, Row
+from pallas_kernels.sampling.candidates import Blocks, CandidateList, Candidates
+from pallas_kernels.sampling.draw import BLOCK, LOWEST, DrawSettings, Rank
 from pallas_kernels.sampling.summarise import Logits, Summary
 
 LISTED = 8192  # tokens in the list: 64 KiB
@@ -29,26 +29,28 @@ FLOOR_ROUNDS = 9
 
 class Scratch(NamedTuple):
     blocks_smem: Ref
-    listed: List
-    few: List
+    listed: CandidateList
+    few: CandidateList
 
     @classmethod
     def for_blocks(cls, blocks: int) -> Self:
         return cls(
-            plgpu.SMEM((blocks,), jnp.int32), List.with_room(LISTED), List.with_room(THREADS)
+            plgpu.SMEM((blocks,), jnp.int32),
+            CandidateList.with_room(LISTED),
+            CandidateList.with_room(THREADS),
         )
 
 
-class Head(NamedTuple):
-    """The tokens down to a mark."""
+class KeptPrefix(NamedTuple):
+    """The tokens down to a rank."""
 
-    mark: Mark
+    rank: Rank
     size: jax.Array
     mass: jax.Array
 
     @classmethod
     def empty(cls) -> Self:
-        return cls(Mark(jnp.float32(jnp.inf), jnp.int32(-1)), jnp.int32(0), jnp.float32(0))
+        return cls(Rank(jnp.float32(jnp.inf), jnp.int32(-1)), jnp.int32(0), jnp.float32(0))
 
 
 class _Goal(NamedTuple):
@@ -65,8 +67,8 @@ class _Goal(NamedTuple):
 class _Bracket(NamedTuple):
     """All of `kept` is kept, and nothing after `end`, whose size is a guess until it is counted."""
 
-    kept: Head
-    end: Head
+    kept: KeptPrefix
+    end: KeptPrefix
     low: jax.Array  # the range of logits to try pivots in
     high: jax.Array
 
@@ -83,21 +85,21 @@ class _Listing(NamedTuple):
 class _Ranked(NamedTuple):
     """The tokens that follow a kept head, one for each thread, in no particular order."""
 
-    before: Head
+    before: KeptPrefix
     places: jax.Array
     present: jax.Array
     weights: jax.Array
     ranks: jax.Array
     masses_before: jax.Array
 
-    def cut(self, goal: _Goal, few: List) -> Head:
+    def cut(self, goal: _Goal, few: CandidateList) -> KeptPrefix:
         needed = self.present & goal.needs_more(self.ranks, self.masses_before)
         # One maximum gives both the last needed token's rank and where it stands.
         last = jnp.where(needed, self.ranks * THREADS + self.places, -1).max()
         place, size = last & (THREADS - 1), lax.div(last, jnp.int32(THREADS)) + 1
         mass = self.before.mass + jnp.where(needed, self.weights, 0).sum()
-        mark = Mark(few.logits_smem[place], few.ids_smem[place])
-        return select(last < 0, self.before, Head(mark, size, mass))
+        rank = Rank(few.logits_smem[place], few.ids_smem[place])
+        return select(last < 0, self.before, KeptPrefix(rank, size, mass))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,10 +108,10 @@ class Search:
 
     logits: Logits
     summary: Summary
-    row: Row
+    row: DrawSettings
     scratch: Scratch
 
-    def kept(self) -> tuple[Head, Tokens]:
+    def kept(self) -> tuple[KeptPrefix, Candidates]:
         """The tokens that the filters keep, and candidates that include them."""
         summary, races = self.summary, self.row.races(self._vocab)
         floor = self._floor()
@@ -121,11 +123,15 @@ class Search:
         )
         low -= (summary.peak - low) / PIVOTS  # so that the last pivot is the lowest of those peaks
 
-        def cut(carry: tuple[jax.Array, Head, _Listing]) -> tuple[jax.Array, Head, _Listing]:
+        def cut(
+            carry: tuple[jax.Array, KeptPrefix, _Listing],
+        ) -> tuple[jax.Array, KeptPrefix, _Listing]:
             stage, end, listing = carry
             top_p = self.row.top_p
             goal = self._goal(jnp.where(stage == 0, 1.0, top_p), end.mass)
-            bracket = _Bracket(Head.empty(), end, jnp.maximum(low, end.mark.logit), summary.peak)
+            bracket = _Bracket(
+                KeptPrefix.empty(), end, jnp.maximum(low, end.rank.logit), summary.peak
+            )
             bracket, listing = self._list(blocks, goal, bracket, listing)
             few = self._rank(listing, goal, bracket)
             kept = few.cut(goal, self.scratch.few)
@@ -137,7 +143,7 @@ class Search:
 
         # Stage 0 is min-p and top-k, which leave the mass that stage 1 takes top-p of.
         stage, nothing = jnp.where(races, jnp.int32(0), 1), _Listing(jnp.int32(0), jnp.bool_(False))
-        start = stage, Head(floor, guess, summary.total), nothing
+        start = stage, KeptPrefix(floor, guess, summary.total), nothing
         _, kept, listing = lax.while_loop(lambda carry: carry[0] < 2, cut, start)
         listed = self._listed(listing)
         return kept, listed.otherwise(listing.whole, blocks.tokens(listed.tile))
@@ -152,11 +158,11 @@ class Search:
     def blocks(self, logit: jax.Array) -> Blocks:
         return Blocks.reaching(logit, self.logits, self.summary, self.scratch.blocks_smem)
 
-    def _listed(self, listing: _Listing) -> Tokens:
+    def _listed(self, listing: _Listing) -> Candidates:
         return self.scratch.listed.tokens(self.summary.tile.of(LIST_ROWS), listing.size)
 
-    def _floor(self) -> Mark:
-        """A mark that covers every kept token, as high as the summary can show."""
+    def _floor(self) -> Rank:
+        """A rank that covers every kept token, as high as the summary can show."""
         summary, row = self.summary, self.row
         races, ones = row.races(self._vocab), summary.tile.full(1, jnp.int32)
 
@@ -180,7 +186,7 @@ class Search:
         rounds = jnp.where(hopeless, 0, jnp.int32(FLOOR_ROUNDS))
         floor, _, _ = lax.fori_loop(jnp.int32(0), rounds, halve, start)
         of_min_p = row.floor(summary.peak)
-        return select(floor > of_min_p.logit, Mark.below(floor), of_min_p)
+        return select(floor > of_min_p.logit, Rank.below(floor), of_min_p)
 
     def _list(
         self, blocks: Blocks, goal: _Goal, bracket: _Bracket, listing: _Listing
@@ -195,8 +201,8 @@ class Search:
         def attempt(carry: tuple[_Bracket, _Listing]) -> tuple[_Bracket, _Listing]:
             bracket = lax.while_loop(too_wide, lambda b: self._narrow(tokens, goal, b), carry[0])
             whole = bracket.end.size <= LISTED
-            skipped = select(whole, Head.empty(), bracket.kept)
-            size = self.scratch.listed.fill(tokens, skipped.mark, bracket.end.mark)
+            skipped = select(whole, KeptPrefix.empty(), bracket.kept)
+            size = self.scratch.listed.fill(tokens, skipped.rank, bracket.end.rank)
             end = bracket.end._replace(size=skipped.size + size)
             return bracket._replace(end=end), _Listing(size, whole)
 
@@ -210,9 +216,9 @@ class Search:
         kept, end, _, _ = lax.while_loop(
             lambda b: b.size > THREADS, lambda b: self._narrow(tokens, goal, b), bracket
         )
-        size = few.fill(tokens, kept.mark, end.mark)
+        size = few.fill(tokens, kept.rank, end.rank)
         x, ids = few.at(lanes, lanes.places(), size)
-        own = Mark(pairs.unfold(x), pairs.unfold(ids - 1))
+        own = Rank(pairs.unfold(x), pairs.unfold(ids - 1))
 
         def compare(before: Any, x: jax.Array, ids: jax.Array) -> Any:
             ahead = own.covers(x, ids)
@@ -226,16 +232,16 @@ class Search:
         rank, mass = few.in_every_column(pairs, size).scan(compare, start)
         return _Ranked(kept, lanes.places(), x > -jnp.inf, weight(x), rank, kept.mass + mass)
 
-    def _narrow(self, tokens: Tokens, goal: _Goal, bracket: _Bracket) -> _Bracket:
+    def _narrow(self, tokens: Candidates, goal: _Goal, bracket: _Bracket) -> _Bracket:
         """One pass, which leaves the part of the bracket between two pivots."""
         tile, (kept, end, _, _) = tokens.tile, bracket
-        marks = [*self._pivots(bracket), end.mark]
+        pivot_ranks = [*self._pivots(bracket), end.rank]
 
         def tally(carry: Any, x: jax.Array, ids: jax.Array) -> Any:
             totals, low, high = carry
-            inside = kept.mark.precedes(x, ids) & end.mark.covers(x, ids)
+            inside = kept.rank.precedes(x, ids) & end.rank.covers(x, ids)
             parts = tile.full(1, jnp.int32), self.summary.weight(x)
-            covered = [inside & mark.covers(x, ids) for mark in marks[:-1]] + [inside]
+            covered = [inside & rank.covers(x, ids) for rank in pivot_ranks[:-1]] + [inside]
             sums = [[tile.fold(jnp.sum, jnp.where(c, part, 0)) for part in parts] for c in covered]
             return (
                 jax.tree.map(jnp.add, totals, sums),
@@ -246,30 +252,30 @@ class Search:
         def start(value: jax.Array) -> jax.Array:
             return tile.fold(jnp.max, tile.full(value))
 
-        zeros = [[start(jnp.int32(0)), start(jnp.float32(0))] for _ in marks]
+        zeros = [[start(jnp.int32(0)), start(jnp.float32(0))] for _ in pivot_ranks]
         extremes = start(jnp.float32(jnp.inf)), start(jnp.float32(-jnp.inf))
         totals, low, high = tokens.scan(tally, (zeros, *extremes))
         heads = [
-            Head(mark, kept.size + size.sum(), kept.mass + mass.sum())
-            for mark, (size, mass) in zip(marks, totals, strict=True)
+            KeptPrefix(rank, kept.size + size.sum(), kept.mass + mass.sum())
+            for rank, (size, mass) in zip(pivot_ranks, totals, strict=True)
         ]
         end = heads[-1]
         for head, mirrored in zip(heads, reversed(heads), strict=True):
             kept = select(goal.needs_more(head.size, head.mass), head, kept)
             end = select(goal.needs_more(mirrored.size, mirrored.mass), end, mirrored)
-        low, high = jnp.maximum(low.min(), end.mark.logit), jnp.minimum(high.max(), kept.mark.logit)
+        low, high = jnp.maximum(low.min(), end.rank.logit), jnp.minimum(high.max(), kept.rank.logit)
         return _Bracket(kept, end, low, high)
 
-    def _pivots(self, bracket: _Bracket) -> list[Mark]:
+    def _pivots(self, bracket: _Bracket) -> list[Rank]:
         """Marks in rank order that divide the bracket's logits, or its ids if those are equal."""
         kept, end, low, high = bracket
-        first = jnp.where(kept.mark.logit == high, jnp.minimum(kept.mark.id, self._vocab), -1)
-        last = jnp.minimum(jnp.where(end.mark.logit == high, end.mark.id, draw.NONE), self._vocab)
+        first = jnp.where(kept.rank.logit == high, jnp.minimum(kept.rank.id, self._vocab), -1)
+        last = jnp.minimum(jnp.where(end.rank.logit == high, end.rank.id, draw.NONE), self._vocab)
         pivots = []
         for i in range(1, PIVOTS + 1):
             share = i / (PIVOTS + 1)
             logit = high * (1 - share) + low * share
-            by_logit = Mark.below(jnp.where((low < logit) & (logit < high), logit, high))
-            by_id = Mark(high, first + lax.div((last - first) * i, jnp.int32(PIVOTS + 1)))
+            by_logit = Rank.below(jnp.where((low < logit) & (logit < high), logit, high))
+            by_id = Rank(high, first + lax.div((last - first) * i, jnp.int32(PIVOTS + 1)))
             pivots.append(select(low < high, by_logit, by_id))
         return pivots

@@ -1,6 +1,6 @@
 """The arithmetic of filtering and drawing, in jnp that runs both in the kernels and under XLA.
 
-Tokens rank by logit, and among equals by lower id. The filters keep the ranks down to a `Mark`.
+Tokens rank by logit, and among equals by lower id. The filters keep the ranks down to a `Rank`.
 
 A row with top-k or min-p draws by a Gumbel race among its kept tokens. Any other row makes an
 `attempt`: a draw from the whole softmax, which needs only a summary of each block of tokens and
@@ -25,7 +25,7 @@ _LOG2_E = 1.4426950408889634
 _GREEDY_BELOW, _HOTTEST = 1e-37, 1e37  # beyond these, a reciprocal may not fit in float32
 
 
-class Mark(NamedTuple):
+class Rank(NamedTuple):
     """A place in the ranking: that of a token with this logit and id."""
 
     logit: jax.Array
@@ -45,7 +45,7 @@ class Mark(NamedTuple):
         return (x < self.logit) | ((x == self.logit) & (ids > self.id))
 
 
-class Row(NamedTuple):
+class DrawSettings(NamedTuple):
     """What a draw needs beside the logits: one row's, or with a leading batch axis."""
 
     key: Any  # two words
@@ -62,14 +62,14 @@ class Row(NamedTuple):
         """Whether the row goes straight to the race among its kept tokens."""
         return (self.most_tokens(vocab) < vocab) | (self.min_p > 0)
 
-    def floor(self, peak: jax.Array) -> Mark:
+    def floor(self, peak: jax.Array) -> Rank:
         """Where the tokens that min-p keeps end. It is above -inf."""
         least = jnp.log(jnp.minimum(self.min_p, 1))
         logit = peak + least * jnp.minimum(self.temperature, _HOTTEST)
         logit = jnp.where((self.min_p > 0) & (logit > LOWEST), logit, LOWEST)
         # Where float32 is coarse beside the temperature, that sum can round far down.
         too_low = log_weight(logit, peak, self.temperature) < least - 1e-4
-        return Mark(logit, jnp.where(too_low, -1, jnp.int32(NONE)))
+        return Rank(logit, jnp.where(too_low, -1, jnp.int32(NONE)))
 
 
 class Noise(NamedTuple):
@@ -79,7 +79,7 @@ class Noise(NamedTuple):
     key_b: jax.Array
 
     @classmethod
-    def of(cls, row: Row) -> Self:
+    def of(cls, row: DrawSettings) -> Self:
         position = jnp.uint32(0) if row.position is None else row.position.astype(jnp.uint32)
         return cls(*threefry(row.key[0], row.key[1], position, jnp.uint32(0)))
 
@@ -93,7 +93,7 @@ def is_greedy(temperature: jax.Array) -> jax.Array:
 
 def log_weight(x: jax.Array, peak: jax.Array, temperature: jax.Array) -> jax.Array:
     """`(x - peak) / temperature`, which stays 0 at an infinite peak."""
-    return jnp.where(x == peak, 0.0, (x - peak) * _coldness(temperature))
+    return jnp.where(x == peak, 0.0, (x - peak) * _inverse_temperature(temperature))
 
 
 def weight(x: jax.Array, peak: jax.Array, temperature: jax.Array) -> jax.Array:
@@ -102,12 +102,12 @@ def weight(x: jax.Array, peak: jax.Array, temperature: jax.Array) -> jax.Array:
     A NaN shows in the mass, which is where to look: on a CPU, XLA's min and max can lose it.
     """
     # Clamping costs the hot loop less than comparing each logit with a peak that may be infinite.
-    power = (x - jnp.clip(peak, LOWEST, -LOWEST)) * (_coldness(temperature) * _LOG2_E)
+    power = (x - jnp.clip(peak, LOWEST, -LOWEST)) * (_inverse_temperature(temperature) * _LOG2_E)
     power += jnp.where(peak > -LOWEST, -1000.0, 0.0)
     return jnp.exp2(jnp.where(power > 0, 0.0, power))
 
 
-def _coldness(temperature: jax.Array) -> jax.Array:
+def _inverse_temperature(temperature: jax.Array) -> jax.Array:
     return 1 / jnp.where(is_greedy(temperature), 1.0, jnp.minimum(temperature, _HOTTEST))
 
 

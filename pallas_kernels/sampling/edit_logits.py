@@ -1,6 +1,6 @@
 """The bias, bans and penalties of each row, as edits that leave its logits as they are.
 
-The few tokens that change get a slot with their new logit. So nothing is copied, and the raw
+The few tokens that change get a cell with their new logit. So nothing is copied, and the raw
 logits remain for the logprobs.
 """
 
@@ -15,7 +15,7 @@ from pallas_kernels.common.launch import Ref, at_row, launch
 from pallas_kernels.common.tile import Tile
 from pallas_kernels.sampling.apply_penalties import ROWS, History, Tally, for_tiles
 from pallas_kernels.sampling.rows import Rows
-from pallas_kernels.sampling.token_cells import Slots
+from pallas_kernels.sampling.token_cells import TokenCells
 
 _UNSEEN = -1  # as a count
 _DIFFERS, _MATCHES, _UNDECIDED = range(3)
@@ -25,7 +25,7 @@ class Edits(NamedTuple):
     """The tokens of a row whose logits differ from the model's, apart from its mask."""
 
     size: Ref  # if this is 0, the rest holds nothing
-    slots: Slots
+    cells: TokenCells
     values: Ref
 
 
@@ -80,17 +80,17 @@ def _for_constraints(
 
 
 def _edit(tile: Tile, logits_gmem: Ref, rows: Rows, tally: Tally, out: Edits) -> jax.Array:
-    """Fill the slots and count them. Until a token's logit is written, its value is its bias."""
-    history, slots = rows.history(), tally.slots
+    """Fill the cells and count them. Until a token's logit is written, its value is its bias."""
+    history, cells = rows.history(), tally.cells
     seen = history._replace(seq_len=jnp.where(history.has_penalties(), history.seq_len, 0))
 
     tally.mark(tile, seen, logits_gmem)
-    _for_constraints(tile, rows, history, lambda ids, _: slots.mark(tile, ids))
-    size = slots.assign(tile, copy=out.slots)
+    _for_constraints(tile, rows, history, lambda ids, _: cells.mark(tile, ids))
+    size = cells.assign(tile, copy=out.cells)
     for_tiles(tile, size)(lambda places, inside: tile.scatter(out.values, places, 0, where=inside))
 
     def constrain(ids: jax.Array, bias: jax.Array) -> None:
-        places = slots.of(tile, ids)
+        places = cells.of(tile, ids)
         tile.scatter(tally.ids, places, ids)
         tile.scatter(tally.counts, places, _UNSEEN)
         tile.scatter(out.values, places, bias)
@@ -113,7 +113,7 @@ def edit_logits(logits: jax.Array, rows: Rows, *, interpret: bool) -> Edits:
     batch, vocab = logits.shape
     tile = Tile(interpret, ROWS)
 
-    def body(row: jax.Array, inputs_gmem: Ref, out_gmem: Ref, slots_smem: Slots) -> None:
+    def body(row: jax.Array, inputs_gmem: Ref, out_gmem: Ref, slots_smem: TokenCells) -> None:
         logits_gmem, rows = at_row(inputs_gmem, row)
         size_gmem, *arrays_gmem = out_gmem
         slots_gmem, values_gmem, tally_gmem = at_row(arrays_gmem, row)
@@ -128,15 +128,15 @@ def edit_logits(logits: jax.Array, rows: Rows, *, interpret: bool) -> Edits:
 
     sources = rows.token_ids, rows.bias_ids, rows.stop_ids, rows.bad_words
     ids, counts = Tally.types(batch, min(vocab, sum(source.shape[1] for source in sources)))
-    slots = Slots.on_chip(vocab)
-    words = jax.ShapeDtypeStruct((batch, *slots.words.shape), jnp.int32)
+    cells = TokenCells.on_chip(vocab)
+    words = jax.ShapeDtypeStruct((batch, *cells.words.shape), jnp.int32)
     size = jax.ShapeDtypeStruct((batch,), jnp.int32)
     ((*edits, _),) = launch(
         body,
         name="edit_logits",
         grid=(batch,),
-        out_type=[(size, Slots(words, words), counts, (ids, counts))],
-        scratch=[slots],
+        out_type=[(size, TokenCells(words, words), counts, (ids, counts))],
+        scratch=[cells],
         infer_layouts=False,
         interpret=interpret,
     )((logits, rows))

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.sampling.cutoff import Head
-from pallas_kernels.sampling.draw import BLOCK, LOWEST, NONE, Mark
+from pallas_kernels.sampling.cutoff import KeptPrefix
+from pallas_kernels.sampling.draw import BLOCK, LOWEST, NONE, Rank
 from pallas_kernels.sampling.summarise import Logits, Summary
 
 
@@ -23,9 +23,9 @@ def logit_of(token: jax.Array, logits: Logits, summary: Summary) -> jax.Array:
 
 
 def next_token(
-    after: Mark, peaks: jax.Array, logits: Logits, summary: Summary
-) -> tuple[Mark, jax.Array]:
-    """The token that ranks after a mark, given each block's highest logit after that mark.
+    after: Rank, peaks: jax.Array, logits: Logits, summary: Summary
+) -> tuple[Rank, jax.Array]:
+    """The token that ranks after a rank, given each block's highest logit after that rank.
 
     Also gives those peaks for the next call.
     """
@@ -33,23 +33,23 @@ def next_token(
     logit = tile.reduce(jnp.max, peaks)
     block = tile.reduce(jnp.min, jnp.where(peaks == logit, tile.places(), NONE))
     x, ids = logits.read(tile.of(None), block)
-    found = Mark(logit, jnp.where(after.precedes(x, ids) & (x == logit), ids, NONE).min())
+    found = Rank(logit, jnp.where(after.precedes(x, ids) & (x == logit), ids, NONE).min())
     rest = jnp.where(found.precedes(x, ids), x, -jnp.inf).max()
     return found, jnp.where(tile.places() == block, rest, peaks)
 
 
 def write_likeliest(
-    count: jax.Array, kept: Head, logits: Logits, summary: Summary, out: Scores
+    count: jax.Array, kept: KeptPrefix, logits: Logits, summary: Summary, out: Scores
 ) -> None:
     """Write up to `count` of the kept tokens in rank order, as long as they can occur."""
 
-    def write(place: jax.Array, carry: tuple[Mark, jax.Array]) -> tuple[Mark, jax.Array]:
+    def write(place: jax.Array, carry: tuple[Rank, jax.Array]) -> tuple[Rank, jax.Array]:
         token, peaks = next_token(*carry, logits, summary)
         logprob = summary.log_weight(token.logit) - jnp.log(kept.mass)
-        shown = kept.mark.covers(*token) & (logprob > LOWEST)
+        shown = kept.rank.covers(*token) & (logprob > LOWEST)
         out.top_token_ids[place] = jnp.where(shown, token.id, -1)
         out.top_logprobs[place] = jnp.where(shown, logprob, -jnp.inf)
         return token, peaks
 
     count = jnp.minimum(count, out.top_token_ids.shape[0])
-    lax.fori_loop(jnp.int32(0), count, write, (Head.empty().mark, summary.peaks))
+    lax.fori_loop(jnp.int32(0), count, write, (KeptPrefix.empty().rank, summary.peaks))

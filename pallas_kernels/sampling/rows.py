@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.sampling.apply_penalties import History
-from pallas_kernels.sampling.draw import Row
+from pallas_kernels.sampling.draw import DrawSettings
 
 RUNNING = 0  # as a `finish_reason`
 PROCESSED, RAW, UNREPORTED = 0, 1, -1  # which logprobs a row has `reported`
@@ -94,7 +94,7 @@ class Rows:
         penalties = self.repetition, self.frequency, self.presence
         return History(self.token_ids, self.prompt_len, self.seq_len, *penalties)
 
-    def draw(self) -> Row:
+    def draw(self) -> DrawSettings:
         key = self.key_a.astype(jnp.uint32), self.key_b.astype(jnp.uint32)
         filters = self.temperature, self.top_k, self.top_p, self.min_p
-        return Row(key, self.seq_len - self.prompt_len, *filters)
+        return DrawSettings(key, self.seq_len - self.prompt_len, *filters)

@@ -11,42 +11,42 @@ from pallas_kernels.common.launch import Ref, at_row, launch, select
 from pallas_kernels.common.tile import Tile
 from pallas_kernels.sampling import draw
 from pallas_kernels.sampling.attempts import first_kept_attempt
-from pallas_kernels.sampling.candidates import Tokens
-from pallas_kernels.sampling.cutoff import Head, Scratch, Search
-from pallas_kernels.sampling.draw import ATTEMPTS, NONE, Mark, Noise, Row
+from pallas_kernels.sampling.candidates import Candidates
+from pallas_kernels.sampling.cutoff import KeptPrefix, Scratch, Search
+from pallas_kernels.sampling.draw import ATTEMPTS, NONE, DrawSettings, Noise, Rank
 from pallas_kernels.sampling.edit_logits import edit_logits
 from pallas_kernels.sampling.logprobs import Scores, logit_of, next_token, write_likeliest
 from pallas_kernels.sampling.rows import PROCESSED, UNREPORTED, Rows
 from pallas_kernels.sampling.summarise import Logits, Summary, summarise
 
 
-def _race(tokens: Tokens, kept: Mark, summary: Summary, noise: Noise) -> jax.Array:
+def _race(tokens: Candidates, kept: Rank, summary: Summary, noise: Noise) -> jax.Array:
     tile = tokens.tile
-    nobody = Mark(tile.full(-jnp.inf, jnp.float32), tile.full(NONE, jnp.int32))
+    nobody = Rank(tile.full(-jnp.inf, jnp.float32), tile.full(NONE, jnp.int32))
 
-    def run(best: Mark, x: jax.Array, ids: jax.Array) -> Mark:
+    def run(best: Rank, x: jax.Array, ids: jax.Array) -> Rank:
         scores = jnp.where(kept.covers(x, ids), summary.log_weight(x) + noise(ids), -jnp.inf)
-        return select(best.covers(scores, ids), Mark(scores, ids), best)
+        return select(best.covers(scores, ids), Rank(scores, ids), best)
 
     scores, ids = tokens.scan(run, nobody)
     return tile.reduce(jnp.min, jnp.where(scores == tile.reduce(jnp.max, scores), ids, NONE))
 
 
-def _draw(search: Search, wants_kept: jax.Array) -> tuple[jax.Array, Head]:
+def _draw(search: Search, wants_kept: jax.Array) -> tuple[jax.Array, KeptPrefix]:
     """A row's token. The kept tokens are sure to be right only if they are wanted."""
     logits, summary, row = search.logits, search.summary, search.row
 
-    def greedy() -> tuple[jax.Array, Head]:
-        best, _ = next_token(Head.empty().mark, summary.peaks, logits, summary)
-        return best.id, Head(best, jnp.int32(1), jnp.float32(1))
+    def greedy() -> tuple[jax.Array, KeptPrefix]:
+        best, _ = next_token(KeptPrefix.empty().rank, summary.peaks, logits, summary)
+        return best.id, KeptPrefix(best, jnp.int32(1), jnp.float32(1))
 
-    def at_random() -> tuple[jax.Array, Head]:
+    def at_random() -> tuple[jax.Array, KeptPrefix]:
         noise, races = Noise.of(row), row.races(logits.logits_gmem.shape[0])
         token = first_kept_attempt(search, noise, jnp.where(races, 0, jnp.int32(ATTEMPTS)))
 
-        def filtered() -> tuple[jax.Array, Head]:
+        def filtered() -> tuple[jax.Array, KeptPrefix]:
             kept, tokens = search.kept()
-            race = lambda: _race(tokens, kept.mark, summary, noise)  # noqa: E731
+            race = lambda: _race(tokens, kept.rank, summary, noise)  # noqa: E731
             return lax.cond(token < 0, race, lambda: token), kept
 
         needs_search = (token < 0) | (wants_kept & (row.top_p < 1))
@@ -56,14 +56,18 @@ def _draw(search: Search, wants_kept: jax.Array) -> tuple[jax.Array, Head]:
     return lax.cond(draw.is_greedy(row.temperature) ^ True, at_random, greedy)
 
 
-def _everything(summary: Summary) -> Head:
-    return Head(Mark.below(draw.LOWEST), jnp.int32(NONE), summary.total)
+def _everything(summary: Summary) -> KeptPrefix:
+    return KeptPrefix(Rank.below(draw.LOWEST), jnp.int32(NONE), summary.total)
 
 
-def _token(search: Search, wanted: jax.Array, wants_kept: jax.Array) -> tuple[jax.Array, Head]:
+def _token(
+    search: Search, wanted: jax.Array, wants_kept: jax.Array
+) -> tuple[jax.Array, KeptPrefix]:
     can_draw = (search.summary.peak > -jnp.inf) & (search.summary.total > 0)  # not with a NaN
     return lax.cond(
-        wanted & can_draw, lambda: _draw(search, wants_kept), lambda: (jnp.int32(-1), Head.empty())
+        wanted & can_draw,
+        lambda: _draw(search, wants_kept),
+        lambda: (jnp.int32(-1), KeptPrefix.empty()),
     )
 
 
@@ -87,7 +91,7 @@ def _launch(body: Callable[..., None], inputs: Any, out_type: Any, interpret: bo
     )((*inputs, summaries))[0]
 
 
-def sample_tokens(logits: jax.Array, rows: Row, *, interpret: bool) -> jax.Array:
+def sample_tokens(logits: jax.Array, rows: DrawSettings, *, interpret: bool) -> jax.Array:
     def body(index: jax.Array, own: Any, tokens_gmem: Ref, scratch: Scratch) -> None:
         logits_gmem, row, _, summaries = own
         row = row._replace(key=(row.key[0], row.key[1]))

@@ -50,13 +50,13 @@ class Logits:
         x, ids = raw.astype(jnp.float32), _ids(tile, blocks)
         if self.changes is None:
             return x, ids
-        (size, slots, values), allowed, masked = self.changes
+        (size, cells, values), allowed, masked = self.changes
 
         def mask(x: jax.Array) -> jax.Array:
             bits = words_of_blocks(tile, allowed, blocks) & tile.bit(tile.column())
             return jnp.where(bits != 0, x, banned(x))
 
-        x = lax.cond(size > 0, lambda: slots.look_up(tile, values, blocks, x), lambda: x)
+        x = lax.cond(size > 0, lambda: cells.look_up(tile, values, blocks, x), lambda: x)
         return lax.cond(masked != 0, mask, lambda x: x, x), ids
 
     def unchanged_unless(self, condition: jax.Array) -> Self:
@@ -110,7 +110,7 @@ class Summary:
 
 
 def summarise(
-    logits: jax.Array, settings: draw.Row | Rows, edits: Edits | None, *, interpret: bool
+    logits: jax.Array, settings: draw.DrawSettings | Rows, edits: Edits | None, *, interpret: bool
 ) -> tuple[jax.Array, jax.Array]:
     """Peaks, and masses relative to them: `[batch, summaries, blocks]`, where they are needed."""
     batch, vocab = logits.shape

@@ -1,4 +1,4 @@
-"""Consecutive slots for a few tokens of the vocabulary.
+"""Consecutive cells for a few tokens of the vocabulary.
 
 What is kept for those tokens then shares a few cache lines. Kept by id, it would take one each.
 """
@@ -23,8 +23,8 @@ def limit(vocab: int) -> str | None:
     return f"it takes up to {MAX_VOCAB} tokens a row, not {vocab}" if vocab > MAX_VOCAB else None
 
 
-class Slots(NamedTuple):
-    """A bitmask of the marked tokens, and the slot of each word's first one."""
+class TokenCells(NamedTuple):
+    """A bitmask of the marked tokens, and the cell of each word's first one."""
 
     words: Ref
     starts: Ref
@@ -39,8 +39,8 @@ class Slots(NamedTuple):
     def mark(self, tile: Tile, ids: jax.Array) -> None:
         tile.set_bits(self.words, ids)
 
-    def assign(self, tile: Tile, copy: "Slots | None" = None) -> jax.Array:
-        """Give the marked tokens their slots, and count them."""
+    def assign(self, tile: Tile, copy: "TokenCells | None" = None) -> jax.Array:
+        """Give the marked tokens their cells, and count them."""
         tile = tile.of(_WORD_ROWS)
 
         def number(index: jax.Array, before: jax.Array) -> jax.Array:
@@ -56,7 +56,7 @@ class Slots(NamedTuple):
         return lax.fori_loop(0, pl.cdiv(self.words.shape[0], tile.size), number, jnp.int32(0))
 
     def of(self, tile: Tile, ids: jax.Array) -> jax.Array:
-        """The slots of marked tokens, and -1 for negative ids."""
+        """The cells of marked tokens, and -1 for negative ids."""
         words, starts = tile.gather(self.words, ids >> 5, 0), tile.gather(self.starts, ids >> 5, -1)
         return starts + tile.count_bits(words & (tile.bit(ids) - 1))
 
@@ -64,8 +64,8 @@ class Slots(NamedTuple):
         """The values of the marked tokens in a block for each row, and `fill` for the others."""
         words, starts = (words_of_blocks(tile, ref, blocks) for ref in self)
         bit = tile.bit(tile.column())
-        slots = starts + tile.count_bits(words & (bit - 1))
-        return tile.gather(values, slots, fill, where=words & bit != 0, runs="packed")
+        cells = starts + tile.count_bits(words & (bit - 1))
+        return tile.gather(values, cells, fill, where=words & bit != 0, runs="packed")
 
 
 def words_of_blocks(tile: Tile, words: Ref, blocks: jax.Array) -> jax.Array:

@@ -23,7 +23,7 @@ from tqdm import tqdm
 from jax_infer import LLM, SamplingParams
 from jax_infer.engine import loop
 from jax_infer.engine.runner import model_runner as runner
-from jax_infer.engine.runner.step import Results
+from jax_infer.engine.runner.step import StepResults
 from jax_infer.progress import Bar
 from tests.support import ON_HOPPER, ROOT, TINY_LLAMA, TINY_PAGE_BYTES, chosen_logprobs, tiny_cases
 
@@ -291,7 +291,7 @@ def test_a_refused_call_changes_nothing():
 
 
 def test_threads_share_the_batch(cramped, assert_as_alone, monkeypatch):
-    launch, callers = runner.Runner.launch, []
+    launch, callers = runner.ModelRunner.launch, []
 
     def watched(self, step):
         callers.append(len({request.caller for request in step.drawing}))
@@ -303,7 +303,7 @@ def test_threads_share_the_batch(cramped, assert_as_alone, monkeypatch):
         list(stream := cramped.stream(*request(*shape)))
         return stream.result
 
-    monkeypatch.setattr(runner.Runner, "launch", watched)
+    monkeypatch.setattr(runner.ModelRunner, "launch", watched)
     shapes = list(itertools.product((2, 60), (30, 75), range(5)))
     with concurrent.futures.ThreadPoolExecutor(6) as pool:
         results = list(pool.map(call, shapes))
@@ -321,10 +321,12 @@ def test_the_hosts_work_and_memory_grow_linearly(monkeypatch):
         table, lengths = np.zeros((step.size, 4), np.int32), np.array(step.lengths) + 1
         table[step.rows, 1] = 2 * (lengths == [request.end for request in step.drawing])
         table[step.rows, 2] = lengths
-        return Results.unpack(table)
+        return StepResults.unpack(table)
 
-    monkeypatch.setattr(loop.Runner, "launch", lambda _, step: runner.Launched(step, None, None))
-    monkeypatch.setattr(loop.Runner, "read", read)
+    monkeypatch.setattr(
+        loop.ModelRunner, "launch", lambda _, step: runner.Launched(step, None, None)
+    )
+    monkeypatch.setattr(loop.ModelRunner, "read", read)
     llm, costs = LLM(TINY_LLAMA), []
     for requests in (1000, 10_000):
         prompts, calls = [[1, 2, 3]] * requests, itertools.count()

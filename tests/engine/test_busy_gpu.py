@@ -23,7 +23,7 @@ from flax import nnx
 
 from benchmarks.support.llama_1b import CONFIG as LLAMA_1B
 from jax_infer import LLM, SamplingParams
-from jax_infer.engine.runner.model_runner import Runner
+from jax_infer.engine.runner.model_runner import ModelRunner
 from jax_infer.models import Batch, Llama
 from tests import byte_tokenizer
 
@@ -96,7 +96,7 @@ class Engine:
         """Between a step's forward pass and its draw."""
         with self.llm.stream([1, 2, 3], LETTERS) as stream:
             next(stream)
-            interrupting = mock.patch.object(Runner, "_draw", side_effect=KeyboardInterrupt)
+            interrupting = mock.patch.object(ModelRunner, "_draw", side_effect=KeyboardInterrupt)
             with interrupting, pytest.raises(KeyboardInterrupt):
                 list(stream)
 
@@ -139,14 +139,14 @@ def engine(tmp_path_factory):
 
 
 def test_with_other_work_queued_ahead_of_each_step(engine, monkeypatch):
-    work, launch = jax.jit(lambda a: jnp.tanh(a @ a), donate_argnums=0), Runner.launch
+    work, launch = jax.jit(lambda a: jnp.tanh(a @ a), donate_argnums=0), ModelRunner.launch
     matrix = [work(jnp.ones((8192, 8192), jnp.bfloat16))]
 
     def delayed(runner, step):
         matrix.append(work(matrix.pop()))
         return launch(runner, step)
 
-    monkeypatch.setattr(Runner, "launch", delayed)
+    monkeypatch.setattr(ModelRunner, "launch", delayed)
     engine.assert_as_when_idle(DISTINCT_CALLS)
 
 

@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 
 from jax_infer import SamplingParams
-from jax_infer.engine.runner.model_runner import Runner
+from jax_infer.engine.runner.model_runner import ModelRunner
 from jax_infer.engine.runner.pinned import PinnedArrays
 from jax_infer.engine.scheduler import Scheduler
 from tests.byte_tokenizer import ids
@@ -22,7 +22,7 @@ LETTERS = SamplingParams(seed=1, max_tokens=8, allowed_token_ids=ids("abc"))
 @pytest.fixture
 def unread(cramped, monkeypatch):
     """Weak references to the inputs and results that the device may still be using."""
-    programs, read = cramped._loop._runner._programs, Runner.read
+    programs, read = cramped._loop._runner._programs, ModelRunner.read
     stage, draw, references = programs.stage, programs.draw, []
 
     def staging(packed):
@@ -47,7 +47,7 @@ def unread(cramped, monkeypatch):
     monkeypatch.setattr(programs.pinned, "release_all", waiting)
     monkeypatch.setattr(programs, "stage", staging)
     monkeypatch.setattr(programs, "draw", drawing)
-    monkeypatch.setattr(Runner, "read", reading)
+    monkeypatch.setattr(ModelRunner, "read", reading)
     return references
 
 
@@ -68,7 +68,7 @@ def by_new_weights(llm):
 
 
 def by_an_exception_before_the_draw(llm):
-    with mock.patch.object(Runner, "_draw", side_effect=KeyError), pytest.raises(KeyError):
+    with mock.patch.object(ModelRunner, "_draw", side_effect=KeyError), pytest.raises(KeyError):
         llm.generate("x", LETTERS)
 
 
@@ -141,13 +141,13 @@ def never_ending(out):
 
 @contextlib.contextmanager
 def device_that(fault):
-    read = Runner.read
+    read = ModelRunner.read
 
     def faulty(runner, launched):
         fault(out := read(runner, launched))
         return out
 
-    with mock.patch.object(Runner, "read", faulty):
+    with mock.patch.object(ModelRunner, "read", faulty):
         yield
 
 

@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 
 from jax_infer import LLM, SamplingParams
 from jax_infer.checkpoint import tensors
-from jax_infer.engine.runner.step import Shape
+from jax_infer.engine.runner.step import StepShape
 from jax_infer.models import Bamba, Llama, Mamba2, from_pretrained
 from tests.support import (
     ROOT,
@@ -81,8 +81,8 @@ def test_biases_and_groups_that_span_devices(name):
 def test_a_step_only_adds_up_hidden_states_and_gathers_logits(name):
     runner = on_mesh(name, 4)._loop._runner
     with runner.devices.scope():
-        mixed, decode, draw, *_ = (rehearsal.lower for rehearsal in runner.rehearsals())
-        hidden = runner._traits.hidden_size
+        mixed, decode, draw, *_ = (task.lower for task in runner.warmup_tasks())
+        hidden = runner._info.hidden_size
         for lower, tokens in ((mixed, 64), (decode, 1)):
             transfers = list(collectives(lower().compile()))
             assert {kind for kind, _ in transfers} == {"all-reduce"}
@@ -194,11 +194,11 @@ def test_the_sharded_step_lowers_for_cuda_with_its_kernels(as_if_on_hopper):
     model = Bamba(config | {"num_hidden_layers": 2}, rngs=nnx.Rngs(0), dtype="bfloat16")
     runner = LLM(model, mesh=mesh_of(4), implementation="pallas", **LIMITS)._loop._runner
     programs, arrays, text = runner._programs, runner.weights.arrays, ""
-    steps = [Shape(1, 4, 64), Shape(1, 4)]
+    steps = [StepShape(1, 4, 64), StepShape(1, 4)]
     calls = [
-        (programs.forward, s, (arrays, runner._caches, runner._latest, s.idle()[0])) for s in steps
+        (programs.forward, s, (arrays, runner._caches, runner._carry, s.idle()[0])) for s in steps
     ]
-    calls += [(programs.draw, 1, (arrays, runner._state, runner._latest))]
+    calls += [(programs.draw, 1, (arrays, runner._state, runner._carry))]
     calls += [(programs.permute, 1, (runner._state, np.zeros(1, np.int32)))]
     with runner.devices.scope():
         for program, size, arguments in calls:

@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 
 from jax_infer import LLM, SamplingParams
-from jax_infer.engine.runner.model_info import traits_of
+from jax_infer.engine.runner.model_info import model_info_of
 from jax_infer.models import Attention, Batch, CacheSize, Mamba2Mixer, Rotary
 from jax_infer.testing import check_model
 from tests.support import mesh_of
@@ -111,7 +111,10 @@ def test_it_can_call_back_to_the_host_in_order():
         return self.embed(batch.token_ids)
 
     seen, model = [], broken(inputs=inputs)
-    assert (traits_of(model).has_callbacks, traits_of(Plain()).has_callbacks) == (True, False)
+    assert (model_info_of(model).has_callbacks, model_info_of(Plain()).has_callbacks) == (
+        True,
+        False,
+    )
     LLM(model, max_num_seqs=1, max_num_batched_tokens=8).generate(
         [1, 2], SamplingParams(max_tokens=3)
     )

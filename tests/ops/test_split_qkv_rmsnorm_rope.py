@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jax_infer.ops import KVCache, rope_cache, split_qkv_rmsnorm_rope
-from jax_infer.ops.rope.split_qkv_rmsnorm_rope import Static, split_into_cache
+from jax_infer.ops.rope.split_qkv_rmsnorm_rope import QkvSpec, split_into_cache
 from tests import oracle
 from tests.support import BF16, F16, F32, ON_HOPPER, assert_rounded, lowered_kernels, normal
 
@@ -58,7 +58,7 @@ def test_is_one_kernel_for_cuda(as_if_on_hopper, heads, kv_heads, head_dim, rota
     args = inputs(9, heads, kv_heads, head_dim, rotary_dim, dtype)
     assert lowered_kernels(op("pallas", heads, kv_heads), *args) == 1
     cache = KVCache.create(2, kv_heads, head_dim, dtype=dtype)
-    static = Static(heads, kv_heads, 1e-6)
+    static = QkvSpec(heads, kv_heads, 1e-6)
     writing = functools.partial(split_into_cache, static=static, choice="pallas")
     assert lowered_kernels(writing, args, np.arange(9), cache) == 1
 
@@ -71,7 +71,7 @@ def test_writing_the_cache_too_changes_only_the_tokens_slots(
     cache = KVCache(jnp.asarray(normal(5, (3, kv_heads, 2, 64, head_dim), dtype)))
     slots = jnp.array([191, 0, -1, 64, 192, 63])
     q, k, v = op(implementation, heads, kv_heads)(*args)
-    actual = split_into_cache(args, slots, cache, Static(heads, kv_heads, 1e-6), implementation)
+    actual = split_into_cache(args, slots, cache, QkvSpec(heads, kv_heads, 1e-6), implementation)
     chex.assert_trees_all_equal(actual, (q, cache.write(k, v, slots)))
 
 

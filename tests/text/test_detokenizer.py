@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from jax_infer import Limits, SamplingParams
 from jax_infer.checkpoint.files import Checkpoint
 from jax_infer.engine.request import row_settings
-from jax_infer.text.detokenizer import TextStream, whole_text
+from jax_infer.text.detokenizer import Detokenizer, whole_text
 from jax_infer.text.tokenizer import Tokenizer
 from tests import byte_tokenizer
 from tests.byte_tokenizer import BOS, EOS, SPACE, ids
@@ -45,7 +45,7 @@ def byte_fallback(tmp_path_factory):
 
 def stream(tokenizer, output, stop=(), min_tokens=0, prompt=(0,)):
     """What each token gives, then what the end gives; and the stop string that ended it."""
-    text, given = TextStream(tokenizer, prompt, stop, min_tokens), []
+    text, given = Detokenizer(tokenizer, prompt, stop, min_tokens), []
     for token in output:
         given.append(text.add(token))
         if text.stopped_by:

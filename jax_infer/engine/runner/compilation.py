@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 import jax
 
-from jax_infer.engine.runner.model_runner import Rehearsal
+from jax_infer.engine.runner.model_runner import WarmupTask
 from jax_infer.progress import Bar
 
 _MOST_THREADS = 8
@@ -38,10 +38,12 @@ class CompilationMeter:
             self.seconds += time.perf_counter() - start
 
 
-def rehearse(rehearsals: Sequence[Rehearsal], meter: CompilationMeter, *, progress: bool) -> None:
+def warm_up(warmup_tasks: Sequence[WarmupTask], meter: CompilationMeter, *, progress: bool) -> None:
     """Lower the programs here, under the caller's JAX settings, while other threads compile."""
     hidden = None if progress else True
-    bar = Bar(desc="Warming up", total=len(rehearsals), unit="program", disable=hidden, leave=False)
+    bar = Bar(
+        desc="Warming up", total=len(warmup_tasks), unit="program", disable=hidden, leave=False
+    )
     with bar, meter.watching() as threads:
         pool = concurrent.futures.ThreadPoolExecutor(
             min(_MOST_THREADS, os.cpu_count() or 1),
@@ -49,12 +51,12 @@ def rehearse(rehearsals: Sequence[Rehearsal], meter: CompilationMeter, *, progre
         )
         try:
             jobs = []
-            for rehearsal in rehearsals:
-                jobs.append(pool.submit(rehearsal.lower().compile))
+            for task in warmup_tasks:
+                jobs.append(pool.submit(task.lower().compile))
                 jobs[-1].add_done_callback(lambda _: bar.update())
             for job in jobs:
                 job.result()
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
-        for rehearsal in rehearsals:  # a program's first run loads its kernels
-            jax.block_until_ready(rehearsal.run())
+        for task in warmup_tasks:  # a program's first run loads its kernels
+            jax.block_until_ready(task.run())

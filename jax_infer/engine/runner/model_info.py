@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 
 from jax_infer.engine.runner import step
-from jax_infer.layers.batch import Setup
+from jax_infer.layers.batch import ExecutionConfig
 from jax_infer.layers.mamba2 import MambaStates
 from jax_infer.layers.rotary import Rotary
 from jax_infer.models.decoder import Decoder
@@ -21,7 +21,7 @@ _MEMBERS = "max_positions", "__call__", "logits", "create_caches"
 _ROWS, _TOKENS = 3, 7  # which a model is unlikely to have an axis of by chance
 
 
-class Traits(NamedTuple):
+class ModelInfo(NamedTuple):
     vocab_size: int
     hidden_size: int
     dtype: np.dtype  # of the hidden states
@@ -30,12 +30,12 @@ class Traits(NamedTuple):
     has_callbacks: bool = False
 
 
-def traits_of(model: nnx.Module) -> Traits:
+def model_info_of(model: nnx.Module) -> ModelInfo:
     """An error says how a model breaks the interface, as far as shapes can show that."""
     if type(model).__module__ == Decoder.__module__:  # which saves tracing all its layers
         assert isinstance(model, Decoder)
         sizes = model.config.vocab_size, model.config.hidden_size
-        return Traits(*sizes, model.dtype, _max_positions(model), model.eos_token_ids)
+        return ModelInfo(*sizes, model.dtype, _max_positions(model), model.eos_token_ids)
     own: Any = model
     if missing := [member for member in _MEMBERS if not hasattr(own, member)]:
         raise ValueError(
@@ -52,7 +52,9 @@ def traits_of(model: nnx.Module) -> Traits:
     vocab_size = logits.shape[1]
     eos = token_id_set("eos_token_ids", getattr(own, "eos_token_ids", ()), vocab_size)
     positions = _max_positions(model)
-    return Traits(vocab_size, hidden.shape[1], hidden.dtype, positions, eos, bool(program.effects))
+    return ModelInfo(
+        vocab_size, hidden.shape[1], hidden.dtype, positions, eos, bool(program.effects)
+    )
 
 
 def _max_positions(model: Any) -> int:
@@ -75,9 +77,11 @@ def layers_of(caches: Any) -> list[KVCache | MambaStates]:
 
 
 def _trace(graph: Any, variables: Any) -> tuple[jax.Array, jax.Array]:
-    model, shape = nnx.merge(graph, variables), step.Shape(_ROWS, 1, _TOKENS)
+    model, shape = nnx.merge(graph, variables), step.StepShape(_ROWS, 1, _TOKENS)
     layers_of(caches := model.create_caches(CacheSize(1, _ROWS)))
-    batch = step.batch_of(shape, Setup(), jnp.zeros(sum(shape.sizes), int), jnp.zeros(_ROWS, int))
+    batch = step.batch_of(
+        shape, ExecutionConfig(), jnp.zeros(sum(shape.sizes), int), jnp.zeros(_ROWS, int)
+    )
     results = model(batch, caches)
     if not isinstance(results, tuple) or len(results) != 2:
         raise ValueError(f"__call__ must return (hidden, caches), got {_summary(results)}")

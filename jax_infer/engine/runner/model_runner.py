@@ -11,12 +11,12 @@ import numpy as np
 from jax_infer.buckets import Buckets
 from jax_infer.engine.capacity import Capacity
 from jax_infer.engine.generation import Generation
-from jax_infer.engine.runner.model_info import Traits
+from jax_infer.engine.runner.model_info import ModelInfo
 from jax_infer.engine.runner.programs import Programs
 from jax_infer.engine.runner.prompt_logprobs import POSITIONS_AT_A_TIME, PromptScores, is_scored
-from jax_infer.engine.runner.step import Latest, Results, Shape
+from jax_infer.engine.runner.step import StepCarry, StepResults, StepShape
 from jax_infer.engine.runner.weights import Weights
-from jax_infer.engine.scheduler import Chunk, Step
+from jax_infer.engine.scheduler import Chunk, StepPlan
 from jax_infer.layers.mamba2 import MambaStates
 from jax_infer.models.interface import CacheSize
 from jax_infer.ops import KVCache
@@ -35,32 +35,32 @@ _KERNEL_DRAW_SIZES = 16, 256
 class Launched(NamedTuple):
     """A step that the device may not have reached yet."""
 
-    step: Step[Generation]
+    step: StepPlan[Generation]
     results: jax.Array
     scores: PromptScores | None
 
 
-class Rehearsal(NamedTuple):
+class WarmupTask(NamedTuple):
     """How to lower one program, and how to run it without effect."""
 
     lower: Callable[[], jax.stages.Lowered]
     run: Callable[[], object]
 
 
-class Runner:
+class ModelRunner:
     """Launches steps without waiting for them. After an exception, it has to be `reset`."""
 
     def __init__(
         self,
         weights: Weights,
-        traits: Traits,
+        info: ModelInfo,
         devices: Devices,
         implementations: dict[str, Implementation],
         capacity: Capacity,
         row_format: RowFormat,
     ) -> None:
         self.weights, self.devices = weights, devices
-        self._traits, self._capacity, self._format = traits, capacity, row_format
+        self._info, self._capacity, self._format = info, capacity, row_format
         self._cache_types = cache_types(weights, devices, capacity)
         shardings = jax.tree.map(lambda x: x.sharding, self._cache_types)
         self._programs = Programs(
@@ -69,7 +69,7 @@ class Runner:
             shardings,
             implementations,
             row_format,
-            has_callbacks=traits.has_callbacks,
+            has_callbacks=info.has_callbacks,
         )
 
         self._rows, self._pages = capacity.max_num_seqs, capacity.pages_a_row
@@ -83,13 +83,13 @@ class Runner:
         self._insert_buckets = Buckets(min(size, self._rows) for size in _INSERT_SIZES)
         self._caches: Any = None
         self._state: Any = None
-        self._latest: Any = None
+        self._carry: Any = None
         self.reset()
 
     def release(self) -> None:
         """Free all but the weights, even if a traceback holds them. `reset` has to follow."""
         self._programs.pinned.release_all()
-        for array in jax.tree.leaves((self._caches, self._state, self._latest)):
+        for array in jax.tree.leaves((self._caches, self._state, self._carry)):
             array.delete()
 
     def reset(self) -> None:
@@ -97,16 +97,16 @@ class Runner:
         self.release()
         state = BatchState(self._format.build([], [], self._rows), None, self._format)
         token_ids = np.full(self._rows, -1, np.int32)
-        latest = Latest(self._hidden(self._rows), np.zeros(self._rows, bool), token_ids)
+        carry = StepCarry(self._hidden(self._rows), np.zeros(self._rows, bool), token_ids)
         caches = jax.tree.map(
             lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), self._cache_types
         )
-        arrays = jax.block_until_ready((caches, *self.devices.put((state, latest))))
-        self._caches, self._state, self._latest = arrays
+        arrays = jax.block_until_ready((caches, *self.devices.put((state, carry))))
+        self._caches, self._state, self._carry = arrays
         self._page_table = np.zeros((self._rows, self._pages), np.int32)
         self._state_slots = np.arange(self._rows)  # a state stays where it is when its row moves
 
-    def launch(self, step: Step[Generation]) -> Launched:
+    def launch(self, step: StepPlan[Generation]) -> Launched:
         order = self._order(step.moves)
         if step.moves:
             self._permute(order)
@@ -125,15 +125,15 @@ class Runner:
         scores = PromptScores(scored, functools.partial(self._score, hidden)) if scored else None
         return Launched(step, results, scores)
 
-    def read(self, launched: Launched) -> Results:
+    def read(self, launched: Launched) -> StepResults:
         """Wait for a step's results."""
         table = np.asarray(launched.results)
         self._programs.pinned.release_through(launched.results)
-        return Results.unpack(table)
+        return StepResults.unpack(table)
 
     def _lay_out(
-        self, step: Step[Generation], order: np.ndarray
-    ) -> tuple[Shape, np.ndarray, list[tuple[Chunk[Generation], int]]]:
+        self, step: StepPlan[Generation], order: np.ndarray
+    ) -> tuple[StepShape, np.ndarray, list[tuple[Chunk[Generation], int]]]:
         """A step's inputs, and the chunks to score with their places in the packed run.
 
         `order[row]` is where the row was in the step before, and so where it drew its token.
@@ -142,9 +142,9 @@ class Runner:
         counts[rows] = 1
         for _, row, start, stop in step.chunks:
             counts[row] = stop - start
-        shape, places = Shape(step.size, self._pages), np.arange(step.size)
+        shape, places = StepShape(step.size, self._pages), np.arange(step.size)
         if any(chunk.stop - chunk.start > 1 or is_scored(chunk) for chunk in step.chunks):
-            shape = Shape(self._rows, self._pages, self._token_buckets.fit(int(counts.sum())))
+            shape = StepShape(self._rows, self._pages, self._token_buckets.fit(int(counts.sum())))
             places = np.cumsum(counts) - counts
 
         packed, inputs = shape.idle()
@@ -160,7 +160,7 @@ class Runner:
         return shape, packed, [(c, places[c.row]) for c in step.chunks if is_scored(c)]
 
     def _hidden(self, tokens: int) -> np.ndarray:
-        return np.zeros((tokens, self._traits.hidden_size), self._traits.dtype)
+        return np.zeros((tokens, self._info.hidden_size), self._info.dtype)
 
     def _order(self, moves: dict[int, int]) -> np.ndarray:
         order = np.arange(self._rows, dtype=np.int32)
@@ -174,14 +174,14 @@ class Runner:
         prompts, params = [r.prompt for r in started], [r.row_params for r in started]
         return index, self._format.build(prompts, params, size, [r.token_ids for r in started])
 
-    def _forward(self, packed: np.ndarray, shape: Shape) -> jax.Array:
-        arrays = self.weights.arrays, self._caches, self._latest, self._programs.stage(packed)
-        self._caches, self._latest, hidden = self._programs.forward(shape, *arrays)
+    def _forward(self, packed: np.ndarray, shape: StepShape) -> jax.Array:
+        arrays = self.weights.arrays, self._caches, self._carry, self._programs.stage(packed)
+        self._caches, self._carry, hidden = self._programs.forward(shape, *arrays)
         return hidden
 
     def _draw(self, rows: int) -> jax.Array:
-        arrays = self.weights.arrays, self._state, self._latest
-        self._state, self._latest, results = self._programs.draw(rows, *arrays)
+        arrays = self.weights.arrays, self._state, self._carry
+        self._state, self._carry, results = self._programs.draw(rows, *arrays)
         return results
 
     def _insert(self, index: np.ndarray, rows: Rows) -> None:
@@ -194,35 +194,37 @@ class Runner:
         states = self._programs.take(len(hidden), hidden, places)
         return self._programs.score(len(places), self.weights.arrays, states, *asked)
 
-    def rehearsals(self) -> Iterator[Rehearsal]:
+    def warmup_tasks(self) -> Iterator[WarmupTask]:
         """One for every program that a step can launch. Lower them all, then run them in order."""
         programs, weights, bind = self._programs, self.weights.arrays, functools.partial
-        caches, state, latest = self._caches, self._state, self._latest
+        caches, state, carry = self._caches, self._state, self._carry
         zeros = np.zeros(POSITIONS_AT_A_TIME, np.int32)
 
-        def forward(shape: Shape) -> object:
+        def forward(shape: StepShape) -> object:
             hidden = self._forward(shape.idle()[0], shape)
             return shape.tokens and self._score(hidden, zeros, zeros, zeros)
 
-        mixed = [Shape(self._rows, self._pages, n) for n in reversed(self._token_buckets.sizes)]
-        for shape in mixed + [Shape(n, self._pages) for n in self._capacity.row_buckets().sizes]:
-            arrays = weights, caches, latest, self._programs.stage(shape.idle()[0])
-            yield Rehearsal(bind(programs.forward.lower, shape, *arrays), bind(forward, shape))
+        mixed = [StepShape(self._rows, self._pages, n) for n in reversed(self._token_buckets.sizes)]
+        for shape in mixed + [
+            StepShape(n, self._pages) for n in self._capacity.row_buckets().sizes
+        ]:
+            arrays = weights, caches, carry, self._programs.stage(shape.idle()[0])
+            yield WarmupTask(bind(programs.forward.lower, shape, *arrays), bind(forward, shape))
         for rows in self._draw_buckets.sizes:
-            lower = bind(programs.draw.lower, rows, weights, state, latest)
-            yield Rehearsal(lower, bind(self._draw, rows))
+            lower = bind(programs.draw.lower, rows, weights, state, carry)
+            yield WarmupTask(lower, bind(self._draw, rows))
         states = self.devices.put(self._hidden(len(zeros)))
         asked = len(zeros), weights, states, zeros, zeros
-        yield Rehearsal(bind(programs.score.lower, *asked), bind(programs.score, *asked))
+        yield WarmupTask(bind(programs.score.lower, *asked), bind(programs.score, *asked))
 
         for size in self._insert_buckets.sizes:
             new = self._new_rows([], size)
-            yield Rehearsal(
+            yield WarmupTask(
                 bind(programs.insert.lower, size, state, *new), bind(self._insert, *new)
             )
         order = self._order({})
         lower = bind(programs.permute.lower, len(order), state, order)
-        yield Rehearsal(lower, bind(self._permute, order))
+        yield WarmupTask(lower, bind(self._permute, order))
 
 
 # The axis of heads or channels, counted from the end, since layers may be stacked.
@@ -232,7 +234,7 @@ _AXES: dict[type, Any] = {KVCache: KVCache(-4), MambaStates: MambaStates(conv=-1
 def cache_types(weights: Weights, devices: Devices, capacity: Capacity) -> Any:
     """The model's pytree of caches, with a `ShapeDtypeStruct` for each array."""
     size = CacheSize(
-        capacity.num_pages, capacity.max_num_seqs, capacity.state_dtype, devices.split.size
+        capacity.num_pages, capacity.max_num_seqs, capacity.state_dtype, devices.tp.size
     )
 
     def divided(x: Any, axis: int) -> jax.ShapeDtypeStruct:

@@ -16,7 +16,7 @@ import jax
 from jax_infer.engine.runner import step
 from jax_infer.engine.runner.pinned import PinnedArrays
 from jax_infer.engine.runner.weights import Weights
-from jax_infer.layers.batch import Setup
+from jax_infer.layers.batch import ExecutionConfig
 from jax_infer.ops.implementation import Implementation
 from jax_infer.ops.sampling.logprobs import score
 from jax_infer.parallel.devices import Devices
@@ -71,11 +71,14 @@ class Programs:
         *,
         has_callbacks: bool,
     ) -> None:
-        setup, whole = Setup(tuple(implementations.items()), devices.split), devices.whole
-        model_of, each = weights.model, devices.split.each
+        execution, whole = (
+            ExecutionConfig(tuple(implementations.items()), devices.tp),
+            devices.replicated,
+        )
+        model_of, each = weights.model, devices.tp.shard_map
         # JAX cannot lower ordered callbacks beside a second kind of memory.
         has_callbacks = has_callbacks or "interpret" in implementations.values()
-        pins = devices.local.platform == "gpu" and devices.split.mesh is None and not has_callbacks
+        pins = devices.local.platform == "gpu" and devices.tp.mesh is None and not has_callbacks
         staging = whole.with_memory_kind("pinned_host") if pins else whole
         self.stage = functools.partial(jax.device_put, device=staging) if pins else devices.put
         self.pinned = pinned = PinnedArrays()
@@ -83,16 +86,18 @@ class Programs:
         def staged(x: jax.Array, space: Any) -> jax.Array:
             return jax.device_put(x, space) if pins else x
 
-        def forward(shape: step.Shape, arrays: list[jax.Array], *rest: Any) -> Any:
-            caches, latest, packed = *rest[:2], staged(rest[2], jax.memory.Space.Device)
+        def forward(shape: step.StepShape, arrays: list[jax.Array], *rest: Any) -> Any:
+            caches, carry, packed = *rest[:2], staged(rest[2], jax.memory.Space.Device)
             # JAX drops an argument that is only overwritten, and then cannot reuse its buffer.
             # With `keep_unused=True` instead, its caches would hold the program for ever.
-            latest = jax.lax.optimization_barrier(latest)
-            return step.forward(model_of(arrays), caches, latest, packed, shape, setup)
+            carry = jax.lax.optimization_barrier(carry)
+            return step.forward(model_of(arrays), caches, carry, packed, shape, execution)
 
-        def draw(rows: int, arrays: list[jax.Array], state: BatchState, latest: step.Latest) -> Any:
-            state, latest, results = step.draw(model_of(arrays), state, latest, rows, setup)
-            return state, latest, staged(results, jax.memory.Space.Host)
+        def draw(
+            rows: int, arrays: list[jax.Array], state: BatchState, carry: step.StepCarry
+        ) -> Any:
+            state, carry, results = step.draw(model_of(arrays), state, carry, rows, execution)
+            return state, carry, staged(results, jax.memory.Space.Host)
 
         def scores(logits: jax.Array, tokens: jax.Array, alternatives: jax.Array) -> Scores:
             return score(logits, tokens, alternatives, row_format.limits.logprobs)
@@ -100,7 +105,7 @@ class Programs:
         def score_prompts(
             _: int, arrays: list[jax.Array], hidden: jax.Array, *asked: Any
         ) -> Scores:
-            logits = step.logits_of(model_of(arrays), hidden, setup.split, row_format.vocab_size)
+            logits = step.logits_of(model_of(arrays), hidden, execution.tp, row_format.vocab_size)
             return each(scores)(logits, *asked)
 
         def take(_: int, hidden: jax.Array, places: jax.Array) -> jax.Array:

@@ -15,15 +15,15 @@ import numpy as np
 from jax import lax
 
 from jax_infer import ops
-from jax_infer.layers.batch import Batch, Places, Setup
+from jax_infer.layers.batch import Batch, CacheIndices, ExecutionConfig
 from jax_infer.models.interface import Model
 from jax_infer.ops.attention.kv_cache import PAGE_SIZE
-from jax_infer.parallel.tensor_parallel import Split, gathered
+from jax_infer.parallel.tensor_parallel import TensorParallel, gathered
 from jax_infer.sampling import BatchState
 from jax_infer.sampling.step import sample_first_rows
 
 
-class Inputs(NamedTuple):
+class StepInputs(NamedTuple):
     """What the host tells a step. In a mixed step the rows' tokens are packed in their order."""
 
     token_ids: Any  # [tokens]
@@ -36,7 +36,7 @@ class Inputs(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Shape:
+class StepShape:
     """What `forward` is compiled for. Its inputs travel as one array, to make one transfer."""
 
     rows: int
@@ -47,20 +47,20 @@ class Shape:
     def sizes(self) -> list[int]:
         return [self.tokens or self.rows] * 2 + [self.rows] * 4 + [self.rows * self.pages]
 
-    def unpack(self, packed: Any) -> Inputs:
+    def unpack(self, packed: Any) -> StepInputs:
         """For a NumPy array, these are views."""
         edges = itertools.pairwise(itertools.accumulate(self.sizes, initial=0))
         *columns, table = (packed[start:stop] for start, stop in edges)
-        return Inputs._make([*columns, table.reshape(self.rows, self.pages)])
+        return StepInputs._make([*columns, table.reshape(self.rows, self.pages)])
 
-    def idle(self) -> tuple[np.ndarray, Inputs]:
+    def idle(self) -> tuple[np.ndarray, StepInputs]:
         """Inputs with no token in them. The array is new, since JAX may still read the last one."""
         inputs = self.unpack(packed := np.zeros(sum(self.sizes), np.int32))
         inputs.source_rows[:] = inputs.state_slots[:] = -1
         return packed, inputs
 
 
-class Latest(NamedTuple):
+class StepCarry(NamedTuple):
     """What the programs hand each other, for each row of the whole batch."""
 
     hidden: Any  # of its last token
@@ -68,7 +68,7 @@ class Latest(NamedTuple):
     token_ids: Any  # the last that it drew
 
 
-class Results(NamedTuple):
+class StepResults(NamedTuple):
     """What the host hears of each row. Like the inputs, this travels as one array."""
 
     token_ids: Any
@@ -82,7 +82,7 @@ class Results(NamedTuple):
         return jnp.column_stack([lax.bitcast_convert_type(x, jnp.int32) for x in self])
 
     @classmethod
-    def unpack(cls, table: np.ndarray) -> "Results":
+    def unpack(cls, table: np.ndarray) -> "StepResults":
         """Columns come as lists, which are quicker to index."""
         floats, middle = table.view(np.float32), (table.shape[1] + 4) // 2
         token_ids, reasons, seq_lens = table[:, :3].T.tolist()
@@ -90,7 +90,9 @@ class Results(NamedTuple):
         return cls(token_ids, reasons, seq_lens, logprobs, *top)
 
 
-def batch_of(shape: Shape, setup: Setup, packed: jax.Array, new_tokens: jax.Array) -> Batch:
+def batch_of(
+    shape: StepShape, execution: ExecutionConfig, packed: jax.Array, new_tokens: jax.Array
+) -> Batch:
     """The host hears of a stop one step late, so a row may be finished and its new token -1. It
     still owns its pages and its slot, and the sampler leaves it alone."""
     inputs = shape.unpack(packed)
@@ -100,56 +102,63 @@ def batch_of(shape: Shape, setup: Setup, packed: jax.Array, new_tokens: jax.Arra
         lengths, positions = None, inputs.seq_lens - 1
         rows = jnp.arange(shape.rows, dtype=jnp.int32)
     else:
-        lengths, using = inputs.query_lens, setup.using("segment_ids")
+        lengths, using = inputs.query_lens, execution.using("segment_ids")
         rows = ops.segment_ids(lengths, shape.tokens, implementation=using)
         positions = ops.segment_positions(
             lengths, shape.tokens, cached=cached, implementation=using
         )
     page, offset = jnp.divmod(positions, PAGE_SIZE)
     slots = jnp.where(positions < 0, -1, inputs.page_table[rows, page] * PAGE_SIZE + offset)
-    places = Places(slots, inputs.page_table, inputs.seq_lens, inputs.state_slots, cached > 0)
+    places = CacheIndices(slots, inputs.page_table, inputs.seq_lens, inputs.state_slots, cached > 0)
     segments = jnp.where(positions < 0, -1, rows)
-    return Batch(jnp.maximum(token_ids, 0), positions, segments, lengths, places, setup)
+    return Batch(jnp.maximum(token_ids, 0), positions, segments, lengths, places, execution)
 
 
 def forward(
-    model: Model, caches: Any, latest: Latest, packed: jax.Array, shape: Shape, setup: Setup
-) -> tuple[Any, Latest, jax.Array | None]:
+    model: Model,
+    caches: Any,
+    carry: StepCarry,
+    packed: jax.Array,
+    shape: StepShape,
+    execution: ExecutionConfig,
+) -> tuple[Any, StepCarry, jax.Array | None]:
     """A mixed step also returns every token's hidden state."""
     with jax.named_scope("inputs"):
-        batch = setup.split.each(functools.partial(batch_of, shape, setup))(
-            packed, latest.token_ids
+        batch = execution.tp.shard_map(functools.partial(batch_of, shape, execution))(
+            packed, carry.token_ids
         )
     with jax.named_scope("model"):
         hidden, caches = model(batch, caches)
     inputs = shape.unpack(packed)
     last = hidden if shape.tokens is None else hidden[jnp.cumsum(inputs.query_lens) - 1]
-    draws = jnp.pad(inputs.draws > 0, (0, len(latest.draws) - shape.rows))
-    latest = Latest(latest.hidden.at[: shape.rows].set(last), draws, latest.token_ids)
-    return caches, latest, None if shape.tokens is None else hidden
+    draws = jnp.pad(inputs.draws > 0, (0, len(carry.draws) - shape.rows))
+    carry = StepCarry(carry.hidden.at[: shape.rows].set(last), draws, carry.token_ids)
+    return caches, carry, None if shape.tokens is None else hidden
 
 
 def draw(
-    model: Model, state: BatchState, latest: Latest, rows: int, setup: Setup
-) -> tuple[BatchState, Latest, jax.Array]:
+    model: Model, state: BatchState, carry: StepCarry, rows: int, execution: ExecutionConfig
+) -> tuple[BatchState, StepCarry, jax.Array]:
     """Give each drawing row its next token. They all lie within the first `rows`."""
 
     def sample(logits: jax.Array, state: BatchState, draws: jax.Array) -> Any:
-        return sample_first_rows(logits, state, None, draws, choice=setup.using("sample_tokens"))
+        return sample_first_rows(
+            logits, state, None, draws, choice=execution.using("sample_tokens")
+        )
 
     with jax.named_scope("logits"):
-        logits = logits_of(model, latest.hidden[:rows], setup.split, state._format.vocab_size)
+        logits = logits_of(model, carry.hidden[:rows], execution.tp, state._format.vocab_size)
     with jax.named_scope("sample"):  # every device draws the same tokens
-        out, state = setup.split.each(sample)(logits, state, latest.draws)
+        out, state = execution.tp.shard_map(sample)(logits, state, carry.draws)
     columns = vars(out) | {"seq_lens": state.seq_lens}
-    results = Results(*(columns[name][:rows] for name in Results._fields))
-    latest = latest._replace(token_ids=jnp.where(latest.draws, out.token_ids, latest.token_ids))
-    return state, latest, results.pack()
+    results = StepResults(*(columns[name][:rows] for name in StepResults._fields))
+    carry = carry._replace(token_ids=jnp.where(carry.draws, out.token_ids, carry.token_ids))
+    return state, carry, results.pack()
 
 
-def logits_of(model: Model, hidden: jax.Array, split: Split, vocab_size: int) -> jax.Array:
+def logits_of(model: Model, hidden: jax.Array, tp: TensorParallel, vocab_size: int) -> jax.Array:
     """Whole on each device, and without the tokens that a mesh may have padded the head with."""
     logits = model.logits(hidden).astype(jnp.float32)
-    if split.mesh is None or logits.shape[1] % split.size:
+    if tp.mesh is None or logits.shape[1] % tp.size:
         return logits
     return gathered(logits)[:, :vocab_size]

@@ -26,7 +26,7 @@ class Weights:
         _check_real(arrays)
         self._parameters = _named(nnx.filter_state(variables, nnx.Param)).keys()
         self._tables = _named(nnx.filter_state(variables, RotaryTable)).keys()
-        self._cuts = layout.cuts_of(model, devices.split)
+        self._sharded_axes = layout.sharded_axes_of(model, devices.tp)
         self._types = {name: self._type(name, x) for name, x in arrays.items()}
         self._shardings = {name: devices.sharding_for(x) for name, x in arrays.items()}
         self.arrays = [self._placed(name, x, is_laid_out) for name, x in arrays.items()]
@@ -78,15 +78,15 @@ class Weights:
     def _type(self, name: str, x: Any) -> tuple[tuple[int, ...], Any]:
         """As a trainer has the array, which a mesh may have lengthened."""
         shape = list((aval := jax.typeof(x)).shape)
-        if cut := self._cuts.get(name):
+        if cut := self._sharded_axes.get(name):
             shape[cut.axis] = cut.length
         return tuple(shape), aval.dtype
 
     def _placed(self, name: str, x: Any, is_laid_out: bool = False) -> jax.Array:
         """With one type and committed to one place, so that no program has to compile again."""
         x = x.copy() if isinstance(x, np.ndarray) else x  # which JAX might otherwise alias
-        if name in self._cuts and not is_laid_out:
-            x = layout.from_device(x, self._cuts[name], self._devices.split)
+        if name in self._sharded_axes and not is_laid_out:
+            x = layout.from_device(x, self._sharded_axes[name], self._devices.tp)
         else:
             x = layout.resharded(x, self._shardings[name])
         if name in self._tables and not is_laid_out:  # a trainer may donate its whole model

@@ -16,7 +16,7 @@ from jax_infer.ops.checks import Arguments
 from jax_infer.ops.implementation import Choice, Implementation, choose, run
 from jax_infer.ops.sharding import whole_on_each_device
 from pallas_kernels.attention import ragged_paged_attention as kernel
-from pallas_kernels.attention.ragged_paged_attention import Sequences
+from pallas_kernels.attention.ragged_paged_attention import RaggedBatch
 
 kernel_limit = kernel.limit
 
@@ -79,7 +79,7 @@ def _ragged_paged_attention(
     seq_lens = jnp.clip(seq_lens, 0, table.shape[1] * PAGE_SIZE)
     starts, counts = spans(counts, tokens)
     single = counts == 1  # which would waste most of a tile, and so takes the decode path
-    sequences = Sequences(starts, jnp.where(single, 0, counts), seq_lens, table)
+    sequences = RaggedBatch(starts, jnp.where(single, 0, counts), seq_lens, table)
     grouped = q.reshape(tokens, pages.shape[1], -1, head_dim)
     xla, pallas = (functools.partial(f, scale=scale) for f in (_xla, kernel.ragged_paged_attention))
     out = run(choice, xla, pallas, (), (grouped, sequences, pages)).reshape(q.shape)
@@ -89,7 +89,7 @@ def _ragged_paged_attention(
     return out.at[jnp.where(single, starts, tokens)].set(decoded, mode="drop")
 
 
-def _xla(q: jax.Array, sequences: Sequences, pages: jax.Array, *, scale: float) -> jax.Array:
+def _xla(q: jax.Array, sequences: RaggedBatch, pages: jax.Array, *, scale: float) -> jax.Array:
     """Each sequence's queries are cut into tiles, and a loop takes as many as there are."""
     queries = min(_QUERIES, len(q))
     at_a_time = min(_TILES_AT_A_TIME, len(q) // queries)

@@ -71,7 +71,7 @@ def mamba2_scan(
     chunk_size = integer("chunk_size", chunk_size, low=1, high=MAX_CHUNK_SIZE)
     limit = kernel_limit(head_dim, state_size)
     choice = choose("mamba2_scan", implementation, limit=limit)
-    own = kernel.Tokens._make([x, dt, b, c]), states, sequences
+    own = kernel.ScanInputs._make([x, dt, b, c]), states, sequences
     return _mamba2_scan(own, (a, d), chunk_size=chunk_size, choice=choice)
 
 
@@ -81,7 +81,7 @@ def _mamba2_scan(own: tuple[Any, ...], shared: tuple[Any, ...], **static: Any) -
 
 
 def _scan(
-    tokens: kernel.Tokens,
+    tokens: kernel.ScanInputs,
     states: jax.Array,
     sequences: Sequences,
     a: jax.Array,

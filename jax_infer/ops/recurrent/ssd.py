@@ -13,12 +13,14 @@ from jax import lax
 
 from jax_infer.ops.batch.packing import Packing, where_rows
 from jax_infer.ops.batch.segment_ids import segment_ids, segment_positions
-from pallas_kernels.recurrent.mamba2_scan import Tokens
+from pallas_kernels.recurrent.mamba2_scan import ScanInputs
 
 Result: TypeAlias = tuple[jax.Array, jax.Array]  # outputs and states
 
 
-def step(tokens: Tokens, a: jax.Array, d: jax.Array, states: jax.Array, packing: Packing) -> Result:
+def step(
+    tokens: ScanInputs, a: jax.Array, d: jax.Array, states: jax.Array, packing: Packing
+) -> Result:
     """Token i is the only one of sequence i."""
     x, dt, b, c = (where_rows(packing.lengths > 0, part) for part in tokens)
     b, c = (jnp.repeat(part, len(a) // part.shape[1], axis=1)[:, :, None] for part in (b, c))
@@ -29,7 +31,12 @@ def step(tokens: Tokens, a: jax.Array, d: jax.Array, states: jax.Array, packing:
 
 
 def scan(
-    tokens: Tokens, a: jax.Array, d: jax.Array, states: jax.Array, packing: Packing, chunk_size: int
+    tokens: ScanInputs,
+    a: jax.Array,
+    d: jax.Array,
+    states: jax.Array,
+    packing: Packing,
+    chunk_size: int,
 ) -> Result:
     """Single tokens would each waste most of a chunk, so they take one step together."""
     single = packing.lengths == 1
@@ -48,7 +55,7 @@ def scan(
 
 
 def _in_chunks(
-    tokens: Tokens,
+    tokens: ScanInputs,
     a: jax.Array,
     d: jax.Array,
     y: jax.Array,
@@ -83,12 +90,12 @@ def _in_chunks(
     return lax.fori_loop(0, most if idle_too else counts.sum(), take, start)[:2]
 
 
-def _at(tokens: Tokens, places: jax.Array) -> Tokens:
+def _at(tokens: ScanInputs, places: jax.Array) -> ScanInputs:
     """A place past the end gets zeros, which leave a state as it is."""
     return jax.tree.map(lambda part: part.at[places].get(mode="fill", fill_value=0), tokens)
 
 
-def _chunk(tokens: Tokens, a: jax.Array, d: jax.Array, h: jax.Array) -> Result:
+def _chunk(tokens: ScanInputs, a: jax.Array, d: jax.Array, h: jax.Array) -> Result:
     """Axes: t and s are tokens, g is a group, k a head of it, p its entry, and n the state's."""
     x, dt, b, c = (part.astype(jnp.float32) for part in tokens)
     size, groups = b.shape[:2]

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float32
 
 from jax_infer.ops.checks import integer
 from jax_infer.ops.rope.config import RopeConfig
-from jax_infer.ops.rope.scalings import waves
+from jax_infer.ops.rope.scalings import rope_frequencies
 
 MAX_ENTRIES = 2**31  # 8 GiB
 _ROWS_AT_A_TIME = 4096  # so that the float64 angles take little memory
@@ -32,7 +32,7 @@ def rope_cache(
     rope = RopeConfig.parse(config, layer_type)
     most = min(2**24, MAX_ENTRIES // rope.width)
     positions = np.arange(integer("max_positions", max_positions, low=1, high=most))
-    frequencies, amplitude = waves(rope, len(positions))
+    frequencies, amplitude = rope_frequencies(rope, len(positions))
     table = np.empty((len(positions), rope.width), np.float32)
     for start in range(0, len(positions), _ROWS_AT_A_TIME):
         rows = slice(start, start + _ROWS_AT_A_TIME)

@@ -18,7 +18,7 @@ _KNOWN_KEYS = {
 }
 
 
-class Waves(NamedTuple):
+class Frequencies(NamedTuple):
     frequencies: np.ndarray  # radians a position, for each pair
     amplitude: float = 1.0  # the attention factor
 
@@ -30,7 +30,7 @@ class Lengths(NamedTuple):
     usual: int
 
 
-def waves(rope: RopeConfig, positions: int) -> Waves:
+def rope_frequencies(rope: RopeConfig, positions: int) -> Frequencies:
     """The waves for a table of so many positions."""
     if not isinstance(rope.kind, str) or rope.kind not in _SCALINGS:
         raise refuse("rope_type", f"one of {', '.join(map(repr, _SCALINGS))}", rope.kind)
@@ -65,22 +65,22 @@ def _stretch(rope: RopeConfig) -> float:
     return rope.model_length() / rope.number(ORIGINAL_LENGTH)
 
 
-def _dynamic(rope: RopeConfig, positions: int) -> Waves:
+def _dynamic(rope: RopeConfig, positions: int) -> Frequencies:
     """Raise the base, so that the slowest wave is stretched fully and the fastest not at all."""
     stretch = 1 + rope.number("factor") * max(positions / rope.model_length() - 1, 0)
-    return Waves(_plain(rope) / stretch ** np.linspace(0, 1, rope.width // 2))
+    return Frequencies(_plain(rope) / stretch ** np.linspace(0, 1, rope.width // 2))
 
 
-def _llama3(rope: RopeConfig, _: int) -> Waves:
+def _llama3(rope: RopeConfig, _: int) -> Frequencies:
     """Slow down the waves that turn only a few times within the original context."""
     low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
     if high < low:
         raise refuse("high_freq_factor", f"at least low_freq_factor, {low}", high)
     turns = _plain(rope) * rope.number(ORIGINAL_LENGTH) / (2 * math.pi)
-    return Waves(_plain(rope) * np.interp(turns, [low, high], [1 / rope.number("factor"), 1]))
+    return Frequencies(_plain(rope) * np.interp(turns, [low, high], [1 / rope.number("factor"), 1]))
 
 
-def _yarn(rope: RopeConfig, _: int) -> Waves:
+def _yarn(rope: RopeConfig, _: int) -> Frequencies:
     """As `_llama3`, with a ramp that is straight in the pair's index, and larger waves."""
     stretch, base = _stretch(rope), rope.number("rope_theta")
     if base <= 1:
@@ -110,10 +110,10 @@ def _yarn(rope: RopeConfig, _: int) -> Waves:
     amplitude = growth(own) / growth(shared) if own and shared else growth(1)
     amplitude *= rope.number("attn_factor", 1)
     frequencies = _plain(rope) * (unstretched + (1 - unstretched) / stretch)
-    return Waves(frequencies, rope.number("attention_factor", amplitude))
+    return Frequencies(frequencies, rope.number("attention_factor", amplitude))
 
 
-def _longrope(rope: RopeConfig, positions: int) -> Waves:
+def _longrope(rope: RopeConfig, positions: int) -> Frequencies:
     """Each wave has a stretch of its own, from one list for short tables and one for long."""
 
     def stretches(key: str) -> np.ndarray:
@@ -127,13 +127,13 @@ def _longrope(rope: RopeConfig, positions: int) -> Waves:
         raise refuse(ORIGINAL_LENGTH, "above 1", original)
     frequencies = _plain(rope) / (long if positions > original else short)
     if "attention_factor" in rope.parameters:
-        return Waves(frequencies, rope.number("attention_factor"))
-    return Waves(frequencies, math.sqrt(1 + math.log(max(_stretch(rope), 1), original)))
+        return Frequencies(frequencies, rope.number("attention_factor"))
+    return Frequencies(frequencies, math.sqrt(1 + math.log(max(_stretch(rope), 1), original)))
 
 
-_SCALINGS: dict[str, Callable[[RopeConfig, int], Waves]] = {
-    "default": lambda rope, _: Waves(_plain(rope)),
-    "linear": lambda rope, _: Waves(_plain(rope) / rope.number("factor")),
+_SCALINGS: dict[str, Callable[[RopeConfig, int], Frequencies]] = {
+    "default": lambda rope, _: Frequencies(_plain(rope)),
+    "linear": lambda rope, _: Frequencies(_plain(rope) / rope.number("factor")),
     "dynamic": _dynamic,
     "llama3": _llama3,
     "yarn": _yarn,

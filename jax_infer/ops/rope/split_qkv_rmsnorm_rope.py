@@ -12,7 +12,7 @@ from jax_infer.ops.checks import NOT_NEGATIVE, Arguments, integer
 from jax_infer.ops.implementation import Choice, Implementation, choose, run
 from jax_infer.ops.rope.apply_rope import checked_lookup, rotate
 from pallas_kernels.rope import split_qkv_rmsnorm_rope as kernel
-from pallas_kernels.rope.split_qkv_rmsnorm_rope import Inputs, Static
+from pallas_kernels.rope.split_qkv_rmsnorm_rope import QkvInputs, QkvSpec
 
 kernel_limit = kernel.limit
 
@@ -37,7 +37,7 @@ def split_qkv_rmsnorm_rope(
 
     A head `x` becomes `x / sqrt(mean(x**2) + eps) * weight`, and then turns as in `apply_rope`, in
     float32 throughout. Position -1 leaves it normalised but not rotated, and in a `jax.Array`, one
-    past the cache gives NaN. The head counts and `eps` are static.
+    past the cache gives NaN. The head counts and `eps` are spec.
 
     >>> from jax_infer.ops import rope_cache
     >>> qkv, weight = jnp.array([[3.0, 3.0, 0.0, 2.0, 5.0, 6.0]]), jnp.ones(2)
@@ -64,50 +64,50 @@ def split_qkv_rmsnorm_rope(
     positions, cache = checked_lookup(check, positions, cos_sin_cache)
     limit = kernel_limit(head_dim, cache.shape[1])
     choice = choose("split_qkv_rmsnorm_rope", implementation, limit=limit)
-    static = Static(heads, kv_heads, eps)
-    return _split((qkv, positions), (cache, q_weight, k_weight), static, choice)
+    spec = QkvSpec(heads, kv_heads, eps)
+    return _split((qkv, positions), (cache, q_weight, k_weight), spec, choice)
 
 
-@functools.partial(jax.jit, static_argnames=("static", "choice"))
+@functools.partial(jax.jit, static_argnames=("spec", "choice"))
 def _split(
-    per_token: tuple[jax.Array, ...], shared: tuple[jax.Array, ...], static: Static, choice: Choice
+    per_token: tuple[jax.Array, ...], shared: tuple[jax.Array, ...], spec: QkvSpec, choice: Choice
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     def xla(*arrays: jax.Array) -> tuple[jax.Array, ...]:
-        return _xla(_by_head(*arrays), static)
+        return _xla(_by_head(*arrays), spec)
 
     def fused(*arrays: jax.Array, interpret: bool) -> tuple[jax.Array, ...]:
-        return kernel.split(_by_head(*arrays), static=static, interpret=interpret)
+        return kernel.split(_by_head(*arrays), spec=spec, interpret=interpret)
 
     return run(choice, xla, fused, per_token, shared)
 
 
-@functools.partial(jax.jit, static_argnames=("static", "choice"))
+@functools.partial(jax.jit, static_argnames=("spec", "choice"))
 def split_into_cache(
-    arrays: tuple[jax.Array, ...], slots: jax.Array, cache: KVCache, static: Static, choice: Choice
+    arrays: tuple[jax.Array, ...], slots: jax.Array, cache: KVCache, spec: QkvSpec, choice: Choice
 ) -> tuple[jax.Array, KVCache]:
     """The op's q, and `cache.write` of its k and v, in the same launch. Nothing is checked."""
 
-    def xla(inputs: Inputs, slots: jax.Array, pages: jax.Array) -> tuple[jax.Array, jax.Array]:
-        q, k, v = _xla(inputs, static)
+    def xla(inputs: QkvInputs, slots: jax.Array, pages: jax.Array) -> tuple[jax.Array, jax.Array]:
+        q, k, v = _xla(inputs, spec)
         return q, KVCache(pages).write(k, v, slots)._pages
 
-    fused = functools.partial(kernel.split_into_pages, static=static)
+    fused = functools.partial(kernel.split_into_pages, spec=spec)
     q, pages = run(choice, xla, fused, (), (_by_head(*arrays), slots, cache._pages))
     return q, KVCache(pages)
 
 
-def _by_head(qkv: jax.Array, *rest: jax.Array) -> Inputs:
+def _by_head(qkv: jax.Array, *rest: jax.Array) -> QkvInputs:
     head_dim = len(rest[-1])
-    return Inputs(qkv.reshape(len(qkv), qkv.shape[1] // head_dim, head_dim), *rest)
+    return QkvInputs(qkv.reshape(len(qkv), qkv.shape[1] // head_dim, head_dim), *rest)
 
 
-def _xla(inputs: Inputs, static: Static) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _xla(inputs: QkvInputs, spec: QkvSpec) -> tuple[jax.Array, jax.Array, jax.Array]:
     def normalise(x: jax.Array, weight: jax.Array) -> jax.Array:
         x = x.astype(jnp.float32)
-        scale = lax.rsqrt(jnp.mean(x * x, axis=2, keepdims=True) + static.eps)
+        scale = lax.rsqrt(jnp.mean(x * x, axis=2, keepdims=True) + spec.eps)
         return x * scale * weight.astype(jnp.float32)[None, None]
 
-    q, k, v = lax.split(inputs.qkv, static.counts, axis=1)
+    q, k, v = lax.split(inputs.qkv, spec.counts, axis=1)
     q, k = normalise(q, inputs.q_weight), normalise(k, inputs.k_weight)
     q, k = rotate(q, k, inputs.positions, inputs.cos_sin_cache)
     return q.astype(v.dtype), k.astype(v.dtype), v

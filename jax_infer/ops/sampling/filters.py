@@ -6,7 +6,7 @@ from jax import lax
 
 from jax_infer.ops.sharding import has_auto_axes
 from pallas_kernels.sampling import draw
-from pallas_kernels.sampling.draw import BLOCK, Mark, Row
+from pallas_kernels.sampling.draw import BLOCK, DrawSettings, Rank
 
 
 def in_blocks(x: jax.Array) -> jax.Array:
@@ -31,7 +31,7 @@ def likeliest(x: jax.Array, k: int) -> jax.Array:
     return best[block] * BLOCK + offset
 
 
-def count_kept(ranked: jax.Array, row: Row, vocab: int) -> jax.Array:
+def count_kept(ranked: jax.Array, row: DrawSettings, vocab: int) -> jax.Array:
     """How many tokens are kept, given at least the first `top_k` logits in rank order."""
     kept = jnp.arange(len(ranked), dtype=jnp.int32) < row.most_tokens(vocab)
     kept &= row.floor(ranked[0]).covers(ranked, jnp.int32(0))
@@ -41,9 +41,9 @@ def count_kept(ranked: jax.Array, row: Row, vocab: int) -> jax.Array:
     return jnp.maximum(kept.sum(dtype=jnp.int32), 1)
 
 
-def cutoff_by_sorting(x: jax.Array, row: Row) -> Mark:
+def cutoff_by_sorting(x: jax.Array, row: DrawSettings) -> Rank:
     ranked = jnp.sort(x, stable=False)[::-1]
     count = count_kept(ranked, row, len(x))
     logit = ranked[count - 1]
     ties = count - (x > logit).sum(dtype=jnp.int32)
-    return Mark(logit, (jnp.cumsum(x == logit, dtype=jnp.int32) < ties).sum(dtype=jnp.int32))
+    return Rank(logit, (jnp.cumsum(x == logit, dtype=jnp.int32) < ties).sum(dtype=jnp.int32))

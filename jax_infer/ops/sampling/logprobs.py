@@ -48,7 +48,7 @@ def score(
 
 @jax.vmap
 def as_drawn(
-    x: jax.Array, token: jax.Array, temperature: jax.Array, cutoff: draw.Mark
+    x: jax.Array, token: jax.Array, temperature: jax.Array, cutoff: draw.Rank
 ) -> jax.Array:
     """Logits of the distribution that `token` was drawn from: after temperature and filters."""
     ids = jnp.arange(len(x), dtype=jnp.int32)

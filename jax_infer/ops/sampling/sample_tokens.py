@@ -15,7 +15,7 @@ from jax_infer.ops.sharding import has_auto_axes
 from pallas_kernels.common.launch import select
 from pallas_kernels.sampling import draw
 from pallas_kernels.sampling import sample_tokens as kernel
-from pallas_kernels.sampling.draw import BLOCK, Mark, Noise, Row
+from pallas_kernels.sampling.draw import BLOCK, DrawSettings, Noise, Rank
 from pallas_kernels.sampling.token_cells import limit
 
 FEW = 64  # up to this top-k, XLA does not sort the vocabulary
@@ -78,12 +78,12 @@ def _sample_tokens(
         words = jnp.stack([a, b], axis=-1)
     if not key.ndim:  # the multiplier keeps these apart from the keys of nearby seeds
         words = words[None, :] ^ (jnp.arange(batch, dtype=jnp.uint32) * _GOLDEN)[:, None]
-    rows = Row(words, None, *settings)
+    rows = DrawSettings(words, None, *settings)
     arrays = lax.stop_gradient((logits, rows))
     return run(choice, lambda *arrays: draw_tokens(*arrays)[0], kernel.sample_tokens, arrays)
 
 
-def draw_tokens(logits: jax.Array, rows: Row) -> tuple[jax.Array, Mark]:
+def draw_tokens(logits: jax.Array, rows: DrawSettings) -> tuple[jax.Array, Rank]:
     """The XLA version. Also gives where each row's kept tokens end, unless it is greedy."""
     batch, vocab = logits.shape
     greedy, races = draw.is_greedy(rows.temperature), rows.races(vocab)
@@ -103,28 +103,28 @@ def draw_tokens(logits: jax.Array, rows: Row) -> tuple[jax.Array, Mark]:
     return jax.vmap(_token)(logits, rows, raced, cutoff), cutoff
 
 
-def _everything(batch: int) -> Mark:
-    return jax.vmap(Mark.below)(jnp.full(batch, draw.LOWEST, jnp.float32))
+def _everything(batch: int) -> Rank:
+    return jax.vmap(Rank.below)(jnp.full(batch, draw.LOWEST, jnp.float32))
 
 
-def _race(x: jax.Array, ids: jax.Array, cutoff: Mark, row: Row) -> tuple[jax.Array, Mark]:
+def _race(x: jax.Array, ids: jax.Array, cutoff: Rank, row: DrawSettings) -> tuple[jax.Array, Rank]:
     scores = draw.log_weight(x, x.max(), row.temperature) + Noise.of(row)(ids)
     return draw.winner(jnp.where(cutoff.covers(x, ids), scores, -jnp.inf), ids), cutoff
 
 
-def _race_among_few(logits: jax.Array, row: Row) -> tuple[jax.Array, Mark]:
+def _race_among_few(logits: jax.Array, row: DrawSettings) -> tuple[jax.Array, Rank]:
     ids = filters.likeliest(logits, FEW)
     x = logits.at[ids].get(mode="fill", fill_value=-jnp.inf).astype(jnp.float32)
     last = filters.count_kept(x, row, len(logits)) - 1
-    return _race(x, ids, Mark(x[last], ids[last]), row)
+    return _race(x, ids, Rank(x[last], ids[last]), row)
 
 
-def _race_among_all(logits: jax.Array, row: Row) -> tuple[jax.Array, Mark]:
+def _race_among_all(logits: jax.Array, row: DrawSettings) -> tuple[jax.Array, Rank]:
     x = logits.astype(jnp.float32)
     return _race(x, jnp.arange(len(x), dtype=jnp.int32), filters.cutoff_by_sorting(x, row), row)
 
 
-def _token(logits: jax.Array, row: Row, raced: jax.Array, cutoff: Mark) -> jax.Array:
+def _token(logits: jax.Array, row: DrawSettings, raced: jax.Array, cutoff: Rank) -> jax.Array:
     """One row's token: the likeliest, the first attempt that is kept, or the race's winner."""
     blocks, lanes = filters.in_blocks(logits), jnp.arange(BLOCK, dtype=jnp.int32)
     peaks = blocks.max(axis=1).astype(jnp.float32)
