@@ -16,7 +16,10 @@ from tests.support import ROOT
 LAYERS = [
     ["pallas_kernels"],
     ["jax_infer.ops", "jax_infer.progress"],
-    ["jax_infer.buckets", "jax_infer.sampling", "jax_infer.models"],
+    ["jax_infer.buckets", "jax_infer.sampling", "jax_infer.parallel"],
+    ["jax_infer.layers"],
+    ["jax_infer.checkpoint"],
+    ["jax_infer.models", "jax_infer.text"],
     ["jax_infer.engine"],
     ["jax_infer.cli", "jax_infer.testing"],
 ]
@@ -90,7 +93,7 @@ def describe(name, thing):
         else f"{name}{signature(thing.__init__)}"
     )
     yield from (f"{name}.{field}" for field in fields if thing is models.Batch and field[0] != "_")
-    for member in sorted(vars(thing).keys() - {*fields, "family"}):
+    for member in sorted(vars(thing).keys() - {*fields}):
         if member == "__call__" or not member.startswith("_"):
             value = getattr(thing, member)
             yield f"{name}.{member}{signature(value) if callable(value) else ''}"

@@ -19,7 +19,7 @@ class Tensors:
     def __init__(
         self, checkpoint: Checkpoint, closing: contextlib.ExitStack, root: str = "model"
     ) -> None:
-        self._checkpoint = checkpoint
+        self.checkpoint = checkpoint
         files, index = checkpoint.weight_files()
         self._shards: dict[str, Any] = {}
         for file in files:
@@ -70,11 +70,11 @@ class Tensors:
 
     @contextlib.contextmanager
     def _reading(self, file: str) -> Iterator[None]:
-        with self._checkpoint.reading(file):
+        with self.checkpoint.reading(file):
             try:
                 yield
             except SafetensorError as error:
-                self._checkpoint.refuse_pointer(file)
+                self.checkpoint.refuse_pointer(file)
                 raise ValueError(f"truncated, or not safetensors: {error}") from None
 
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from jax_infer.buckets import Buckets
 from jax_infer.engine.runner.model_info import layers_of
-from jax_infer.models.interface import CacheSize, Model
+from jax_infer.layers.base import CacheSize
+from jax_infer.models.interface import Model
 from jax_infer.ops import KVCache
 from jax_infer.ops.attention.kv_cache import PAGE_SIZE
 from jax_infer.ops.checks import integer, refuse

@@ -1,6 +1,7 @@
 """From what `LLM` was given to a model, with the settings that came with it."""
 
 import dataclasses
+import functools
 import os
 from typing import Any
 
@@ -12,8 +13,7 @@ from jax.typing import DTypeLike
 from jax_infer.checkpoint.files import GENERATION, Checkpoint
 from jax_infer.engine.capacity import model_len
 from jax_infer.engine.runner.model_info import ModelInfo, model_info_of
-from jax_infer.models.config import ModelConfig
-from jax_infer.models.decoder import Decoder
+from jax_infer.models.decoder import Decoder, check_vocabulary
 from jax_infer.models.pretrained import read_model, wanted_dtype
 from jax_infer.ops.checks import refuse
 from jax_infer.ops.rope.scalings import Lengths
@@ -44,7 +44,7 @@ def load(
             raise refuse("revision", "None for a model that is already built", revision)
         devices = Devices(mesh, None if mesh else _device_of(source))
         if isinstance(source, Decoder):
-            source._check_vocabulary()
+            check_vocabulary(source)
         check_divides(source, devices.tp)
         model = nnx.clone(source)  # with the same arrays
         model.eval()
@@ -59,9 +59,7 @@ def load(
 
     devices, checkpoint = Devices(mesh), Checkpoint(source, revision)
 
-    def length(sizes: ModelConfig) -> int:
-        return model_len(max_model_len, sizes.lengths)
-
+    length = functools.partial(model_len, max_model_len)
     with jax.set_mesh(None), jax.default_device(devices.local):
         model = read_model(checkpoint, wanted, length, devices.tp)
     generation = checkpoint.json(GENERATION)

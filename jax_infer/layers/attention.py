@@ -10,13 +10,15 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jax_infer import ops
+from jax_infer.layers.base import CacheSize, Kernel, Layer
 from jax_infer.layers.batch import Batch, CacheIndices, check_batch
-from jax_infer.models.interface import CacheSize, Kernel, Layer
 from jax_infer.ops.attention.paged_attention import kernel_limit as decode_limit
 from jax_infer.ops.attention.ragged_paged_attention import kernel_limit as ragged_limit
-from jax_infer.ops.attention.softmax import score_scale
+from jax_infer.ops.attention.softmax import AttentionSpec, attention_spec
 from jax_infer.ops.checks import Arguments, float_dtype, integer, refuse
-from jax_infer.parallel.tensor_parallel import Units
+from jax_infer.parallel.tensor_parallel import REPLICATED, Units
+
+HEADS = 1  # the axis of q, k, v and a KV cache that a mesh shards
 
 
 class Attention(Layer):
@@ -45,7 +47,7 @@ class Attention(Layer):
         self.num_kv_heads = integer("num_kv_heads", kv_heads, low=1)
         if num_heads % kv_heads:
             raise refuse("num_kv_heads", f"a divisor of the {num_heads} heads", kv_heads)
-        self.dtype, self.scale = float_dtype("dtype", dtype), score_scale(scale, head_dim)
+        self.dtype, self.spec = float_dtype("dtype", dtype), attention_spec(scale, head_dim)
 
     def create_cache(self, size: CacheSize) -> ops.KVCache:
         kv_heads = max(self.num_kv_heads, size._devices)
@@ -62,7 +64,7 @@ class Attention(Layer):
         """The result, and the cache with these keys and values in it."""
         check_batch(batch)
         tp, kv_heads = batch._execution.tp, self.num_kv_heads
-        if kv_heads < tp.size:  # each device needs one, unless the projection gave it its own
+        if kv_heads < tp.size:  # then KV heads are repeated, unless the projection has done that
             repeats = tp.size // kv_heads
             k, v = (jnp.repeat(x, repeats, 1) if x.shape[1] == kv_heads else x for x in (k, v))
         check = Arguments(
@@ -74,7 +76,11 @@ class Attention(Layer):
         check.array("q", q, "tokens heads head_dim")
         check.array("k", k, "tokens kv_heads head_dim")
         check.array("v", v, "tokens kv_heads head_dim")
-        attend = tp.shard_map(functools.partial(_attend, scale=self.scale), (1, 1, 1, None, 1), 1)
+        attend = tp.shard_map(
+            functools.partial(_attend, spec=self.spec),
+            in_axes=(HEADS, HEADS, HEADS, REPLICATED, HEADS),
+            out_axes=HEADS,
+        )
         return attend(*(x.astype(self.dtype) for x in (q, k, v)), batch, cache)
 
     def _kernels(self) -> Iterable[Kernel]:
@@ -88,20 +94,30 @@ class Attention(Layer):
 
 
 def _attend(
-    q: jax.Array, k: jax.Array, v: jax.Array, batch: Batch, cache: ops.KVCache, *, scale: float
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    batch: Batch,
+    cache: ops.KVCache,
+    *,
+    spec: AttentionSpec,
 ) -> tuple[jax.Array, ops.KVCache | None]:
-    if (places := batch._cache_indices_for(cache, ops.KVCache)) is None:
-        return ops.prefill_attention(q, k, v, batch.segment_ids, scale=scale), None
-    cache = cache.write(k, v, places.slots)
-    return attend_to_cache(q, batch, cache, scale), cache
+    if (indices := batch._cache_indices_for(cache, ops.KVCache)) is None:
+        return ops.prefill_attention(q, k, v, batch.segment_ids, **spec._asdict()), None
+    cache = cache.write(k, v, indices.slots)
+    return attend_to_cache(q, batch, cache, spec), cache
 
 
-def attend_to_cache(q: jax.Array, batch: Batch, cache: ops.KVCache, scale: float) -> jax.Array:
+def attend_to_cache(
+    q: jax.Array, batch: Batch, cache: ops.KVCache, spec: AttentionSpec
+) -> jax.Array:
     """On one device, once the cache has the batch's own keys and values."""
-    places, using = cast(CacheIndices, batch._cache_indices), batch._execution.using
-    paged = q, cache, places.page_table, places.seq_lens
+    indices, using = cast(CacheIndices, batch._cache_indices), batch._execution.using
+    paged = q, cache, indices.page_table, indices.seq_lens
     if batch._lengths is None:
-        return ops.paged_attention(*paged, scale=scale, implementation=using("paged_attention"))
+        return ops.paged_attention(
+            *paged, **spec._asdict(), implementation=using("paged_attention")
+        )
     return ops.ragged_paged_attention(
-        *paged, batch._lengths, scale=scale, implementation=using("ragged_paged_attention")
+        *paged, batch._lengths, **spec._asdict(), implementation=using("ragged_paged_attention")
     )

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -13,18 +13,38 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jax_infer import ops
+from jax_infer.layers.base import CacheSize, Kernel, Layer
 from jax_infer.layers.batch import Batch, check_batch
-from jax_infer.models.interface import CacheSize, Kernel, Layer, ShardedAxes
-from jax_infer.models.mamba_config import MambaConfig
-from jax_infer.ops.checks import POSITIVE, Arguments, float_dtype, integer
+from jax_infer.layers.linear import Linear
+from jax_infer.ops.checks import (
+    NOT_NEGATIVE,
+    POSITIVE,
+    Arguments,
+    flag,
+    float_dtype,
+    integer,
+    refuse,
+)
 from jax_infer.ops.recurrent.mamba2_scan import kernel_limit
-from jax_infer.parallel.tensor_parallel import ShardedAxis, Units
+from jax_infer.parallel.layout import ShardedAxes
+from jax_infer.parallel.tensor_parallel import REPLICATED, ShardedAxis, Units
 
-_RANDOM_STEPS = 0.001, 0.1  # the range that a new layer's steps are drawn from
+MAX_CONV_WIDTH = 64
+
+_INITIAL_DT = 0.001, 0.1  # the range that a new layer's step sizes are drawn from
+
+
+class _Sizes(NamedTuple):
+    num_heads: int
+    head_dim: int
+    state_size: int
+    num_groups: int
+    conv_width: int
+    dt_limits: tuple[float, float]
 
 
 class MambaStates(NamedTuple):
-    """All that one layer remembers of the sequence in each slot."""
+    """One layer's recurrent state, with a slot for each running sequence."""
 
     conv: Any  # [slots, memory, channels]
     scan: Any  # [slots, heads, head_dim, state_size]
@@ -36,6 +56,8 @@ class Mamba2Mixer(Layer):
     Its parameters are named as in Hugging Face checkpoints: `in_proj`, `conv1d`, `dt_bias`,
     `A_log`, `D`, `norm` and `out_proj`. `dt_limits` bounds the step, and `eps` is the gated norm's.
     """
+
+    _fused_projections = ("in_proj",)
 
     def __init__(
         self,
@@ -54,24 +76,26 @@ class Mamba2Mixer(Layer):
         dtype: DTypeLike = jnp.float32,
         kernel_init: nnx.Initializer | None = None,
     ) -> None:
-        self.sizes = sizes = MambaConfig.checked(
-            num_heads=num_heads,
-            head_dim=head_dim,
-            state_size=state_size,
-            num_groups=num_groups,
-            conv_width=conv_width,
-            conv_bias=conv_bias,
-            projection_bias=projection_bias,
-            dt_limits=dt_limits,
+        self.sizes = sizes = _Sizes(
+            num_heads=integer("num_heads", num_heads, low=1),
+            head_dim=integer("head_dim", head_dim, low=1),
+            state_size=integer("state_size", state_size, low=1),
+            num_groups=integer("num_groups", num_groups, low=1),
+            conv_width=integer("conv_width", conv_width, low=1, high=MAX_CONV_WIDTH),
+            dt_limits=checked_dt_limits("dt_limits", dt_limits),
         )
+        if num_heads % num_groups:
+            raise refuse("num_groups", f"a divisor of the {num_heads} heads", num_groups)
+        conv_bias, bias = flag("conv_bias", conv_bias), flag("projection_bias", projection_bias)
         self.hidden_size = hidden = integer("hidden_size", hidden_size, low=1)
         dtype = float_dtype("dtype", dtype)
         own: dict[str, Any] = {"param_dtype": dtype, "rngs": rngs}
         init = kernel_init or nnx.initializers.lecun_normal()
-        linear: dict[str, Any] = dict(own, use_bias=projection_bias, kernel_init=init, dtype=dtype)
-        inputs, channels = (cut.length for cut in _projected_and_convolved(sizes))
-        self.in_proj = nnx.Linear(hidden, inputs, **linear)
-        self.out_proj = nnx.Linear(num_heads * head_dim, hidden, **linear)
+        linear: dict[str, Any] = dict(own, use_bias=bias, kernel_init=init, dtype=dtype)
+        projected, convolved = _projected_and_convolved(sizes)
+        self.in_proj = Linear(hidden, projected.parts, **linear)
+        self.out_proj = Linear(projected.parts[0], hidden, **linear)
+        channels = convolved.length
         # This only holds the weights: it would convolve across the ends of sequences.
         self.conv1d = nnx.Conv(
             channels, channels, conv_width, feature_group_count=channels, use_bias=conv_bias, **own
@@ -87,7 +111,7 @@ class Mamba2Mixer(Layer):
             **own,
         )
         # These stay float32 in any model, since an error in a decay compounds with each token.
-        low, high = map(math.log, _RANDOM_STEPS)
+        low, high = map(math.log, _INITIAL_DT)
         steps = jnp.exp(jax.random.uniform(rngs.params(), (num_heads,), jnp.float32, low, high))
         self.dt_bias = nnx.Param(jnp.log(jnp.expm1(steps)))
         self.A_log = nnx.Param(jnp.log(jnp.arange(1, num_heads + 1, dtype=jnp.float32)))
@@ -113,8 +137,12 @@ class Mamba2Mixer(Layer):
             cache = self.create_cache(CacheSize(0, len(batch._lengths)))
         bias = None if self.conv1d.bias is None else self.conv1d.bias[...]
         vectors = bias, self.dt_bias[...], self.A_log[...], self.D[...]
-        tp, heads = batch._execution.tp, MambaStates(conv=2, scan=1)
-        mix = tp.shard_map(functools.partial(_mix, self.sizes), (1, 1, 0, None, heads), (1, heads))
+        channels, state_axes = 1, MambaStates(conv=2, scan=1)
+        mix = batch._execution.tp.shard_map(
+            functools.partial(_convolve_and_scan, self.sizes),
+            in_axes=(channels, channels, 0, REPLICATED, state_axes),
+            out_axes=(channels, state_axes),
+        )
         gated, cache = mix(self.in_proj(x), self.conv1d.kernel[:, 0], vectors, batch, cache)
         by_group = gated.reshape(len(x), self.sizes.num_groups, -1, self.sizes.head_dim)
         out = self.out_proj(self.norm(by_group).reshape(len(x), -1))
@@ -125,17 +153,29 @@ class Mamba2Mixer(Layer):
 
     def _sharded_axes(self) -> ShardedAxes:
         projected, convolved = _projected_and_convolved(self.sizes)
-        inner, *_, heads = projected.runs
+        inner, *_, heads = projected.parts
         return {
-            "in_proj": {"kernel": projected, "bias": projected},
             "conv1d": {"kernel": convolved, "bias": convolved},
             "norm": {"scale": ShardedAxis(-1, (inner,))},
-            "out_proj": {"kernel": ShardedAxis(-2, (inner,))},
             **dict.fromkeys(("dt_bias", "A_log", "D"), ShardedAxis(-1, (heads,))),
         }
 
 
-def _projected_and_convolved(sizes: MambaConfig) -> tuple[ShardedAxis, ShardedAxis]:
+def checked_dt_limits(name: str, pair: Any) -> tuple[float, float]:
+    if not isinstance(pair, list | tuple) or len(pair) != 2:
+        raise refuse(name, "a lowest and a highest step", pair)
+    low, high = pair
+    # JSON has no infinity, so each tool that writes one has a spelling of its own.
+    high = high.get("__float__", high) if isinstance(high, Mapping) else high
+    unbounded = high in (None, "Infinity", "inf") or (isinstance(high, float) and high > 1e38)
+    low = NOT_NEGATIVE.scalar(f"the low end of {name}", low)
+    high = math.inf if unbounded else POSITIVE.scalar(f"the high end of {name}", high)
+    if high < low:
+        raise refuse(name, "a lowest and a highest step", pair)
+    return low, high
+
+
+def _projected_and_convolved(sizes: _Sizes) -> tuple[ShardedAxis, ShardedAxis]:
     """The projection gives the gate, x, b, c and dt. The convolution runs over x, b and c."""
     heads = Units("Mamba heads", sizes.num_heads)
     inner = heads._replace(width=sizes.head_dim)
@@ -145,8 +185,8 @@ def _projected_and_convolved(sizes: MambaConfig) -> tuple[ShardedAxis, ShardedAx
     )
 
 
-def _mix(
-    sizes: MambaConfig,
+def _convolve_and_scan(
+    sizes: _Sizes,
     projected: jax.Array,
     taps: jax.Array,
     vectors: tuple[Any, ...],
@@ -154,17 +194,17 @@ def _mix(
     states: MambaStates,
 ) -> tuple[jax.Array, MambaStates]:
     """One device's heads, from the projection to the gate."""
-    (conv_bias, dt_bias, a_log, d), tokens, places = vectors, len(projected), batch._cache_indices
+    (conv_bias, dt_bias, a_log, d), tokens, indices = vectors, len(projected), batch._cache_indices
     inner, *convolved, heads = _projected_and_convolved(sizes)[0].widths(batch._execution.tp.size)
     own: dict[str, Any] = {"lengths": batch._lengths, "resume": False}
-    if places is not None:
-        own |= {"slots": places.state_slots, "resume": places.resumes}
+    if indices is not None:
+        own |= {"slots": indices.state_slots, "resume": indices.resumes}
 
     gate, xbc, dt = lax.split(projected, (inner, sum(convolved), heads), axis=1)
     xbc, conv_states = ops.causal_conv(xbc, taps, states.conv, bias=conv_bias, silu=True, **own)
     x, b, c = lax.split(xbc, convolved, axis=1)
     dt = jnp.clip(nnx.softplus(dt.astype(jnp.float32) + dt_bias[None]), *sizes.dt_limits)
-    if places is not None:
+    if indices is not None:
         # Nothing in a step reads the new states, so XLA would be free to write those of all layers
         # at its end, and to hold every layer's projection until then.
         dt, conv_states = lax.optimization_barrier((dt, conv_states))

@@ -9,10 +9,11 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jax_infer import ops
+from jax_infer.layers.base import Kernel, Layer
 from jax_infer.layers.batch import Batch, check_batch
-from jax_infer.models.interface import Kernel, Layer
 from jax_infer.ops.checks import Arguments, flag, integer
 from jax_infer.ops.rope.apply_rope import kernel_limit
+from jax_infer.parallel.tensor_parallel import REPLICATED
 
 
 class RotaryTable(nnx.Variable):
@@ -23,7 +24,7 @@ class Rotary(Layer):
     """`apply_rope` by a batch's positions. One can serve all of a model's layers.
 
     Args:
-        head_dim: The size of the heads that it will turn.
+        head_dim: The size of the heads that it will rotate.
         max_positions: The length of its table.
         config: As for `rope_cache`, such as `{"rope_theta": 500_000}` or a whole config.json.
         interleaved: Whether neighbours are paired, rather than the two halves.
@@ -58,9 +59,13 @@ class Rotary(Layer):
         check.array("q", q, "tokens heads head_dim")
         check.array("k", k, "tokens kv_heads head_dim")
         tp, using = batch._execution.tp, batch._execution.using("apply_rope")
-        turn = functools.partial(ops.apply_rope, interleaved=self.interleaved, implementation=using)
-        axes = tuple(None if x.shape[1] % tp.size else 1 for x in (q, k))
-        return tp.shard_map(turn, (*axes, None, None), axes)(q, k, batch.positions, self.table[...])
+        rotate = functools.partial(
+            ops.apply_rope, interleaved=self.interleaved, implementation=using
+        )
+        axes = tuple(REPLICATED if x.shape[1] % tp.size else 1 for x in (q, k))
+        return tp.shard_map(rotate, in_axes=(*axes, REPLICATED, REPLICATED), out_axes=axes)(
+            q, k, batch.positions, self.table[...]
+        )
 
     def _kernels(self) -> Iterable[Kernel]:
         yield Kernel("apply_rope", kernel_limit(self.head_dim, self.table.shape[-1]))

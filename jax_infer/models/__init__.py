@@ -1,12 +1,17 @@
 """Flax NNX models for `LLM`, and the layers to build one's own from."""
 
 from jax_infer.layers.attention import Attention
+from jax_infer.layers.base import CacheSize
 from jax_infer.layers.batch import Batch
 from jax_infer.layers.mamba2 import Mamba2Mixer
 from jax_infer.layers.rotary import Rotary
-from jax_infer.models.decoder import Bamba, Llama, Mamba2, Qwen2, Qwen3
-from jax_infer.models.interface import CacheSize, Model
+from jax_infer.models.bamba import Bamba
+from jax_infer.models.interface import Model
+from jax_infer.models.llama import Llama
+from jax_infer.models.mamba2 import Mamba2
 from jax_infer.models.pretrained import from_pretrained
+from jax_infer.models.qwen2 import Qwen2
+from jax_infer.models.qwen3 import Qwen3
 
 __all__ = [
     "Attention",

@@ -1,64 +1,235 @@
-"""The sizes of a decoder, read from its config.json."""
+"""The keys of config.json that the families share. Each family's file adds its own."""
 
-import dataclasses
-from collections.abc import Mapping
-from typing import Any, Self, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, ClassVar, Self, get_args
+
+import pydantic
 
 from jax_infer.checkpoint.files import INDEX, WHOLE
-from jax_infer.models.attention_config import AttentionConfig
-from jax_infer.models.config_keys import ConfigKeys
-from jax_infer.models.families import Family
-from jax_infer.models.mamba_config import MambaConfig
-from jax_infer.ops.checks import NOT_NEGATIVE, POSITIVE, integer, refuse, token_id_set
-from jax_infer.ops.rope.scalings import Lengths
-
-MixerConfig: TypeAlias = AttentionConfig | MambaConfig
+from jax_infer.layers.mamba2 import MAX_CONV_WIDTH, checked_dt_limits
+from jax_infer.layers.self_attention import HeadSizes
+from jax_infer.ops.checks import INT32_MAX, NOT_NEGATIVE, POSITIVE, integer, refuse, token_id_set
+from jax_infer.ops.rope.config import RopeConfig
+from jax_infer.ops.rope.scalings import Lengths, lengths
 
 MAX_LAYERS = 1024
-MAX_LENGTH = 2**24  # of a model that has no positions to run out of
+UNLIMITED = Lengths(2**24, 2**24)  # for a model that has no positions to run out of
 
+_KEY = "\0"  # stands for a key's name in an error, until `parse` fills that in
 _QUANTISATION_KEYS = ("quantization_config", "quantization", "compression_config")
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ModelConfig:
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int | None  # None where the layers have no MLP
-    mixers: tuple[MixerConfig, ...]  # what each layer mixes its tokens with
-    rms_norm_eps: float
-    initializer_range: float
-    mlp_bias: bool
-    float32_residual: bool
-    tied_embeddings: bool
-    eos_token_ids: tuple[int, ...]
+def checked_by(check: Callable[..., Any], **bounds: Any) -> Any:
+    """A validator from one of the library's checks, so that errors read as they do elsewhere."""
+    return pydantic.PlainValidator(lambda value: check(_KEY, value, **bounds))
+
+
+def _flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise refuse(name, "true or false", value)
+    return bool(value)
+
+
+Size = Annotated[int, checked_by(integer, low=1, high=INT32_MAX)]
+Count = Annotated[int, checked_by(integer, low=0)]
+Positive = Annotated[float, checked_by(POSITIVE.scalar)]
+NotNegative = Annotated[float, checked_by(NOT_NEGATIVE.scalar)]
+Flag = Annotated[bool, checked_by(_flag)]
+
+
+class DecoderConfig(pydantic.BaseModel, frozen=True, extra="allow"):
+    """Defaults are transformers'. A null counts as left out, unless the key's type admits None."""
+
+    MODEL_TYPE: ClassVar[str]
+    ARCHITECTURE: ClassVar[str]
+
+    vocab_size: Size
+    hidden_size: Size
+    num_hidden_layers: Annotated[int, checked_by(integer, low=1, high=MAX_LAYERS)]
+    rms_norm_eps: Positive = 1e-6
+    initializer_range: NotNegative = 0.02
+    tie_word_embeddings: Flag = False
 
     @classmethod
-    def parse(cls, config: Mapping[str, Any], family: Family) -> Self:
-        """Read the mapping with transformers' defaults, and refuse what the model cannot honour."""
-        keys = ConfigKeys(config, family)
-        _check_supported(keys)
-        vocab, spread = keys.size("vocab_size"), keys.get("initializer_range", 0.02)
-        return cls(
-            vocab_size=vocab,
-            hidden_size=keys.size("hidden_size"),
-            mixers=_mixers(keys, family),
-            intermediate_size=keys.size("intermediate_size") if family.mlp else None,
-            rms_norm_eps=POSITIVE.scalar(family.norm_eps, keys.get(family.norm_eps, 1e-6)),
-            initializer_range=NOT_NEGATIVE.scalar("initializer_range", spread),
-            mlp_bias=keys.flag(family.mlp_bias),
-            float32_residual=keys.flag(family.float32_residual),
-            tied_embeddings=keys.flag("tie_word_embeddings"),
-            eos_token_ids=eos_token_ids(keys, vocab),
-        )
-
-    @property
-    def attention(self) -> AttentionConfig | None:
-        return next((m for m in self.mixers if isinstance(m, AttentionConfig)), None)
+    def parse(cls, config: Mapping[str, Any]) -> Self:
+        """Refuses whatever the model could not honour."""
+        identify(config, among=[cls])
+        _check_supported(config)
+        nullable = {k for k, f in cls.model_fields.items() if type(None) in get_args(f.annotation)}
+        given = {k: value for k, value in config.items() if value is not None or k in nullable}
+        try:
+            return cls.model_validate(given | {"model_type": cls.MODEL_TYPE})
+        except pydantic.ValidationError as errors:
+            error = errors.errors()[0]
+            key = str(error["loc"][0]) if error["loc"] else ""
+            fault = str(error.get("ctx", {}).get("error", f"{_KEY}: {error['msg']}"))
+            fault = f"{_KEY} is missing" if error["type"] == "missing" else fault
+            raise ValueError(fault.replace(_KEY, key)) from None
 
     @property
     def lengths(self) -> Lengths:
-        return self.attention.lengths if self.attention else Lengths(MAX_LENGTH, MAX_LENGTH)
+        return UNLIMITED
+
+    @property
+    def mapping(self) -> dict[str, Any]:
+        """The config with its defaults filled in, and without nulls."""
+        return {key: value for key, value in self if value is not None}
+
+    def __hash__(self) -> int:
+        """Flax hashes a module's attributes, and the keys that we do not read may hold lists."""
+        return hash((type(self), self.vocab_size, self.hidden_size, self.num_hidden_layers))
+
+
+class AttentionConfig(DecoderConfig, frozen=True):
+    """For a family with attention and RoPE."""
+
+    PARTIAL_ROTARY: ClassVar[bool] = False
+
+    intermediate_size: Size
+    num_attention_heads: Size
+    num_key_value_heads: Size | None = None  # None is as many as num_attention_heads
+    head_dim: Size | None = None  # None is hidden_size / num_attention_heads
+    max_position_embeddings: Size
+    is_causal: Flag = True
+
+    @property
+    def has_attention(self) -> bool:
+        """Whether any layer has it. If none has, the keys above do not matter."""
+        return True
+
+    @property
+    def heads(self) -> HeadSizes:
+        heads = self.num_attention_heads
+        head_dim = integer("head_dim", self.head_dim or self.hidden_size // heads, low=1)
+        return HeadSizes(heads, self.num_key_value_heads or heads, head_dim)
+
+    @property
+    def rope(self) -> RopeConfig:
+        return RopeConfig.parse(self.mapping)
+
+    @property
+    def lengths(self) -> Lengths:
+        return lengths(self.rope) if self.has_attention else UNLIMITED
+
+    @pydantic.model_validator(mode="after")
+    def _check_attention(self) -> Self:
+        if not self.has_attention:
+            return self
+        (heads, kv_heads, head_dim), width = self.heads, self.rope.width
+        if heads % kv_heads:
+            raise refuse("num_key_value_heads", f"a divisor of the {heads} heads", kv_heads)
+        if not self.is_causal:
+            raise ValueError("attention that is not causal (is_causal) is not supported")
+        if width > head_dim or (width < head_dim and not self.PARTIAL_ROTARY):
+            raise ValueError(
+                f"{self.ARCHITECTURE} rotates {'at most ' * self.PARTIAL_ROTARY}whole heads of "
+                f"{head_dim}, but the rotary width (from partial_rotary_factor, rotary_dim or the "
+                f"like) is {width}"
+            )
+        # Bamba's first configs have this key, which some engines read and transformers does not.
+        if (stated := self.mapping.get("attn_rotary_emb", width)) != width:
+            raise refuse("attn_rotary_emb", f"the rotary width, {width}", stated)
+        return self
+
+
+class FullAttentionConfig(AttentionConfig, frozen=True):
+    """For a family whose config can name a sliding window. No layer may use one."""
+
+    use_sliding_window: Flag = True
+    sliding_window: object | None = None
+    max_window_layers: Count = 0  # the window applies from this layer on
+    layer_types: Any = None
+
+    @pydantic.model_validator(mode="after")
+    def _check_no_window(self) -> Self:
+        window, key = self.sliding_window if self.use_sliding_window else None, "layer_types"
+        if window is not None and integer("sliding_window", window, low=1) >= self.lengths.longest:
+            return self
+        if self.layer_types is None:
+            key = "sliding_window"
+            slides = window is not None and self.max_window_layers < self.num_hidden_layers
+        elif not isinstance(self.layer_types, list | tuple):
+            raise refuse(key, "a list", self.layer_types)
+        else:
+            others = [kind for kind in self.layer_types if kind != "full_attention"]
+            if others and others[0] != "sliding_attention":
+                raise refuse(f"each of {key}", "'full_attention'", others[0])
+            slides = bool(others)
+        if slides:
+            raise ValueError(f"a sliding window is in use ({key}), which is not supported")
+        return self
+
+
+def _size_or_auto(name: str, value: Any) -> int | None:
+    return None if value == "auto" else integer(name, value, low=1, high=INT32_MAX)
+
+
+ConvWidth = Annotated[int, checked_by(integer, low=1, high=MAX_CONV_WIDTH)]
+SizeOrAuto = Annotated[Any, checked_by(_size_or_auto)]
+
+
+class MambaConfig(DecoderConfig, frozen=True):
+    """For a family with Mamba2 layers. These are Bamba's keys, and others give aliases for them."""
+
+    mamba_n_heads: Size = 128
+    mamba_d_head: SizeOrAuto = None
+    mamba_d_state: Size = 256
+    mamba_n_groups: Size = 1
+    mamba_expand: Positive = 2
+    mamba_d_conv: ConvWidth = 4
+    mamba_conv_bias: Flag = True
+    mamba_proj_bias: Flag = False
+    time_step_limit: Annotated[Any, checked_by(checked_dt_limits)] = (0, float("inf"))
+
+    @property
+    def mixer_options(self) -> dict[str, Any]:
+        """Arguments for `Mamba2Mixer`."""
+        width = int(self.mamba_expand * self.hidden_size)
+        return {
+            "num_heads": self.mamba_n_heads,
+            "head_dim": self.mamba_d_head or width // self.mamba_n_heads,
+            "state_size": self.mamba_d_state,
+            "num_groups": self.mamba_n_groups,
+            "conv_width": self.mamba_d_conv,
+            "conv_bias": self.mamba_conv_bias,
+            "projection_bias": self.mamba_proj_bias,
+            "dt_limits": self.time_step_limit,
+        }
+
+    @pydantic.model_validator(mode="after")
+    def _check_mamba(self) -> Self:
+        def key(field: str) -> str:
+            return type(self).model_fields[field].alias or field
+
+        heads, head_dim = self.mamba_n_heads, self.mixer_options["head_dim"]
+        if heads * head_dim != (width := int(self.mamba_expand * self.hidden_size)) or not width:
+            raise ValueError(
+                f"{key('mamba_n_heads')} times {key('mamba_d_head')} must be {key('mamba_expand')} "
+                f"times hidden_size, which is {width}, got {heads} times {head_dim}"
+            )
+        if heads % (groups := self.mamba_n_groups):
+            raise refuse(key("mamba_n_groups"), f"a divisor of the {heads} heads", groups)
+        return self
+
+
+def identify(config: Mapping[str, Any], among: list[type[DecoderConfig]]) -> type[DecoderConfig]:
+    """The family that the config names, or the first if it names none."""
+    if not isinstance(config, Mapping):
+        raise refuse("config", "the mapping in config.json", config)
+    if "ssm_cfg" in config and "hidden_size" not in config:
+        raise ValueError("this is in mamba_ssm's format (ssm_cfg): convert it to transformers'")
+    for key, spelling in (
+        ("model_type", lambda family: family.MODEL_TYPE),
+        ("architectures", lambda family: [family.ARCHITECTURE]),
+    ):
+        if (named := config.get(key)) in (None, "", []):
+            continue
+        # Early conversions spell the architecture "LLaMAForCausalLM".
+        matching = [f for f in among if str(spelling(f)).lower() == str(named).lower()]
+        if not matching:
+            raise refuse(key, " or ".join(repr(spelling(family)) for family in among), named)
+        among = matching
+    return among[0]
 
 
 def eos_token_ids(config: Mapping[str, Any], vocab_size: int) -> tuple[int, ...]:
@@ -68,25 +239,11 @@ def eos_token_ids(config: Mapping[str, Any], vocab_size: int) -> tuple[int, ...]
     return token_id_set("eos_token_id", ids, vocab_size)
 
 
-def _mixers(keys: ConfigKeys, family: Family) -> tuple[MixerConfig, ...]:
-    layers = keys.size("num_hidden_layers", most=MAX_LAYERS)
-    if family.mamba is None:
-        return (AttentionConfig.parse(keys, family),) * layers
-    mixers: list[MixerConfig] = [MambaConfig.parse(keys, family.mamba)] * layers
-    if key := family.attention_layers:
-        if not isinstance(listed := keys.get(key, ()), list | tuple):
-            raise refuse(key, "a list of layers", listed)
-        # A model that was cut short may still list the layers that it lost.
-        for layer in {integer(f"each of {key}", i, low=0) for i in listed} & set(range(layers)):
-            mixers[layer] = AttentionConfig.parse(keys, family)
-    return tuple(mixers)
-
-
-def _check_supported(keys: ConfigKeys) -> None:
-    if str(activation := keys.get("hidden_act", "silu")).lower() not in ("silu", "swish"):
+def _check_supported(config: Mapping[str, Any]) -> None:
+    if str(activation := config.get("hidden_act") or "silu").lower() not in ("silu", "swish"):
         raise refuse("hidden_act", "'silu'", activation)
-    if (file := keys.get("transformers_weights", WHOLE)) not in (WHOLE, INDEX):
+    if (file := config.get("transformers_weights") or WHOLE) not in (WHOLE, INDEX):
         raise refuse("transformers_weights", f"{WHOLE!r} or {INDEX!r}", file)
     for key in _QUANTISATION_KEYS:
-        if keys.get(key):
+        if config.get(key):
             raise ValueError(f"quantised checkpoints ({key}) are not supported")

@@ -1,6 +1,5 @@
-"""One decoder, which each family of models configures."""
+"""What the built-in families share: an embedding, a stack of layers, a norm and a head."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -10,46 +9,41 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
 
+from jax_infer.layers.base import CacheSize, Layer
 from jax_infer.layers.batch import Batch, check_batch
+from jax_infer.layers.factory import LayerFactory
 from jax_infer.layers.mamba2 import Mamba2Mixer
+from jax_infer.layers.mlp import GatedMLP
 from jax_infer.layers.rotary import Rotary
-from jax_infer.layers.self_attention import FusedRotary, NormedSelfAttention, SelfAttention
-from jax_infer.models import families
-from jax_infer.models.config import MixerConfig, ModelConfig
-from jax_infer.models.config_keys import ConfigKeys
-from jax_infer.models.interface import CacheSize, Layer, ShardedAxes
-from jax_infer.models.layers import GatedMLP, embedding, rms_norm
-from jax_infer.models.mamba_config import MambaConfig
+from jax_infer.layers.self_attention import SelfAttention
+from jax_infer.models.config import DecoderConfig, MambaConfig, eos_token_ids
 from jax_infer.ops.checks import float_dtype, integer
-from jax_infer.parallel.tensor_parallel import ShardedAxis, Units, gathered
+from jax_infer.parallel.layout import ShardedAxes
+from jax_infer.parallel.tensor_parallel import ShardedAxis, Units, all_gather_logits
 
 
 class DecoderLayer(nnx.Module):
-    """Attention or Mamba2, then an MLP if the family has one."""
+    """Attention or Mamba2, then an MLP if there is one. Each has a norm before it and a residual.
+
+    A family with another arrangement writes its own layer, with these two methods.
+    """
 
     def __init__(
-        self, config: ModelConfig, mixer: MixerConfig, dtype: jnp.dtype, rngs: nnx.Rngs
+        self,
+        input_layernorm: nnx.RMSNorm,
+        mixer: SelfAttention | Mamba2Mixer,
+        post_attention_layernorm: nnx.RMSNorm | None = None,
+        mlp: GatedMLP | None = None,
     ) -> None:
-        self.input_layernorm = rms_norm(config, dtype, rngs)
-        self.has_attention = not isinstance(mixer, MambaConfig)
-        if isinstance(mixer, MambaConfig):
-            self.mamba = Mamba2Mixer(
-                config.hidden_size,
-                **dataclasses.asdict(mixer),
-                eps=config.rms_norm_eps,
-                dtype=dtype,
-                kernel_init=nnx.initializers.normal(config.initializer_range),
-                rngs=rngs,
-            )
+        self.input_layernorm, self.has_attention = input_layernorm, isinstance(mixer, SelfAttention)
+        if isinstance(mixer, SelfAttention):
+            self.self_attn = mixer
         else:
-            kind = NormedSelfAttention if mixer.head_norms else SelfAttention
-            self.self_attn = kind(config, mixer, dtype, rngs)
-        if width := config.intermediate_size:
-            self.post_attention_layernorm = rms_norm(config, dtype, rngs)
-        self.mlp = GatedMLP(config, width, dtype, rngs) if width else None
+            self.mamba = mixer
+        self.post_attention_layernorm, self.mlp = post_attention_layernorm, mlp
 
     def create_cache(self, size: CacheSize) -> Any:
-        return (self.self_attn.attention if self.has_attention else self.mamba).create_cache(size)
+        return (self.self_attn if self.has_attention else self.mamba).create_cache(size)
 
     def __call__(
         self, x: Float[Array, "tokens hidden"], batch: Batch, rope: Any, cache: Any
@@ -59,13 +53,26 @@ class DecoderLayer(nnx.Module):
         else:
             mixed, cache = self.mamba(self.input_layernorm(x), batch, cache)
         x = x + mixed.astype(x.dtype)
-        if self.mlp is not None:
-            x = x + self.mlp(self.post_attention_layernorm(x), batch._execution.tp)
+        if self.mlp is not None and self.post_attention_layernorm is not None:
+            x = x + self.mlp(self.post_attention_layernorm(x), batch)
         return x, cache
+
+
+def mamba_mixer(config: MambaConfig, make: LayerFactory) -> Mamba2Mixer:
+    return Mamba2Mixer(
+        config.hidden_size,
+        **config.mixer_options,
+        eps=make.norm_eps,
+        dtype=make.dtype,
+        kernel_init=make.initializer,
+        rngs=make.rngs,
+    )
 
 
 class Decoder(Layer):
     """A `Model` with random weights. Its constructor and that interface are what is public.
+
+    A family is a subclass that sets `_config_class` and defines `_make_layer`.
 
     Args:
         config: The mapping in a config.json.
@@ -75,7 +82,11 @@ class Decoder(Layer):
             config's limit, or for dynamic and longrope scaling, the longest that is not stretched.
     """
 
-    family: ClassVar[families.Family]
+    _config_class: ClassVar[type[DecoderConfig]]
+    _rotary_class: ClassVar[type[Rotary]] = Rotary
+    # What the checkpoint calls a module, where that is not its attribute's name. "model" is the
+    # prefix of all but the head, and "final_norm" is `self.norm`.
+    _stored_names: ClassVar[Mapping[str, str]] = {}
 
     def __init__(
         self,
@@ -85,30 +96,32 @@ class Decoder(Layer):
         dtype: DTypeLike = jnp.float32,
         max_positions: int | None = None,
     ) -> None:
-        self.config = sizes = ModelConfig.parse(config, self.family)
-        self.dtype = dtype = float_dtype("dtype", dtype)
-        self.eos_token_ids = sizes.eos_token_ids
-        positions = sizes.lengths.usual if max_positions is None else max_positions
-        self.max_positions = integer("max_positions", positions, low=1, high=sizes.lengths.longest)
-        rope = None
-        if attention := sizes.attention:
-            kind, keys = (
-                FusedRotary if attention.head_norms else Rotary,
-                ConfigKeys(config, self.family),
-            )
-            rope = kind(attention.head_dim, self.max_positions, config=keys)
-        self.rope = rope
-        self.embed_tokens = embedding(sizes, dtype, rngs)
-        self.layers = nnx.List([DecoderLayer(sizes, mixer, dtype, rngs) for mixer in sizes.mixers])
-        self.norm = rms_norm(sizes, dtype, rngs)
-        self.lm_head = None if sizes.tied_embeddings else embedding(sizes, dtype, rngs)
+        self.config: Any = self._config_class.parse(config)
+        self.dtype = float_dtype("dtype", dtype)
+        self.eos_token_ids = eos_token_ids(config, self.config.vocab_size)
+        longest, usual = self.config.lengths
+        positions = usual if max_positions is None else max_positions
+        self.max_positions = integer("max_positions", positions, low=1, high=longest)
+        make = LayerFactory(
+            hidden_size=self.config.hidden_size,
+            norm_eps=self.config.rms_norm_eps,
+            initializer=nnx.initializers.normal(self.config.initializer_range),
+            dtype=self.dtype,
+            rngs=rngs,
+        )
+        self.rope = self._make_rope()
+        self.embed_tokens = make.embedding(self.config.vocab_size)
+        indices = range(self.config.num_hidden_layers)
+        self.layers = nnx.List([self._make_layer(index, make) for index in indices])
+        self.norm = make.norm()
+        is_tied = self.config.tie_word_embeddings
+        self.lm_head = None if is_tied else make.embedding(self.config.vocab_size)
 
     def __call__(
         self, batch: Batch, caches: list[Any] | None = None
     ) -> tuple[Float[Array, "tokens hidden"], list[Any] | None]:
         check_batch(batch)
-        x, updated = self.embed_tokens(batch.token_ids), []
-        x = x.astype(jnp.float32) if self.config.float32_residual else x
+        x, updated = self._embed(batch.token_ids), []
         for layer, cache in zip(self.layers, caches or [None] * len(self.layers), strict=True):
             x, cache = layer(x, batch, self.rope, cache)
             updated.append(cache)
@@ -116,63 +129,39 @@ class Decoder(Layer):
 
     def logits(self, hidden: Float[Array, "rows hidden"]) -> Float32[Array, "rows vocab"]:
         if jax.sharding.get_abstract_mesh().empty:
-            self._check_vocabulary()
+            check_vocabulary(self)
         head = (self.lm_head or self.embed_tokens).embedding[...]
         logits = jnp.einsum(
             "rh,vh->rv", self.norm(hidden), head, preferred_element_type=jnp.float32
         )
         if len(head) > self.config.vocab_size:  # the engine has padded it for its mesh
-            logits = gathered(logits)[:, : self.config.vocab_size]
+            logits = all_gather_logits(logits)[:, : self.config.vocab_size]
         return logits
 
     def create_caches(self, size: CacheSize) -> list[Any]:
         return [layer.create_cache(size) for layer in self.layers]
 
-    def _check_vocabulary(self) -> None:
-        for name in ("embed_tokens", "lm_head"):
-            layer, tokens = getattr(self, name), self.config.vocab_size
-            if isinstance(layer, nnx.Embed) and (rows := layer.embedding.shape[0]) != tokens:
-                raise ValueError(
-                    f"{name} has {rows} tokens, but vocab_size is {tokens}: build the model from "
-                    "a config with the new size, and copy the weights into it"
-                )
+    def _make_layer(self, index: int, make: LayerFactory) -> Any:
+        raise NotImplementedError
+
+    def _make_rope(self) -> Rotary | None:
+        """One table serves every layer."""
+        head_dim = self.config.heads.head_dim
+        return self._rotary_class(head_dim, self.max_positions, config=self.config.mapping)
+
+    def _embed(self, token_ids: jax.Array) -> jax.Array:
+        return self.embed_tokens(token_ids)
 
     def _sharded_axes(self) -> ShardedAxes:
-        tokens = ShardedAxis(-2, (Units("tokens", self.config.vocab_size, if_uneven="pad"),))
-        return {"embed_tokens": {"embedding": tokens}, "lm_head": {"embedding": tokens}}
+        vocabulary = ShardedAxis(-2, (Units("tokens", self.config.vocab_size, if_uneven="pad"),))
+        return {"embed_tokens": {"embedding": vocabulary}, "lm_head": {"embedding": vocabulary}}
 
 
-class Llama(Decoder):
-    """`LlamaForCausalLM`, with random weights: `Llama(config, rngs=nnx.Rngs(0))`."""
-
-    family = families.LLAMA
-
-
-class Qwen2(Decoder):
-    """`Qwen2ForCausalLM`, which Qwen1.5 and Qwen2.5 are too: a Llama with biases on q, k and v."""
-
-    family = families.QWEN2
-
-
-class Qwen3(Decoder):
-    """`Qwen3ForCausalLM`: a Llama that normalises each head of q and k."""
-
-    family = families.QWEN3
-
-
-class Mamba2(Decoder):
-    """`Mamba2ForCausalLM`: state-space layers alone, with no attention and no MLP."""
-
-    family = families.MAMBA2
-
-
-class Bamba(Decoder):
-    """`BambaForCausalLM`: a Llama with partial rotary, and Mamba2 for attention in most layers."""
-
-    family = families.BAMBA
-
-
-def decoder_for(config: Mapping[str, Any]) -> type[Decoder]:
-    kinds: list[type[Decoder]] = [Llama, Qwen2, Qwen3, Mamba2, Bamba]
-    family = families.identify(config, among=[kind.family for kind in kinds])
-    return next(kind for kind in kinds if kind.family is family)
+def check_vocabulary(model: Decoder) -> None:
+    for name in ("embed_tokens", "lm_head"):
+        layer, tokens = getattr(model, name), model.config.vocab_size
+        if isinstance(layer, nnx.Embed) and (rows := layer.embedding.shape[0]) != tokens:
+            raise ValueError(
+                f"{name} has {rows} tokens, but vocab_size is {tokens}: build the model from a "
+                "config with the new size, and copy the weights into it"
+            )

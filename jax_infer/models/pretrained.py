@@ -1,20 +1,30 @@
 """A built-in model with a checkpoint's weights."""
 
+import contextlib
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
+from flax import nnx
 from jax.typing import DTypeLike
 
 from jax_infer.checkpoint.files import GENERATION, Checkpoint
-from jax_infer.models.config import ModelConfig, eos_token_ids
-from jax_infer.models.decoder import Decoder, decoder_for
-from jax_infer.models.weights import load_model
+from jax_infer.checkpoint.loading import fill
+from jax_infer.checkpoint.tensors import HEAD, Tensors
+from jax_infer.layers.rotary import RotaryTable
+from jax_infer.models.config import eos_token_ids
+from jax_infer.models.decoder import Decoder
+from jax_infer.models.registry import family_of
 from jax_infer.ops.checks import float_dtype, refuse
 from jax_infer.ops.implementation import default_device
+from jax_infer.ops.rope.scalings import Lengths
+from jax_infer.parallel.layout import check_divides
 from jax_infer.parallel.tensor_parallel import TensorParallel
+
+_ROWS_COMPARED_AT_A_TIME = 8192
 
 
 def from_pretrained(
@@ -45,23 +55,74 @@ def wanted_dtype(dtype: DTypeLike) -> np.dtype | None:
 def read_model(
     checkpoint: Checkpoint,
     dtype: np.dtype | None,
-    max_positions: Callable[[ModelConfig], int | None],
+    max_positions: Callable[[Lengths], int | None],
     tp: TensorParallel,
 ) -> Decoder:
     """`max_positions` is called before any weight is downloaded, so it may refuse the config."""
     config = checkpoint.json("config.json", required=True)
     with checkpoint.reading("config.json"):
-        kind = decoder_for(config)
-        sizes = ModelConfig.parse(config, kind.family)
-        dtype = _native_dtype(config) if dtype is None else dtype
+        family = family_of(config)
+        parsed = family._config_class.parse(config)
+        dtype, lengths = _native_dtype(config) if dtype is None else dtype, parsed.lengths
     generation = checkpoint.json(GENERATION)
     with checkpoint.reading(GENERATION):
-        more_eos = eos_token_ids(generation, sizes.vocab_size)
-    model = load_model(
-        kind, checkpoint, config, tp, dtype=dtype, max_positions=max_positions(sizes)
-    )
+        more_eos = eos_token_ids(generation, parsed.vocab_size)
+    build = functools.partial(family, dtype=dtype, max_positions=max_positions(lengths))
+    with checkpoint.reading("config.json"):
+        model = _without_weights(build, config)
+    check_divides(model, tp)
+    with contextlib.ExitStack() as closing:
+        tensors = Tensors(checkpoint, closing, family._stored_names.get("model", "model"))
+        embedding = _embedding_name(model, tensors)
+        if model.lm_head is None and _stores_another_head(model, tensors, embedding):
+            model = _without_weights(build, config | {"tie_word_embeddings": False})
+        outside = {"embed_tokens": embedding, "lm_head": HEAD}
+        fill(model, tensors, lambda path: outside.get(path) or _stored_name(model, path), tp)
     model.eos_token_ids += more_eos
     return model
+
+
+def _stored_name(model: Decoder, path: str) -> str:
+    names = {"final_norm": "norm", **model._stored_names}
+    parts = "model", *("final_norm" if path == "norm" else path).split(".")
+    return ".".join(names.get(part, part) for part in parts)
+
+
+def _embedding_name(model: Decoder, tensors: Tensors) -> str:
+    usual = _stored_name(model, "embed_tokens")
+    # Early Mamba2 conversions keep mamba_ssm's singular. Of two tensors that are tied, some tools
+    # save the one and some the other.
+    names = [usual, usual.replace("embeddings", "embedding"), *[HEAD] * (model.lm_head is None)]
+    return next((name for name in names if f"{name}.weight" in tensors), usual)
+
+
+def _without_weights(build: Callable[..., Decoder], config: dict[str, Any]) -> Decoder:
+    """Its parameters are only shapes, but its RoPE table is real."""
+    tables = []
+
+    def abstract() -> Decoder:
+        model = build(config, rngs=nnx.Rngs(0))
+        tables.append(nnx.to_pure_dict(nnx.state(model, RotaryTable)))
+        return model
+
+    model = nnx.eval_shape(abstract)
+    nnx.update(model, tables[0])
+    return model
+
+
+def _stores_another_head(model: Decoder, tensors: Tensors, embedding: str) -> bool:
+    """Tuning often unties the head and leaves the config as it was. transformers then uses it."""
+    names, like = (f"{HEAD}.weight", f"{embedding}.weight"), model.embed_tokens.embedding
+    if embedding == HEAD or names[0] not in tensors or tensors.size(names[0]) <= 1:
+        return False  # some tools leave an empty tensor in a tied one's place
+    for name in names:
+        tensors.check(name, like.shape)
+    for start in range(0, like.shape[0], _ROWS_COMPARED_AT_A_TIME):
+        rows = slice(start, min(start + _ROWS_COMPARED_AT_A_TIME, like.shape[0]))
+        head, own = (tensors.read(name, rows).astype(like.dtype).tobytes() for name in names)
+        if head != own:
+            return True
+    return False
 
 
 def _native_dtype(config: dict[str, Any]) -> np.dtype:

@@ -1,8 +1,8 @@
 """How a model's arrays lie on a mesh."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,86 +10,117 @@ import numpy as np
 from flax import nnx
 from jax import lax
 
-from jax_infer.models.interface import layers_in
-from jax_infer.parallel.tensor_parallel import ShardedAxis, TensorParallel
+from jax_infer.parallel.tensor_parallel import REPLICATED, ShardedAxis, TensorParallel, Units
+
+# By attribute: a parameter's sharded axis, or those of the parameters of one of Flax's modules.
+ShardedAxes: TypeAlias = dict[str, ShardedAxis | dict[str, ShardedAxis]]
+
+
+class Shardable(nnx.Module):
+    """A module that says how a mesh shards its parameters. Those it leaves out are replicated."""
+
+    # Attributes that hold a fused `Linear`. On a mesh its outputs are reordered, and those of an
+    # adapter around it would not be.
+    _fused_projections: ClassVar[tuple[str, ...]] = ()
+
+    def _sharded_axes(self) -> ShardedAxes:
+        return {}
+
+    def _units(self) -> Iterable[Units]:
+        """The heads and the like that have to divide among the devices."""
+        axes = jax.tree.leaves(self._sharded_axes(), lambda x: isinstance(x, ShardedAxis))
+        return (units for sharded in axes for units in sharded.parts)
 
 
 def sharded_axes_of(model: nnx.Module, tp: TensorParallel) -> dict[str, ShardedAxis]:
-    """For each parameter that this library's layers divide, by its dotted path in the state."""
+    """For each parameter that a mesh shards, by its dotted path in the model's state."""
     if tp.mesh is None:
         return {}
-    axes: dict[int, ShardedAxis] = {}  # by identity, since a parameter may have several paths
-    for path, layer in layers_in(model).items():
-        for name, own in layer._sharded_axes().items():
-            if (part := getattr(layer, name)) is not None:
-                axes |= _axes_within(part, own, ".".join([*map(str, path), name]))
+    by_identity: dict[int, ShardedAxis] = {}  # since a parameter may have several paths
+    for path, module in _shardable_modules(model).items():
+        for name in module._fused_projections:
+            if not isinstance(part := getattr(module, name), Shardable):
+                raise _cannot_shard((*path, name), part)
+        for name, axes in module._sharded_axes().items():
+            if (part := getattr(module, name)) is not None:
+                by_identity |= _by_parameter(part, axes, (*path, name))
     variables = ((".".join(map(str, path)), id(node)) for path, node in nnx.iter_graph(model))
-    return {name: axes[key] for name, key in variables if key in axes}
+    return {name: by_identity[key] for name, key in variables if key in by_identity}
 
 
-def _axes_within(
-    part: Any, axes: ShardedAxis | dict[str, ShardedAxis], name: str
+def _shardable_modules(model: nnx.Module) -> dict[tuple[Any, ...], Shardable]:
+    return {path: m for path, m in nnx.iter_modules(model) if isinstance(m, Shardable)}
+
+
+def _by_parameter(
+    part: Any, axes: ShardedAxis | dict[str, ShardedAxis], path: tuple[Any, ...]
 ) -> dict[int, ShardedAxis]:
     if isinstance(axes, ShardedAxis):
         return {id(part): axes}
-    found = {id(getattr(part, key, None)): cut for key, cut in axes.items()}
+    found = {id(getattr(part, key, None)): sharded for key, sharded in axes.items()}
     variables = {id(node) for _, node in nnx.iter_graph(part) if isinstance(node, nnx.Variable)}
-    if variables - found.keys() and any(cut.rearranges for cut in axes.values()):
-        raise ValueError(
-            f"a mesh cannot divide {name}, which is a {type(part).__name__} with parameters of its "
-            "own: merge them into its weights first"
-        )
-    return {key: cut for key, cut in found.items() if key in variables}
+    if variables - found.keys() and any(sharded.rearranges for sharded in axes.values()):
+        raise _cannot_shard(path, part)
+    return {key: sharded for key, sharded in found.items() if key in variables}
+
+
+def _cannot_shard(path: tuple[Any, ...], module: Any) -> ValueError:
+    return ValueError(
+        f"a mesh cannot divide {'.'.join(map(str, path))}, which is a {type(module).__name__} with "
+        "parameters of its own: merge them into its weights first"
+    )
 
 
 def check_divides(model: nnx.Module, tp: TensorParallel) -> None:
-    layers = layers_in(model).values()
+    layers = _shardable_modules(model).values()
     units = list(dict.fromkeys(u._replace(width=1) for layer in layers for u in layer._units()))
-    if uneven := [f"{u.number} {u.name}" for u in units if not u.suit(tp.size)]:
+    if uneven := [f"{u.number} {u.name}" for u in units if not u.divide_among(tp.size)]:
         most = min(u.number for u in units if u.if_uneven == "refuse")
-        sizes = [str(n) for n in range(1, most + 1) if all(u.suit(n) for u in units)]
+        sizes = [str(n) for n in range(1, most + 1) if all(u.divide_among(n) for u in units)]
         raise ValueError(
             f"a mesh of {tp.size} devices does not divide this model's "
             f"{' or its '.join(uneven)}: the sizes that would are {', '.join(sizes)}"
         )
 
 
-def share(
-    read: Callable[[slice], Any], cut: ShardedAxis, device: int, devices: int, xp: Any
+def shard(
+    read: Callable[[slice], Any], sharded: ShardedAxis, device: int, devices: int, xp: Any
 ) -> Any:
-    """One device's part of an array, of which `read` gives spans. `xp` is NumPy or jnp."""
-    part = xp.concatenate([read(span) for span in cut.spans(device, devices)], axis=cut.axis)
+    """One device's shard of an array. `read` takes a slice of the axis. `xp` is NumPy or jnp."""
+    part = xp.concatenate(
+        [read(span) for span in sharded.spans(device, devices)], axis=sharded.axis
+    )
     padding = [(0, 0)] * part.ndim
-    padding[cut.axis] = 0, sum(cut.widths(devices)) - part.shape[cut.axis]
+    padding[sharded.axis] = 0, sum(sharded.widths(devices)) - part.shape[sharded.axis]
     return xp.pad(part, padding)
 
 
 def from_host(
-    read: Callable[[slice], np.ndarray], like: Any, cut: ShardedAxis, tp: TensorParallel
+    read: Callable[[slice], np.ndarray], like: Any, sharded: ShardedAxis, tp: TensorParallel
 ) -> jax.Array:
-    """An array of which each process reads only what its own devices hold."""
-    shape, width = list(like.shape), sum(cut.widths(tp.size))
-    shape[cut.axis] = width * tp.size
+    """A sharded array. Each process reads only the shards of its own devices."""
+    shape, width = list(like.shape), sum(sharded.widths(tp.size))
+    shape[sharded.axis] = width * tp.size
 
     def own(index: Any) -> np.ndarray:
-        return share(read, cut, (index[cut.axis].start or 0) // width, tp.size, np)
+        return shard(read, sharded, (index[sharded.axis].start or 0) // width, tp.size, np)
 
-    return jax.make_array_from_callback(tuple(shape), tp.sharding(cut.axis % len(shape)), own)
-
-
-def from_device(x: jax.Array, cut: ShardedAxis, tp: TensorParallel) -> jax.Array:
-    """The same from an array in any sharding. For a moment, each device holds all of it."""
-    return _own_share(resharded(x, tp.sharding()), cut=cut, tp=tp)
+    return jax.make_array_from_callback(tuple(shape), tp.sharding(sharded.axis % len(shape)), own)
 
 
-@functools.partial(jax.jit, static_argnames=("cut", "tp"))
-def _own_share(x: jax.Array, *, cut: ShardedAxis, tp: TensorParallel) -> jax.Array:
-    axis = cut.axis % x.ndim
+def from_device(x: jax.Array, sharded: ShardedAxis, tp: TensorParallel) -> jax.Array:
+    """A sharded array from one in any sharding. For a moment, each device holds all of it."""
+    return _own_shard(resharded(x, tp.sharding()), sharded=sharded, tp=tp)
+
+
+@functools.partial(jax.jit, static_argnames=("sharded", "tp"))
+def _own_shard(x: jax.Array, *, sharded: ShardedAxis, tp: TensorParallel) -> jax.Array:
+    axis = sharded.axis % x.ndim
 
     def of(device: int, whole: jax.Array) -> jax.Array:
-        return share(
+        return shard(
             lambda s: lax.slice_in_dim(whole, s.start, s.stop, axis=axis),
-            cut,
+            sharded,
             device,
             tp.size,
             jnp,
@@ -99,7 +130,7 @@ def _own_share(x: jax.Array, *, cut: ShardedAxis, tp: TensorParallel) -> jax.Arr
         branches = [functools.partial(of, device) for device in range(tp.size)]
         return lax.switch(lax.axis_index(tp.spec(0)[0]), branches, whole)
 
-    return tp.shard_map(own, None, axis)(x)
+    return tp.shard_map(own, in_axes=REPLICATED, out_axes=axis)(x)
 
 
 def resharded(x: Any, sharding: jax.sharding.Sharding) -> jax.Array:

@@ -14,10 +14,12 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jax_infer.ops.checks import refuse
 
+REPLICATED = None  # in place of an axis, for an array that each device has whole
+
 
 @dataclasses.dataclass(frozen=True)
 class TensorParallel:
-    """Over every device of a mesh, whatever its axes. Without a mesh, there is one device."""
+    """Shards over all the devices of a mesh, whatever its axes. No mesh means one device."""
 
     mesh: Mesh | None = None
 
@@ -44,9 +46,9 @@ class TensorParallel:
         return NamedSharding(self.mesh, self.spec(axis))
 
     def shard_map(
-        self, function: Callable[..., Any], in_axes: Any = None, out_axes: Any = None
+        self, function: Callable[..., Any], in_axes: Any = REPLICATED, out_axes: Any = REPLICATED
     ) -> Callable[..., Any]:
-        """`function` on each device's part of its arguments. Axes are given as to `jax.vmap`."""
+        """Runs `function` on each device's shards. The sharded axes are given as to `jax.vmap`."""
         if self.mesh is None:
             return function
         ins, outs = jax.tree.map(self.spec, (in_axes, out_axes), is_leaf=lambda axis: axis is None)
@@ -55,58 +57,58 @@ class TensorParallel:
         )
 
 
-def gathered(logits: jax.Array) -> jax.Array:
-    """From each device's columns, in the engine's mesh. XLA would rather gather the weights."""
+def all_gather_logits(logits: jax.Array) -> jax.Array:
+    """Gather each device's columns of the logits. Left alone, XLA would gather the weights."""
     columns = jax.P(None, jax.sharding.get_abstract_mesh().axis_names)
     return lax.with_sharding_constraint(lax.with_sharding_constraint(logits, columns), jax.P())
 
 
 class Units(NamedTuple):
-    """So many heads, groups or the like along an axis, each of which stays on one device."""
+    """A number of heads, groups or the like, each `width` entries wide and kept on one device."""
 
     name: str
     number: int
     width: int = 1
     if_uneven: Literal["refuse", "repeat", "pad"] = "refuse"
 
-    def suit(self, devices: int) -> bool:
+    def divide_among(self, devices: int) -> bool:
         repeats = self.if_uneven == "repeat" and devices % self.number == 0
         return self.number % devices == 0 or repeats or self.if_uneven == "pad"
 
-    def on_each(self, devices: int) -> int:
+    def per_device(self, devices: int) -> int:
         return -(-self.number // devices)
 
     def first(self, device: int, devices: int) -> int:
         if self.if_uneven == "pad":
-            return min(device * self.on_each(devices), self.number)
+            return min(device * self.per_device(devices), self.number)
         return device * self.number // devices
 
 
 class ShardedAxis(NamedTuple):
-    """An axis that is some runs of units, one after another. A device gets its share of each."""
+    """An axis made of consecutive parts, such as q, k and v. A device gets a shard of each part."""
 
     axis: int  # counted from the end, so that layers may be stacked
-    runs: tuple[Units, ...]
+    parts: tuple[Units, ...]
 
     @property
     def length(self) -> int:
-        return sum(run.number * run.width for run in self.runs)
+        return sum(part.number * part.width for part in self.parts)
 
     @property
     def rearranges(self) -> bool:
-        """Whether the devices' shares, one after another, may differ from the whole axis."""
-        return len(self.runs) > 1 or self.runs[0].if_uneven != "refuse"
+        """Whether concatenating the devices' shards may give something else than the whole axis."""
+        return len(self.parts) > 1 or self.parts[0].if_uneven != "refuse"
 
     def widths(self, devices: int) -> list[int]:
-        return [run.on_each(devices) * run.width for run in self.runs]
+        return [part.per_device(devices) * part.width for part in self.parts]
 
     def spans(self, device: int, devices: int) -> list[slice]:
-        """Where one device's share lies in the whole axis. Padding would come after it."""
+        """Where one device's shard lies in the whole axis. Padding would come after it."""
         spans, start = [], 0
-        for run, width in zip(self.runs, self.widths(devices), strict=True):
+        for part, width in zip(self.parts, self.widths(devices), strict=True):
             first, end = (
-                start + run.first(device, devices) * run.width,
-                start + run.number * run.width,
+                start + part.first(device, devices) * part.width,
+                start + part.number * part.width,
             )
             spans.append(slice(first, min(first + width, end)))
             start = end

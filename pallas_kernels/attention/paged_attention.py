@@ -28,6 +28,7 @@ from pallas_kernels.attention.pages import (
     iota,
     swizzled,
 )
+from pallas_kernels.attention.spec import AttentionSpec
 from pallas_kernels.common.launch import Ref, at_row, ceil_div, launch, load, store
 from pallas_kernels.common.tile import Tile
 
@@ -125,12 +126,12 @@ def _float32_body(
     inputs_gmem: Ref,
     out_gmem: Ref,
     *,
-    scale: float,
+    spec: AttentionSpec,
 ) -> None:
     """A block takes one query. Each slot of a page has its own running softmax until the end."""
     kv_pages, head_dim = _history(sequence, kv_head, inputs_gmem), out_gmem.shape[-1]
     layout, shape = plgpu.Layout.WGMMA, (PAGE, head_dim)
-    q = load(inputs_gmem[0].at[sequence, kv_head, member], layout.reduce(0)) * scale
+    q = load(inputs_gmem[0].at[sequence, kv_head, member], layout.reduce(0)) * spec.scale
     q = plgpu.layout_cast(lax.broadcast_in_dim(q, shape, (1,)), layout)
 
     def attend(index: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
@@ -156,7 +157,7 @@ def paged_attention(
     seq_lens: jax.Array,
     pages: jax.Array,
     *,
-    scale: float,
+    spec: AttentionSpec,
     interpret: bool,
 ) -> jax.Array:
     """`q` is `[batch, kv_heads, group, head_dim]`, `pages` `[n, kv_heads, 2, PAGE, head_dim]`."""
@@ -166,7 +167,7 @@ def paged_attention(
         launch, name="paged_attention", approx_math=True, interpret=interpret
     )
     if q.dtype == jnp.float32:
-        body = functools.partial(_float32_body, scale=scale)
+        body = functools.partial(_float32_body, spec=spec)
         return kernel(body, grid=q.shape[:3], out_type=typed(q.shape, q.dtype))(inputs)
 
     parts = min(BLOCKS // (batch * kv_heads), page_table.shape[1] // FEWEST_PAGES, MOST_PARTS)
@@ -176,7 +177,7 @@ def paged_attention(
     if parts > 1:
         outs = [typed(outs[0].shape, jnp.float32), typed((*each, ROWS), jnp.float32)]
     (results,) = kernel(
-        functools.partial(_tensor_core_body, scale=scale, interpret=interpret),
+        functools.partial(_tensor_core_body, spec=spec, interpret=interpret),
         grid=(batch, each[2], kv_heads),
         out_type=[outs],
         scratch=[

@@ -10,6 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.attention.spec import AttentionSpec
 from pallas_kernels.common.launch import Ref, ceil_div
 
 HEAD_DIMS = (64, 128)
@@ -104,14 +105,14 @@ class PagePipeline(NamedTuple):
         *,
         seen_by_all: jax.Array,
         sees: Callable[[jax.Array], jax.Array],
-        scale: float,
+        spec: AttentionSpec,
         interpret: bool,
     ) -> Softmax:
         """A tile of queries over a sequence's keys, from page `first` on.
 
         Past the first `seen_by_all` keys, `sees(positions)` says which query sees which.
         """
-        head_dim, scale = self.kv_smem.shape[-1], scale * math.log2(math.e)
+        head_dim, scale = self.kv_smem.shape[-1], spec.scale * math.log2(math.e)
 
         def visit(index: jax.Array, old: Softmax) -> Softmax:
             stage, start = lax.rem(index, jnp.int32(STAGES)), index * PAGE

@@ -24,6 +24,7 @@ from pallas_kernels.attention.pages import (
     iota,
     swizzled,
 )
+from pallas_kernels.attention.spec import AttentionSpec
 from pallas_kernels.common.launch import Ref, launch
 
 
@@ -105,14 +106,14 @@ def _visited(sequences: RaggedBatch, tiles: int) -> jax.Array:
 
 
 def ragged_paged_attention(
-    q: jax.Array, sequences: RaggedBatch, pages: jax.Array, *, scale: float, interpret: bool
+    q: jax.Array, sequences: RaggedBatch, pages: jax.Array, *, spec: AttentionSpec, interpret: bool
 ) -> jax.Array:
     """`q` is `[tokens, kv_heads, group, head_dim]`. A token of no sequence gives zeros."""
     tokens, kv_heads, group, head_dim = q.shape
     rows = jnp.pad(q.reshape(tokens, -1), ((0, -tokens % ROWS), (0, 0)))
     tiles, queries_smem = len(rows) // ROWS, swizzled((ROWS, head_dim), q.dtype)
     out = launch(
-        functools.partial(_body, kv_heads=kv_heads, scale=scale, interpret=interpret),
+        functools.partial(_body, kv_heads=kv_heads, spec=spec, interpret=interpret),
         name="ragged_paged_attention",
         grid=(tiles, kv_heads * group),
         out_type=jax.ShapeDtypeStruct(rows.shape, q.dtype),

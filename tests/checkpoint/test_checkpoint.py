@@ -14,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 
 from jax_infer import LLM
 from jax_infer.engine.loading import load
-from jax_infer.models import weights
+from jax_infer.models import pretrained
 from tests.support import ROOT, TINY_LLAMA, assert_is_tiny, edit_json, edited, read_json
 
 TENSORS = load_file(TINY_LLAMA / "model.safetensors")
@@ -80,7 +80,7 @@ def test_tied_embeddings_serve_as_the_head(folder):
 
 @pytest.mark.parametrize("rows_at_a_time", [100, 8192])
 def test_a_stored_head_that_differs_outweighs_the_config(folder, monkeypatch, rows_at_a_time):
-    monkeypatch.setattr(weights, "_ROWS_COMPARED_AT_A_TIME", rows_at_a_time)
+    monkeypatch.setattr(pretrained, "_ROWS_COMPARED_AT_A_TIME", rows_at_a_time)
     head = TENSORS[EMBEDDING].copy()
     head[-1, -1] += 1
     save_file(TENSORS | {HEAD: head}, folder / "model.safetensors")
@@ -185,7 +185,7 @@ def test_biases_follow_their_projections(folder):
         ({"transformers_weights": "other.safetensors"}, "transformers_weights must be"),
         ({"hidden_act": "gelu"}, "hidden_act must be 'silu'"),
         ({"quantization_config": {"bits": 4}}, "quantised checkpoints"),
-        ({"vocab_size": None}, "vocab_size must be an integer"),
+        ({"vocab_size": None}, "vocab_size is missing"),
         ({"num_key_value_heads": 3}, "num_key_value_heads must be a divisor"),
         ({"tie_word_embeddings": "false"}, "tie_word_embeddings must be true or false"),
         ({"rope_scaling": {"type": "ntk"}}, "rope_type must be one of 'default', "),

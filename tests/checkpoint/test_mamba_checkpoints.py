@@ -12,8 +12,6 @@ from safetensors.numpy import load_file, save_file
 from jax_infer import LLM
 from jax_infer.engine.loading import load
 from jax_infer.models import Bamba, Mamba2
-from jax_infer.models.config import ModelConfig
-from jax_infer.models.mamba_config import MambaConfig
 from tests.support import (
     TINY,
     as_in,
@@ -29,29 +27,29 @@ SIZES = {"vocab_size": 8, "hidden_size": 4096, "num_hidden_layers": 2}
 
 def parsed(name, **changes):
     kind = {"mamba2": Mamba2, "bamba": Bamba}[name]
-    return ModelConfig.parse(read_json(TINY / name / "config.json") | changes, kind.family)
+    return kind._config_class.parse(read_json(TINY / name / "config.json") | changes)
 
 
 @pytest.mark.parametrize(("kind", "state_size", "groups"), [(Mamba2, 128, 8), (Bamba, 256, 1)])
 def test_what_a_config_leaves_out(kind, state_size, groups):
-    config = ModelConfig.parse(SIZES | {"intermediate_size": 8}, kind.family)
-    expected = MambaConfig(
-        num_heads=128,
-        head_dim=64,
-        state_size=state_size,
-        num_groups=groups,
-        conv_width=4,
-        conv_bias=True,
-        projection_bias=False,
-        dt_limits=(0, math.inf),
-    )
-    assert config.mixers == (expected, expected)
-    assert (config.rms_norm_eps, config.tied_embeddings) == (pytest.approx(1e-5), False)
+    config = kind._config_class.parse(SIZES | {"intermediate_size": 8})
+    expected = {
+        "num_heads": 128,
+        "head_dim": 64,
+        "state_size": state_size,
+        "num_groups": groups,
+        "conv_width": 4,
+        "conv_bias": True,
+        "projection_bias": False,
+        "dt_limits": (0, math.inf),
+    }
+    assert config.mixer_options == expected
+    assert (config.rms_norm_eps, config.tie_word_embeddings) == (pytest.approx(1e-5), False)
 
 
 @pytest.mark.parametrize("high", [math.inf, None, "Infinity", {"__float__": "Infinity"}, 1.79e308])
 def test_every_spelling_of_no_limit(high):
-    assert parsed("mamba2", time_step_limit=[0, high]).mixers[0].dt_limits == (0, math.inf)
+    assert parsed("mamba2", time_step_limit=[0, high]).time_step_limit == (0, math.inf)
 
 
 def test_the_step_is_limited_in_prompts_and_in_decoding(tmp_path):

@@ -4,7 +4,7 @@ import numpy as np
 from flax import nnx
 
 from jax_infer.engine.capacity import Capacity
-from jax_infer.models.interface import Kernel, layers_in
+from jax_infer.layers.base import Kernel, Layer
 from jax_infer.ops.batch.segment_ids import kernel_limit as segments_limit
 from jax_infer.ops.implementation import Implementation, choose
 from pallas_kernels.batch.move_rows import limit as moving_limit
@@ -19,9 +19,10 @@ def choose_all(
     Where layers differ, an op gets its kernel only if that suits them all.
     """
     rows, tokens = capacity.max_num_seqs, capacity.max_num_batched_tokens
+    layers = [module for _, module in nnx.iter_modules(model) if isinstance(module, Layer)]
     kernels = [
         Kernel("segment_ids", segments_limit(rows, tokens)),
-        *(kernel for layer in layers_in(model).values() for kernel in layer._kernels()),
+        *(kernel for layer in layers for kernel in layer._kernels()),
         Kernel("sample_tokens", sampling_limit(vocab_size)),
         Kernel(
             "permute_rows", moving_limit((rows, capacity.max_model_len), np.dtype("int32"), rows)

@@ -9,11 +9,12 @@ import numpy as np
 from flax import nnx
 
 from jax_infer.engine.runner import step
+from jax_infer.layers.base import CacheSize
 from jax_infer.layers.batch import ExecutionConfig
 from jax_infer.layers.mamba2 import MambaStates
 from jax_infer.layers.rotary import Rotary
 from jax_infer.models.decoder import Decoder
-from jax_infer.models.interface import CacheSize
+from jax_infer.models.registry import FAMILIES
 from jax_infer.ops import KVCache
 from jax_infer.ops.checks import integer, token_id_set
 
@@ -32,7 +33,7 @@ class ModelInfo(NamedTuple):
 
 def model_info_of(model: nnx.Module) -> ModelInfo:
     """An error says how a model breaks the interface, as far as shapes can show that."""
-    if type(model).__module__ == Decoder.__module__:  # which saves tracing all its layers
+    if type(model) in FAMILIES:  # these are known to be right, and tracing is slow
         assert isinstance(model, Decoder)
         sizes = model.config.vocab_size, model.config.hidden_size
         return ModelInfo(*sizes, model.dtype, _max_positions(model), model.eos_token_ids)

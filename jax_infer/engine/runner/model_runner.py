@@ -17,8 +17,8 @@ from jax_infer.engine.runner.prompt_logprobs import POSITIONS_AT_A_TIME, PromptS
 from jax_infer.engine.runner.step import StepCarry, StepResults, StepShape
 from jax_infer.engine.runner.weights import Weights
 from jax_infer.engine.scheduler import Chunk, StepPlan
+from jax_infer.layers.base import CacheSize
 from jax_infer.layers.mamba2 import MambaStates
-from jax_infer.models.interface import CacheSize
 from jax_infer.ops import KVCache
 from jax_infer.ops.implementation import Implementation
 from jax_infer.parallel.devices import Devices

@@ -18,7 +18,7 @@ from jax_infer import ops
 from jax_infer.layers.batch import Batch, CacheIndices, ExecutionConfig
 from jax_infer.models.interface import Model
 from jax_infer.ops.attention.kv_cache import PAGE_SIZE
-from jax_infer.parallel.tensor_parallel import TensorParallel, gathered
+from jax_infer.parallel.tensor_parallel import TensorParallel, all_gather_logits
 from jax_infer.sampling import BatchState
 from jax_infer.sampling.step import sample_first_rows
 
@@ -109,9 +109,11 @@ def batch_of(
         )
     page, offset = jnp.divmod(positions, PAGE_SIZE)
     slots = jnp.where(positions < 0, -1, inputs.page_table[rows, page] * PAGE_SIZE + offset)
-    places = CacheIndices(slots, inputs.page_table, inputs.seq_lens, inputs.state_slots, cached > 0)
+    indices = CacheIndices(
+        slots, inputs.page_table, inputs.seq_lens, inputs.state_slots, cached > 0
+    )
     segments = jnp.where(positions < 0, -1, rows)
-    return Batch(jnp.maximum(token_ids, 0), positions, segments, lengths, places, execution)
+    return Batch(jnp.maximum(token_ids, 0), positions, segments, lengths, indices, execution)
 
 
 def forward(
@@ -161,4 +163,4 @@ def logits_of(model: Model, hidden: jax.Array, tp: TensorParallel, vocab_size: i
     logits = model.logits(hidden).astype(jnp.float32)
     if tp.mesh is None or logits.shape[1] % tp.size:
         return logits
-    return gathered(logits)[:, :vocab_size]
+    return all_gather_logits(logits)[:, :vocab_size]

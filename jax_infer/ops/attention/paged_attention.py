@@ -10,10 +10,11 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jax_infer.ops.attention.kv_cache import PAGE_SIZE, KVCache
-from jax_infer.ops.attention.softmax import Chunk, attend_in_chunks, group_size, score_scale
+from jax_infer.ops.attention.softmax import Chunk, attend_in_chunks, attention_spec, group_size
 from jax_infer.ops.checks import Arguments, refuse
 from jax_infer.ops.implementation import Choice, Implementation, choose, run
 from pallas_kernels.attention import paged_attention as kernel
+from pallas_kernels.attention.spec import AttentionSpec
 
 kernel_limit = kernel.limit
 
@@ -45,8 +46,8 @@ def paged_attention(
     q, pages, table, seq_lens = checked(check, q, "batch", cache, page_table, seq_lens)
     limit = kernel_limit(q.shape[2], group_size(q.shape[1], pages.shape[1]))
     choice = choose("paged_attention", implementation, limit=limit)
-    scale = score_scale(scale, q.shape[2])
-    return _paged_attention(q, table, seq_lens, pages, scale=scale, choice=choice)
+    spec = attention_spec(scale, q.shape[2])
+    return _paged_attention(q, table, seq_lens, pages, spec=spec, choice=choice)
 
 
 def checked(
@@ -71,26 +72,26 @@ def checked(
     return q, pages, table, seq_lens
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "choice"))
+@functools.partial(jax.jit, static_argnames=("spec", "choice"))
 def _paged_attention(
     q: jax.Array,
     table: jax.Array,
     seq_lens: jax.Array,
     pages: jax.Array,
     *,
-    scale: float,
+    spec: AttentionSpec,
     choice: Choice,
 ) -> jax.Array:
     (batch, heads, head_dim), kv_heads = q.shape, pages.shape[1]
     grouped = q.reshape(batch, kv_heads, heads // kv_heads, head_dim)
-    xla, pallas = (functools.partial(f, scale=scale) for f in (_xla, kernel.paged_attention))
+    xla, pallas = (functools.partial(f, spec=spec) for f in (_xla, kernel.paged_attention))
     return run(choice, xla, pallas, (grouped, table, seq_lens), (pages,)).reshape(q.shape)
 
 
 def _xla(
-    q: jax.Array, table: jax.Array, seq_lens: jax.Array, pages: jax.Array, *, scale: float
+    q: jax.Array, table: jax.Array, seq_lens: jax.Array, pages: jax.Array, *, spec: AttentionSpec
 ) -> jax.Array:
-    return attend_to_pages(q[:, :, :, None], table, seq_lens[:, None], pages, scale)[:, :, :, 0]
+    return attend_to_pages(q[:, :, :, None], table, seq_lens[:, None], pages, spec)[:, :, :, 0]
 
 
 def attend_to_pages(
@@ -98,7 +99,7 @@ def attend_to_pages(
     table: Int[Array, "batch max_pages"],
     visible: Int[Array, "batch queries"],
     pages: jax.Array,
-    scale: float,
+    spec: AttentionSpec,
 ) -> Float[Array, "batch kv_heads group queries head_dim"]:
     """Each query over the first `visible` tokens of its row, a few pages at a time."""
     step = min(_PAGES_AT_A_TIME, table.shape[1])
@@ -114,4 +115,4 @@ def attend_to_pages(
         live = key[None] < visible.max(axis=1, keepdims=True)
         return k, jnp.where(live[:, None, :, None], v, 0), key[None, None] < visible[:, :, None]
 
-    return attend_in_chunks(q, (visible.max(initial=0) + tokens - 1) // tokens, read, scale)[0]
+    return attend_in_chunks(q, (visible.max(initial=0) + tokens - 1) // tokens, read, spec)[0]

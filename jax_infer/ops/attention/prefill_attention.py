@@ -11,13 +11,14 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from jax_infer.ops.attention.softmax import (
     Chunk,
     attend_in_chunks,
+    attention_spec,
     group_size,
     masked_scores,
-    score_scale,
     weighted,
 )
 from jax_infer.ops.checks import Arguments
 from jax_infer.ops.sharding import whole_on_each_device
+from pallas_kernels.attention.spec import AttentionSpec
 
 _BLOCK = 256
 
@@ -47,13 +48,13 @@ def prefill_attention(
     v = check.array("v", v, "tokens kv_heads head_dim", [q.dtype])
     segment_ids = check.indices("segment_ids", segment_ids, "tokens", low=-1)
     group_size(q.shape[1], k.shape[1])
-    return _prefill_attention(q, k, v, segment_ids, scale=score_scale(scale, q.shape[2]))
+    return _prefill_attention(q, k, v, segment_ids, spec=attention_spec(scale, q.shape[2]))
 
 
-@functools.partial(jax.jit, static_argnames="scale")
+@functools.partial(jax.jit, static_argnames="spec")
 @whole_on_each_device
 def _prefill_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, ids: jax.Array, *, scale: float
+    q: jax.Array, k: jax.Array, v: jax.Array, ids: jax.Array, *, spec: AttentionSpec
 ) -> jax.Array:
     tokens, kv_heads, head_dim = k.shape
     block = min(_BLOCK, tokens)
@@ -73,7 +74,7 @@ def _prefill_attention(
     index = jnp.arange(tokens, dtype=jnp.int32)
     start = lax.cummax(jnp.where(ids != jnp.roll(ids, 1), index, 0))
     first = in_blocks(jnp.where(ids < 0, tokens, start), tokens)  # the first key that a query sees
-    out = _attend(queries, keys, values, first, scale)
+    out = _attend(queries, keys, values, first, spec)
     return out.transpose(0, 3, 1, 2, 4).reshape(-1, *q.shape[1:])[:tokens]
 
 
@@ -91,13 +92,15 @@ def _read(keys: jax.Array, values: jax.Array, first: jax.Array, distance: jax.Ar
     return keys[source], values[source], (first[..., None] <= key) & (key <= own[..., None])
 
 
-def _forward(q: jax.Array, k: jax.Array, v: jax.Array, first: jax.Array, scale: float) -> Any:
+def _forward(
+    q: jax.Array, k: jax.Array, v: jax.Array, first: jax.Array, spec: AttentionSpec
+) -> Any:
     read = functools.partial(_read, k, v, first)
-    out, log_mass = attend_in_chunks(q, _distances(first), read, scale)
+    out, log_mass = attend_in_chunks(q, _distances(first), read, spec)
     return out, ((q, k, v), first, out, log_mass)
 
 
-def _backward(scale: float, saved: Any, cotangent: jax.Array) -> Any:
+def _backward(spec: AttentionSpec, saved: Any, cotangent: jax.Array) -> Any:
     """With the softmax's denominators known, the gradient is a sum over blocks of keys."""
     inputs, first, out, log_mass = saved
     cotangent = cotangent.astype(jnp.float32)
@@ -105,7 +108,7 @@ def _backward(scale: float, saved: Any, cotangent: jax.Array) -> Any:
 
     def share(inputs: tuple[jax.Array, ...], distance: jax.Array) -> jax.Array:
         k, v, visible = _read(inputs[1], inputs[2], first, distance)
-        weights = jnp.exp(masked_scores(inputs[0], k, visible, scale) - log_mass)
+        weights = jnp.exp(masked_scores(inputs[0], k, visible, spec) - log_mass)
         return (cotangent * weighted(weights, v)).sum() - (mean * weights).sum()
 
     def add(distance: jax.Array, sums: Any) -> Any:

@@ -10,13 +10,14 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from jax_infer.ops.attention.kv_cache import PAGE_SIZE, KVCache
 from jax_infer.ops.attention.paged_attention import _paged_attention, attend_to_pages, checked
-from jax_infer.ops.attention.softmax import group_size, score_scale
+from jax_infer.ops.attention.softmax import attention_spec, group_size
 from jax_infer.ops.batch.packing import checked_lengths, spans
 from jax_infer.ops.checks import Arguments
 from jax_infer.ops.implementation import Choice, Implementation, choose, run
 from jax_infer.ops.sharding import whole_on_each_device
 from pallas_kernels.attention import ragged_paged_attention as kernel
 from pallas_kernels.attention.ragged_paged_attention import RaggedBatch
+from pallas_kernels.attention.spec import AttentionSpec
 
 kernel_limit = kernel.limit
 
@@ -59,11 +60,11 @@ def ragged_paged_attention(
         )
     limit = kernel_limit(q.shape[2], group_size(q.shape[1], pages.shape[1]), q.dtype)
     choice = choose("ragged_paged_attention", implementation, limit=limit)
-    scale = score_scale(scale, q.shape[2])
-    return _ragged_paged_attention(q, table, seq_lens, counts, pages, scale=scale, choice=choice)
+    spec = attention_spec(scale, q.shape[2])
+    return _ragged_paged_attention(q, table, seq_lens, counts, pages, spec=spec, choice=choice)
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "choice"))
+@functools.partial(jax.jit, static_argnames=("spec", "choice"))
 @whole_on_each_device
 def _ragged_paged_attention(
     q: jax.Array,
@@ -72,7 +73,7 @@ def _ragged_paged_attention(
     counts: jax.Array,
     pages: jax.Array,
     *,
-    scale: float,
+    spec: AttentionSpec,
     choice: Choice,
 ) -> jax.Array:
     tokens, _, head_dim = q.shape
@@ -81,15 +82,17 @@ def _ragged_paged_attention(
     single = counts == 1  # which would waste most of a tile, and so takes the decode path
     sequences = RaggedBatch(starts, jnp.where(single, 0, counts), seq_lens, table)
     grouped = q.reshape(tokens, pages.shape[1], -1, head_dim)
-    xla, pallas = (functools.partial(f, scale=scale) for f in (_xla, kernel.ragged_paged_attention))
+    xla, pallas = (functools.partial(f, spec=spec) for f in (_xla, kernel.ragged_paged_attention))
     out = run(choice, xla, pallas, (), (grouped, sequences, pages)).reshape(q.shape)
 
     first, lengths = q.at[starts].get(mode="clip"), jnp.where(single, seq_lens, 0)
-    decoded = _paged_attention(first, table, lengths, pages, scale=scale, choice=choice)
+    decoded = _paged_attention(first, table, lengths, pages, spec=spec, choice=choice)
     return out.at[jnp.where(single, starts, tokens)].set(decoded, mode="drop")
 
 
-def _xla(q: jax.Array, sequences: RaggedBatch, pages: jax.Array, *, scale: float) -> jax.Array:
+def _xla(
+    q: jax.Array, sequences: RaggedBatch, pages: jax.Array, *, spec: AttentionSpec
+) -> jax.Array:
     """Each sequence's queries are cut into tiles, and a loop takes as many as there are."""
     queries = min(_QUERIES, len(q))
     at_a_time = min(_TILES_AT_A_TIME, len(q) // queries)
@@ -105,7 +108,7 @@ def _xla(q: jax.Array, sequences: RaggedBatch, pages: jax.Array, *, scale: float
         place = jnp.where(offset < count, start + offset, len(q))
         visible = jnp.where(offset < count, length - count + offset + 1, 0)
         own = jnp.moveaxis(q.at[place].get(mode="clip"), 1, 3)
-        result = attend_to_pages(own, sequences.page_table[owner], visible, pages, scale)
+        result = attend_to_pages(own, sequences.page_table[owner], visible, pages, spec)
         return out.at[place].set(jnp.moveaxis(result, 3, 1), mode="drop")
 
     rounds = (ends[-1] + at_a_time - 1) // at_a_time

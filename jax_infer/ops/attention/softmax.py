@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jax_infer.ops.checks import POSITIVE
+from pallas_kernels.attention.spec import AttentionSpec
 
 Chunk = tuple[
     Float[Array, "batch kv_heads keys head_dim"],
@@ -23,15 +24,15 @@ def group_size(heads: int, kv_heads: int) -> int:
     return heads // kv_heads
 
 
-def score_scale(scale: float | None, head_dim: int) -> float:
-    return head_dim**-0.5 if scale is None else POSITIVE.scalar("scale", scale)
+def attention_spec(scale: float | None, head_dim: int) -> AttentionSpec:
+    return AttentionSpec(head_dim**-0.5 if scale is None else POSITIVE.scalar("scale", scale))
 
 
 def attend_in_chunks(
     q: Float[Array, "batch kv_heads group queries head_dim"],
     chunks: jax.Array,
     read: Callable[[jax.Array], Chunk],
-    scale: float,
+    spec: AttentionSpec,
 ) -> tuple[Float[Array, "batch kv_heads group queries head_dim"], jax.Array]:
     """Attention over the keys, values and visibility of `read(0)` to `read(chunks - 1)`.
 
@@ -41,7 +42,7 @@ def attend_in_chunks(
     def attend(index: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         out, peak, mass = carry
         k, v, visible = read(index)
-        scores = masked_scores(q, k, visible, scale)
+        scores = masked_scores(q, k, visible, spec)
         new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
         out = out * decay + weighted(weights, v)
@@ -54,8 +55,8 @@ def attend_in_chunks(
     return (out / mass).astype(q.dtype), peak + jnp.log(mass)
 
 
-def masked_scores(q: jax.Array, k: jax.Array, visible: jax.Array, scale: float) -> jax.Array:
-    scores = _product("bhgqd,bhkd->bhgqk", q, k) * scale
+def masked_scores(q: jax.Array, k: jax.Array, visible: jax.Array, spec: AttentionSpec) -> jax.Array:
+    scores = _product("bhgqd,bhkd->bhgqk", q, k) * spec.scale
     return jnp.where(visible[:, None, None], scores, -jnp.inf)
 
 

@@ -1,0 +1,32 @@
+"""What the engine can ask of this library's layers, wherever they lie in a model."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jax_infer.parallel.layout import Shardable
+
+
+@dataclasses.dataclass(frozen=True)
+class CacheSize:
+    """How large the engine wants its caches. A model passes it on to its layers' `create_cache`."""
+
+    _pages: int
+    _slots: int
+    _state_dtype: DTypeLike = jnp.float32
+    _devices: int = 1
+
+
+class Kernel(NamedTuple):
+    """An op with a kernel that a layer calls."""
+
+    op: str
+    limit: str | None  # why the kernel cannot take the layer's shapes, if it cannot
+
+
+class Layer(Shardable):
+    def _kernels(self) -> Iterable[Kernel]:
+        return ()

@@ -1,0 +1,68 @@
+"""Bamba, a hybrid of Mamba2 and attention."""
+
+from typing import Annotated, Any, ClassVar
+
+from jax_infer.layers.factory import LayerFactory
+from jax_infer.layers.mlp import GatedMLP
+from jax_infer.layers.rotary import Rotary
+from jax_infer.layers.self_attention import SelfAttention
+from jax_infer.models.config import (
+    AttentionConfig,
+    Flag,
+    MambaConfig,
+    Positive,
+    Size,
+    checked_by,
+)
+from jax_infer.models.decoder import Decoder, DecoderLayer, mamba_mixer
+from jax_infer.ops.checks import integer, refuse
+
+
+def _layer_indices(name: str, listed: Any) -> frozenset[int]:
+    if not isinstance(listed, list | tuple):
+        raise refuse(name, "a list of layers", listed)
+    return frozenset(integer(f"each of {name}", index, low=0) for index in listed)
+
+
+class BambaConfig(AttentionConfig, MambaConfig, frozen=True):
+    MODEL_TYPE, ARCHITECTURE = "bamba", "BambaForCausalLM"
+    PARTIAL_ROTARY = True
+
+    attn_layer_indices: Annotated[frozenset[int], checked_by(_layer_indices)] = frozenset()
+    num_attention_heads: Size = 32
+    num_key_value_heads: Size | None = 8
+    max_position_embeddings: Size = 262_144
+    rms_norm_eps: Positive = 1e-5
+    attention_bias: Flag = False
+    mlp_bias: Flag = False
+
+    @property
+    def has_attention(self) -> bool:
+        # A model that was cut short may still list the layers that it lost.
+        return any(index < self.num_hidden_layers for index in self.attn_layer_indices)
+
+
+class Bamba(Decoder):
+    """`BambaForCausalLM`: a Llama with partial rotary, and Mamba2 for attention in most layers."""
+
+    _config_class = BambaConfig
+    _stored_names: ClassVar = {
+        "post_attention_layernorm": "pre_ff_layernorm",
+        "mlp": "feed_forward",
+        "final_norm": "final_layernorm",
+    }
+    config: BambaConfig
+
+    def _make_layer(self, index: int, make: LayerFactory) -> DecoderLayer:
+        config, bias = self.config, self.config.attention_bias
+        return DecoderLayer(
+            make.norm(),
+            SelfAttention(make, config.heads, qkv_bias=bias, output_bias=bias)
+            if index in config.attn_layer_indices
+            else mamba_mixer(config, make),
+            make.norm(),
+            GatedMLP(make, config.intermediate_size, bias=config.mlp_bias),
+        )
+
+    def _make_rope(self) -> Rotary | None:
+        return super()._make_rope() if self.config.has_attention else None
