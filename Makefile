@@ -8,16 +8,20 @@ PYTHON ?= $(shell sh scripts/newest_python.sh)
 export MODEL PROMPT
 
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadscope --no-loadscope-reorder
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m 1 '^GPU')
 CUDA := $(if $(HAS_GPU),[cuda])
 
-.PHONY: run test test-busy lint bench
+.PHONY: run test test-all test-busy lint bench
 
 run: $(VENV)/.installed
 	@$(BIN)/jax-infer generate --chat --temperature 0 -- "$$MODEL" "$$PROMPT"
 
 test: $(VENV)/.installed-test
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadscope --no-loadscope-reorder $(PYTEST_ARGS)
+	$(PYTEST) -m "not slow" $(PYTEST_ARGS)
+
+test-all: test
+	$(PYTEST) -m "slow and not busy_gpu" $(PYTEST_ARGS)
 
 test-busy: $(VENV)/.installed-test
 	$(BIN)/pytest -m busy_gpu $(PYTEST_ARGS)

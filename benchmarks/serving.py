@@ -69,8 +69,8 @@ def uniform(llm: LLM, batch: int, tokens: int, **settings: Any) -> dict[str, Any
 def waiting_after_each_step(llm: LLM) -> dict[str, Any]:
     launch = ModelRunner.launch
 
-    def launch_and_wait(runner: ModelRunner, step: Any) -> Any:
-        launched = launch(runner, step)
+    def launch_and_wait(runner: ModelRunner, plan: Any) -> Any:
+        launched = launch(runner, plan)
         runner.read(launched)
         return launched
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from jax_infer import ops
     from jax_infer.buckets import Buckets
-    from jax_infer.engine import LLM
+    from jax_infer.engine import LLM, as_completed
     from jax_infer.sampling import (
         BatchState,
         FinishReason,
@@ -21,7 +21,8 @@ else:
     def __getattr__(name: str) -> Any:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        home = {"LLM": "engine", "Buckets": "buckets", "ops": "ops"}.get(name, "sampling")
+        homes = {"LLM": "engine", "as_completed": "engine", "Buckets": "buckets", "ops": "ops"}
+        home = homes.get(name, "sampling")
         module = importlib.import_module(f"{__name__}.{home}")
         globals()[name] = module if name == home else getattr(module, name)
         return globals()[name]
@@ -38,6 +39,7 @@ __all__ = [
     "Limits",
     "SampleOutput",
     "SamplingParams",
+    "as_completed",
     "ops",
     "sample",
 ]

@@ -1,13 +1,21 @@
 import os
+import shutil
 
 import hypothesis
 import jax
+import jax.numpy as jnp
 import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jax_infer import LLM
 from jax_infer.checkpoint.files import Checkpoint
+from jax_infer.engine.runner import step
 from jax_infer.ops import implementation as dispatch
-from tests.support import KERNEL, SMOLLM2
+from jax_infer.ops.sampling.logprobs import score
+from jax_infer.sampling import step as sampling_step
+from tests import byte_tokenizer
+from tests.engine.fakes import fake_llm
+from tests.support import KERNEL, SMOLLM2, TINY_LLAMA, TINY_PAGE_BYTES
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=30, database=None
@@ -18,6 +26,13 @@ hypothesis.settings.load_profile("seeded")
 def pytest_report_header():
     device = jax.devices()[0].device_kind
     return f"JAX {jax.__version__} on {device}; kernels run with implementation={KERNEL!r}"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("hub"):
+            item.add_marker("slow")
 
 
 def pytest_runtest_setup(item):
@@ -101,3 +116,61 @@ def smollm2():
 @pytest.fixture(scope="session")
 def gpt2():
     return downloaded("openai-community/gpt2")
+
+
+@pytest.fixture(scope="session")
+def tokenizer_folder(tmp_path_factory):
+    byte_tokenizer.write(folder := tmp_path_factory.mktemp("tokenizer"))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def fake(tokenizer_folder):
+    """An `LLM` with a tokenizer, whose runner compiles nothing."""
+    return fake_llm(tokenizer=tokenizer_folder, max_num_seqs=4, max_num_batched_tokens=48)
+
+
+@pytest.fixture
+def argmax_sampler(monkeypatch):
+    """For tests of models, caches and meshes. The real sampler is most of an engine's compilation.
+
+    Every request is greedy, with raw logprobs and no penalties. A GPU keeps the real sampler.
+    """
+
+    def argmax(logits, rows, *, width, choice):
+        live, alternatives = rows.live[: len(logits)], rows.alternatives[: len(logits)]
+        tokens = jnp.argmax(logits, axis=1).astype(jnp.int32)
+        tokens = jnp.where(live & ~jnp.isnan(logits).any(axis=1), tokens, -1)
+        return tokens, score(logits, tokens, alternatives, width)
+
+    if jax.default_backend() == "cpu":
+        monkeypatch.setattr(sampling_step, "sample_rows", argmax)
+        # Without its `jit`, whose cache would keep the stand-in for other tests.
+        monkeypatch.setattr(step, "sample_first_rows", sampling_step.sample_first_rows.__wrapped__)
+
+
+@pytest.fixture(scope="session")
+def tiny():
+    return LLM(TINY_LLAMA, seed=0, max_num_seqs=4)
+
+
+@pytest.fixture(scope="session")
+def cramped(tokenizer_folder):
+    """With a tokenizer, and so few pages and tokens a step that requests have to take turns."""
+    limits = {"max_num_seqs": 4, "max_num_batched_tokens": 48}
+    return LLM(
+        TINY_LLAMA, tokenizer=tokenizer_folder, kv_cache_bytes=5 * TINY_PAGE_BYTES, seed=0, **limits
+    )
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A copy of the tiny checkpoint, to edit."""
+    return shutil.copytree(TINY_LLAMA, tmp_path / "tiny")
+
+
+@pytest.fixture
+def with_tokenizer(folder):
+    """The same, with a tokenizer and a chat template."""
+    byte_tokenizer.write(folder)
+    return folder

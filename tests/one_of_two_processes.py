@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from pathlib import Path
 
 import jax
@@ -23,12 +24,22 @@ def generated(index):
         llm = LLM(TINY / name, mesh=mesh, max_num_seqs=1, max_num_batched_tokens=64)
         report[name] = greedy(llm, name)
 
-    arrays = llm._loop._runner.weights.arrays
+    arrays = llm._core._runner.weights.arrays
     held = sum(shard.data.nbytes for x in arrays for shard in x.addressable_shards)
     report["share"] = held / sum(x.nbytes for x in arrays)
     report["unseeded"] = (
         llm.generate([1, 2], SamplingParams(temperature=100))[0].outputs[0].token_ids
     )
+    # Each process submits and cancels at a moment of its own, while other requests are running.
+    case = tiny_cases("bamba")[1]
+    first = llm.submit(case["prompt_token_ids"], as_in(case))
+    cancelled = llm.submit([1], SamplingParams(max_tokens=200))
+    time.sleep(0.05 * index)
+    late = llm.submit([1, 2], SamplingParams(temperature=100))
+    report["streamed"] = [token for update in first for token in update.token_ids]
+    time.sleep(0.05 * index)
+    cancelled.cancel()
+    report["late"] = late.result().outputs[0].token_ids
     try:
         llm.generate([index])
     except ValueError as error:

@@ -16,6 +16,7 @@ SNIPPETS = [
 
 
 @pytest.mark.parametrize("code", SNIPPETS)
+@pytest.mark.slow
 def test_a_snippet_prints_what_its_comments_say(code, request, capsys):
     if SMOLLM2 in code:
         request.getfixturevalue("smollm2")

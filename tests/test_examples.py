@@ -10,6 +10,8 @@ import pytest
 from jax_infer import LLM
 from tests.support import REFERENCE, ROOT, as_in, assert_reference, read_json
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.hub
 def test_the_generate_example(smollm2, capsys, monkeypatch):

@@ -23,6 +23,7 @@ LAYERS = [
     ["jax_infer.engine"],
     ["jax_infer.cli", "jax_infer.testing"],
 ]
+MADE_BY_THE_LIBRARY = models.Model, engine.Stream, engine.RequestHandle
 SOURCES = [
     path
     for package in ("jax_infer", "pallas_kernels")
@@ -53,6 +54,7 @@ def test_imports_run_one_way(path):
     own = layer(".".join(path.relative_to(ROOT).with_suffix("").parts))
     for module in imports(path):
         assert not module.startswith(("jax._src", "torch", "transformers"))
+        assert own[1] in ("jax_infer.ops", "pallas_kernels") or "pallas_kernels" not in module
         if module.startswith(("jax_infer", "pallas_kernels")):
             assert layer(module) == own or layer(module)[0] < own[0], module
 
@@ -89,7 +91,7 @@ def describe(name, thing):
         return
     yield (
         name
-        if thing is models.Model or any(field.startswith("_") for field in fields)
+        if thing in MADE_BY_THE_LIBRARY or any(field.startswith("_") for field in fields)
         else f"{name}{signature(thing.__init__)}"
     )
     yield from (f"{name}.{field}" for field in fields if thing is models.Batch and field[0] != "_")
@@ -105,7 +107,7 @@ def test_the_public_interface_is_the_pinned_one():
         line
         for module in (jax_infer, ops, models, engine, testing)
         for name in module.__all__
-        if (module, name) != (engine, "LLM")
+        if (module, name) not in ((engine, "LLM"), (engine, "as_completed"))
         for line in describe(f"{module.__name__}.{name}", getattr(module, name))
     ]
     assert lines == (ROOT / "tests" / "public_interface.txt").read_text().splitlines()

@@ -16,11 +16,9 @@ def command() -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    from jax_infer.cli import arguments
+    from jax_infer.cli import arguments, job, prompts  # only now, as these import JAX
 
     args = arguments.parse(argv)
-    from jax_infer.cli import job, prompts  # the engine is slow to import, and --help needs none
-
     if hasattr(sys.stdout, "reconfigure"):
         # Text that the terminal's encoding lacks is shown escaped rather than lost.
         sys.stdout.reconfigure(errors="backslashreplace")

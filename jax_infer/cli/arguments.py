@@ -5,13 +5,12 @@ import contextlib
 import json
 from collections.abc import Sequence
 from importlib import metadata
-from typing import Any, NoReturn, get_args
+from typing import Any, NoReturn
 
-from jax_infer.ops.implementation import Implementation
+from jax_infer.engine.options import FLAG_FIELDS
 
 PLAIN_MAX_TOKENS = 128
 
-_DTYPES = "float32", "bfloat16", "float16"
 _SAMPLING_FLAGS = {
     "temperature": (float, "0 is greedy"),
     "top_k": (int, "keep this many tokens; 0 keeps all"),
@@ -58,7 +57,6 @@ def _parser() -> argparse.ArgumentParser:
         metavar="JSON",
         help="""variables for the chat template, as in '{"enable_thinking": false}'""",
     )
-    add("--revision", metavar="NAME", help="a branch, tag or commit of a model on the hub")
 
     add = generate.add_argument_group(
         "batch jobs",
@@ -75,30 +73,28 @@ def _parser() -> argparse.ArgumentParser:
     text = f"default: to the end of a chat's turn, and {PLAIN_MAX_TOKENS} after a plain prompt"
     add("--max-tokens", type=int, metavar="N", help=text)
     for name, (kind, text) in _SAMPLING_FLAGS.items():
-        add(
-            f"--{name.replace('_', '-')}", type=kind, metavar="N" if kind is int else "X", help=text
-        )
+        add(_flag(name), type=kind, metavar="N" if kind is int else "X", help=text)
     for name, (flag, item, metavar, text) in _LIST_FLAGS.items():
         text += "; may be repeated"
         add(flag, dest=name, type=item, action="append", metavar=metavar, help=text)
     add("--ignore-eos", action="store_true", help="go on past end-of-sequence tokens")
 
     engine = generate.add_argument_group("engine")
-    add = engine.add_argument
-    add("--dtype", default="auto", choices=["auto", *_DTYPES])
-    add("--state-dtype", choices=_DTYPES, help="of Mamba2's states; default: float32")
-    add("--max-model-len", type=int, metavar="N", help="most tokens of prompt and output together")
-    add("--kv-cache-bytes", type=int, metavar="N", help="most memory for the KV cache and states")
-    add("--devices", type=int, default=1, metavar="N", help="divide the model over so many")
-    add("--implementation", choices=get_args(Implementation), help="default: the fastest here")
-    add = engine.add_mutually_exclusive_group().add_argument
-    add(
-        "--compilation-cache",
-        metavar="FOLDER",
-        help="keep compiled programs here; default: jax_infer in your cache folder",
+    caching = engine.add_mutually_exclusive_group()
+    for field in FLAG_FIELDS:
+        group = caching if field.name == "compilation_cache" else engine
+        group.add_argument(_flag(field.name), default=field.default, **field.metadata["flag"])
+    caching.add_argument(
+        "--no-compilation-cache", action="store_true", help="neither read nor keep any"
     )
-    add("--no-compilation-cache", action="store_true", help="neither read nor keep any")
+    engine.add_argument(
+        "--devices", type=int, default=1, metavar="N", help="for tensor parallelism"
+    )
     return parser
+
+
+def _flag(name: str) -> str:
+    return _LIST_FLAGS[name][0] if name in _LIST_FLAGS else f"--{name.replace('_', '-')}"
 
 
 def _json_object(text: str) -> dict[str, Any]:
@@ -141,9 +137,9 @@ def settings(args: argparse.Namespace, *, is_chat: bool = True) -> dict[str, Any
 
 def affecting_results(args: argparse.Namespace) -> dict[str, Any]:
     """Those of the given flags that change what a batch job writes, with their values."""
-    others = "chat", "chat_template_kwargs", "revision", "dtype", "state_dtype", "max_model_len"
+    engine = (field.name for field in FLAG_FIELDS if field.metadata["affects_results"])
     return {
-        _LIST_FLAGS[name][0] if name in _LIST_FLAGS else f"--{name.replace('_', '-')}": value
-        for name in (*_SETTINGS, *others)
+        _flag(name): value
+        for name in (*_SETTINGS, "chat", "chat_template_kwargs", *engine)
         if (value := getattr(args, name)) is not None and value is not False and value != "auto"
     }

@@ -12,6 +12,7 @@ import jax
 
 from jax_infer.engine import LLM
 from jax_infer.engine.capacity import ACCELERATOR_SEQS, CPU_SEQS
+from jax_infer.engine.options import FLAG_FIELDS
 from jax_infer.engine.runner.compilation_cache import use_cache
 from jax_infer.ops.checks import refuse
 from jax_infer.ops.implementation import default_device
@@ -29,17 +30,11 @@ def start(args: argparse.Namespace, outputs: int, commit: str | None = None) -> 
     if args.devices > 1:
         mesh = jax.make_mesh((args.devices,), ("model",), devices=devices[: args.devices])
     _keep_compilations(args)
-    return LLM(
-        args.model,
-        revision=commit or args.revision,
-        dtype=args.dtype,
-        state_dtype=args.state_dtype,
-        max_model_len=args.max_model_len,
-        max_num_seqs=min(max(outputs, fewest), most),
-        kv_cache_bytes=args.kv_cache_bytes,
-        mesh=mesh,
-        implementation=args.implementation,
-    )
+    options = {field.name: getattr(args, field.name) for field in FLAG_FIELDS}
+    options["revision"] = commit or args.revision
+    if args.max_num_seqs is None:
+        options["max_num_seqs"] = min(max(outputs, fewest), most)
+    return LLM(args.model, mesh=mesh, **options)
 
 
 @contextlib.contextmanager
@@ -63,9 +58,7 @@ def reporting(llm: LLM) -> Iterator[None]:
 def _keep_compilations(args: argparse.Namespace) -> None:
     if args.no_compilation_cache:
         jax.config.update("jax_enable_compilation_cache", False)
-    elif args.compilation_cache is not None:
-        use_cache(args.compilation_cache)
-    elif not jax.config.jax_compilation_cache_dir:
+    elif args.compilation_cache is None and not jax.config.jax_compilation_cache_dir:
         try:
             use_cache(Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jax_infer"))
         except OSError as error:  # it was not asked for, so the text matters more

@@ -2,15 +2,22 @@
 
 import argparse
 import contextlib
+import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from jax_infer.cli import arguments, engine, job_input, job_output, job_resume
 from jax_infer.cli.job_input import BadLines, Line, settings_of
-from jax_infer.engine import RequestOutput
+from jax_infer.engine import LLM, RequestOutput, as_completed
 from jax_infer.engine.defaults import NO_TOKEN_LIMIT, with_settings
 from jax_infer.progress import Bar
+from jax_infer.sampling import SamplingParams
+
+_MOST_OUTPUTS_QUEUED = 2**17  # which bounds the memory of a job with millions
 
 
 def run(args: argparse.Namespace) -> None:
@@ -55,12 +62,27 @@ def _generating(
     llm = engine.start(args, sum(settings_of(line, args).get("n", 1) for line in lines), commit)
     defaults, requests = llm.default_params, []
     # A flag that does not suit the model is no line's fault.
-    llm._checked_ids([0], with_settings(defaults, arguments.settings(args)), False, None)
+    llm.check([0], with_settings(defaults, arguments.settings(args)))
     with BadLines(args.input) as bad:
         for line in lines:
             with bad.at(line.number):
                 params = with_settings(defaults, settings_of(line, args))
-                ids = llm._checked_ids(line.prompt, params, line.is_chat, line.variables)
-                requests.append((line, ids, params))
-    with engine.reporting(llm), contextlib.closing(llm._as_completed(requests)) as results:
+                token_ids = llm.check(line.prompt, params, chat_template_kwargs=line.variables)
+                requests.append((line, np.array(token_ids, np.int32), params))
+    with engine.reporting(llm), contextlib.closing(_as_they_finish(llm, requests)) as results:
         yield iter(Bar(results, total=len(lines), unit="line", disable=None, leave=False))
+
+
+def _as_they_finish(
+    llm: LLM, requests: list[tuple[Line, Any, SamplingParams]]
+) -> Generator[tuple[Line, RequestOutput], None, None]:
+    totals = itertools.accumulate(params.n for *_, params in requests)
+    for _, group in itertools.groupby(requests, lambda _: next(totals) // _MOST_OUTPUTS_QUEUED):
+        lines, prompts, params = zip(*group, strict=True)
+        pending = dict(zip(llm.submit_all(prompts, params), lines, strict=True))
+        try:
+            for handle in as_completed(pending):
+                yield pending.pop(handle), handle.result()
+        finally:
+            for handle in pending:
+                handle.cancel()

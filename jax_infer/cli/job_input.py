@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from jax_infer.cli import arguments
 from jax_infer.cli.job_keys import KEYS, SETTINGS, fault_of
 from jax_infer.engine.defaults import NO_TOKEN_LIMIT, with_settings
+from jax_infer.engine.request import is_conversation
 from jax_infer.ops.checks import refuse
 
 _JSON_FILES, _TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
@@ -177,8 +178,8 @@ def _line(number: int, fields: dict[str, Any], args: argparse.Namespace) -> Line
             f"give either 'prompt' or 'messages'{f', not {near[0]!r}' if near else ''}"
         )
     prompt, is_chat = fields.get("messages", fields.get("prompt")), "messages" in fields
-    if is_chat and not isinstance(prompt, list):
-        raise refuse("messages", "a list", prompt)
+    if is_chat and not (isinstance(prompt, list) and is_conversation(prompt)):
+        raise refuse("messages", "a list of messages", prompt)
     is_ids = isinstance(prompt, list) and all(isinstance(token, int) for token in prompt)
     if not (is_chat or is_ids or isinstance(prompt, str)):
         raise refuse("the prompt", "a text or a list of token ids", prompt)

@@ -1,7 +1,23 @@
 """`LLM`, and what it returns."""
 
+from jax_infer.engine.handle import RequestHandle, Stream, as_completed
 from jax_infer.engine.llm import LLM
-from jax_infer.engine.outputs import CompletionOutput, Logprob, RequestOutput, Stats
-from jax_infer.engine.stream import Stream
+from jax_infer.engine.outputs import (
+    CompletionOutput,
+    CompletionUpdate,
+    Logprob,
+    RequestOutput,
+    Stats,
+)
 
-__all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "Stats", "Stream"]
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "CompletionUpdate",
+    "Logprob",
+    "RequestHandle",
+    "RequestOutput",
+    "Stats",
+    "Stream",
+    "as_completed",
+]

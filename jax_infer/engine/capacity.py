@@ -1,4 +1,4 @@
-"""How much the engine takes on at once, from the user's limits and the device."""
+"""The engine's limits on rows, tokens and pages, from the user's options and the free memory."""
 
 import dataclasses
 import logging
@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jax_infer.buckets import Buckets
+from jax_infer.engine.options import EngineOptions
 from jax_infer.engine.runner.model_info import layers_of
 from jax_infer.layers.base import CacheSize
 from jax_infer.models.interface import Model
@@ -41,38 +42,29 @@ class Capacity:
 
     @classmethod
     def plan(
-        cls,
-        model: Model,
-        devices: Devices,
-        max_model_len: int,
-        max_num_seqs: int | None,
-        max_num_batched_tokens: int | None,
-        kv_cache_bytes: int | None,
-        state_dtype: np.dtype | None,
+        cls, model: Model, devices: Devices, max_model_len: int, options: EngineOptions
     ) -> Self:
-        on_cpu, rows_were_asked_for = devices.local.platform == "cpu", max_num_seqs is not None
-        if max_num_seqs is None:
-            max_num_seqs = CPU_SEQS if on_cpu else ACCELERATOR_SEQS
-        if max_num_batched_tokens is None:
-            max_num_batched_tokens = _CPU_TOKENS if on_cpu else _ACCELERATOR_TOKENS
-        step_tokens = integer("max_num_batched_tokens", max_num_batched_tokens, low=1)
-        rows = min(integer("max_num_seqs", max_num_seqs, low=1), step_tokens)
+        on_cpu, state_dtype = devices.local.platform == "cpu", options.state_dtype
+        step_tokens = options.max_num_batched_tokens or (
+            _CPU_TOKENS if on_cpu else _ACCELERATOR_TOKENS
+        )
+        rows = min(options.max_num_seqs or (CPU_SEQS if on_cpu else ACCELERATOR_SEQS), step_tokens)
 
         held_as = np.dtype(np.float32 if state_dtype is None else state_dtype)
-        memory = Memory.of(model, devices, held_as, kv_cache_bytes)
+        memory = Memory.of(model, devices, held_as, options.kv_cache_bytes)
         if state_dtype is not None and not memory.states:
-            raise refuse("state_dtype", "None for a model without Mamba2 layers", state_dtype.name)
+            raise refuse("state_dtype", "None for a model without Mamba2 layers", held_as.name)
         wanted, rows = rows, memory.rows(rows, pages_for(max_model_len))
         if rows < wanted:
             logging.getLogger("jax_infer").log(
-                logging.WARNING if rows_were_asked_for else logging.INFO,
+                logging.WARNING if options.max_num_seqs else logging.INFO,
                 f"running {rows} of up to {wanted} requests at once, since each has "
                 f"{memory.states} bytes of state: raise kv_cache_bytes from {memory.total}",
             )
         if memory.page:
             pages = memory.pages(rows, pages_for(max_model_len))
             most_tokens = pages * PAGE_SIZE
-        else:  # with pages to spare, since the scheduler holds some back
+        else:  # pages are then free of cost, and the scheduler wants some to spare
             pages, most_tokens = 2 * rows, rows * max_model_len
         return cls(
             max_model_len=max_model_len,
@@ -90,7 +82,7 @@ class Capacity:
         return PAGE_SIZE if self.has_kv_cache else self.max_model_len
 
     @property
-    def pages_a_row(self) -> int:
+    def pages_per_row(self) -> int:
         return -(-self.max_model_len // self.page_size)
 
     def max_tokens(
@@ -135,7 +127,7 @@ def pages_for(tokens: int) -> int:
 
 
 _CPU_BYTES = 2**30
-_PARTS = 8  # of the memory, one of which the states have to leave to the pages
+_LEAST_SHARE_FOR_PAGES = 8  # Mamba2's states leave at least 1/8 of the memory to the KV cache
 
 
 class Memory(NamedTuple):
@@ -169,7 +161,8 @@ class Memory(NamedTuple):
         if not self.states:
             return wanted
         kept = max(
-            min(self.total // _PARTS, wanted * pages_each * self.page), pages_each * self.page
+            min(self.total // _LEAST_SHARE_FOR_PAGES, wanted * pages_each * self.page),
+            pages_each * self.page,
         )
         return min(max((self.total - kept) // self.states, 1), wanted)
 

@@ -2,47 +2,34 @@
 
 import functools
 import os
-import random
 import secrets
-import threading
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jax_infer.checkpoint.files import Checkpoint
 from jax_infer.engine import defaults
 from jax_infer.engine.capacity import Capacity
-from jax_infer.engine.feed import Key, as_completed
-from jax_infer.engine.generation import Caller
+from jax_infer.engine.core import EngineCore
+from jax_infer.engine.handle import RequestHandle, Stream, as_completed, cancel_all, submit
 from jax_infer.engine.loading import load
-from jax_infer.engine.loop import Loop
+from jax_infer.engine.options import EngineOptions
 from jax_infer.engine.outputs import RequestOutput, Stats
-from jax_infer.engine.request import Encoded, RequestBuilder
+from jax_infer.engine.request import Request, RequestBuilder, is_conversation
 from jax_infer.engine.runner.compilation_cache import use_cache
 from jax_infer.engine.runner.implementations import choose_all
 from jax_infer.engine.runner.model_runner import ModelRunner
 from jax_infer.engine.runner.weights import Weights
-from jax_infer.engine.stream import Stream, stream_of
 from jax_infer.models.interface import Model
-from jax_infer.ops.checks import (
-    float_dtype,
-    integer,
-    length,
-    on_host,
-    prefixed,
-    refuse,
-    token_id_set,
-)
-from jax_infer.ops.implementation import Implementation, choose
+from jax_infer.ops.checks import length, on_host, refuse, token_id_set
+from jax_infer.ops.implementation import Implementation
 from jax_infer.progress import Bar
 from jax_infer.sampling import Limits, SamplingParams
-from jax_infer.sampling.limits import checked_limits
 from jax_infer.sampling.params import one_each
 from jax_infer.sampling.row_format import RowFormat
-from jax_infer.text.chat import ChatTemplate, Variables
+from jax_infer.text.chat import Variables
 from jax_infer.text.messages import Conversation
 from jax_infer.text.tokenizer import Tokenizer
 
@@ -55,7 +42,7 @@ _PROGRESS_AFTER_SECONDS = 2
 class LLM:
     """A model, its tokenizer, and an engine that generates for many prompts at once.
 
-    Calls from several threads are safe, and their requests share the batch.
+    The engine runs on a thread of its own. Calls from any thread are safe, and share the batch.
 
     Args:
         model: A Hugging Face name, a folder with safetensors, or a `jax_infer.models.Model`, which
@@ -98,12 +85,21 @@ class LLM:
         implementation: Implementation | None = None,
         compilation_cache: str | os.PathLike[str] | None = None,
     ) -> None:
-        choose("LLM", implementation)  # fail before the download, not after it
-        seed = None if seed is None else integer("seed", seed, low=0, high=2**64 - 1)
-        if not isinstance(tokenizer, str | os.PathLike | None):
-            raise refuse("tokenizer", "a hub name or a folder", tokenizer)
-        checked_limits(limits)
-        states = None if state_dtype is None else float_dtype("state_dtype", state_dtype)
+        options = EngineOptions(
+            revision=revision,
+            dtype=dtype,
+            state_dtype=state_dtype,
+            max_model_len=max_model_len,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
+            kv_cache_bytes=kv_cache_bytes,
+            implementation=implementation,
+            compilation_cache=compilation_cache,
+            tokenizer=tokenizer,
+            mesh=mesh,
+            seed=seed,
+            limits=limits,
+        )
         if compilation_cache is not None:
             use_cache(compilation_cache)
         loaded = load(model, dtype, max_model_len, revision, mesh)
@@ -119,17 +115,15 @@ class LLM:
         more_eos = self._tokenizer.eos_token_ids() if self._tokenizer else ()
         eos = *info.eos_token_ids, *(token for token in more_eos if token < info.vocab_size)
         eos = token_id_set("eos_token_ids", eos, info.vocab_size)
-        row_format = RowFormat(info.vocab_size, longest, limits, eos)
+        self._row_format = row_format = RowFormat(info.vocab_size, longest, limits, eos)
         with devices.scope():
             weights = Weights(loaded.model, devices, is_laid_out=loaded.checkpoint is not None)
-            asked = max_num_seqs, max_num_batched_tokens, kv_cache_bytes, states
-            capacity = Capacity.plan(loaded.model, devices, longest, *asked)
+            capacity = Capacity.plan(loaded.model, devices, longest, options)
             chosen = choose_all(implementation, loaded.model, info.vocab_size, capacity)
             runner = ModelRunner(weights, info, devices, chosen, capacity, row_format)
-        seeds = random.Random(devices.all_gather(secrets.randbits(64) if seed is None else seed)[0])
-        self._builder = RequestBuilder(capacity, row_format, self._tokenizer, seeds, devices)
-        self._implementations, self._loop = chosen, Loop(runner, capacity)
-        self._chat_lock = threading.Lock()  # encoding a chat changes its tokenizer's settings
+        seeds = devices.all_gather(secrets.randbits(64) if options.seed is None else options.seed)
+        self._builder = RequestBuilder(capacity, row_format, self._tokenizer)
+        self._implementations, self._core = chosen, EngineCore(runner, capacity, seeds[0])
 
     @functools.cached_property
     def default_params(self) -> SamplingParams:
@@ -141,7 +135,7 @@ class LLM:
         # Worked out only now, so that a fault in the file cannot stop a caller with own params.
         if self._checkpoint is None:
             return defaults.NO_TOKEN_LIMIT
-        rows, given = self._builder.row_format, self._generation_config
+        rows, given = self._row_format, self._generation_config
         model = rows.vocab_size, rows.eos_token_ids, rows.limits
         return defaults.default_params(self._checkpoint, given, *model)
 
@@ -152,7 +146,45 @@ class LLM:
 
     @property
     def stats(self) -> Stats:
-        return self._loop.stats()
+        return self._core.stats()
+
+    def submit(
+        self,
+        prompt: Prompt | Conversation,
+        params: SamplingParams | None = None,
+        *,
+        chat_template_kwargs: Variables = None,
+    ) -> RequestHandle:
+        """Check a text, a list of token ids or a conversation, and queue it, without waiting."""
+        (handle,) = self._submit(self._one_request(prompt, params, chat_template_kwargs))
+        return handle
+
+    def submit_all(
+        self,
+        prompts: Sequence[Prompt | Conversation],
+        params: Params = None,
+        *,
+        chat_template_kwargs: Variables = None,
+    ) -> list[RequestHandle]:
+        """As `submit` for each, except that all are checked first and then queued together.
+
+        So they are batched the same way in every run, whereas separate calls race with the engine.
+        """
+        if isinstance(prompts, str):
+            raise refuse("prompts", "a list of prompts", prompts)
+        length("prompts", prompts, "a list of prompts")
+        return self._submit(self._requests(_as_list(prompts), params, chat_template_kwargs))
+
+    def check(
+        self,
+        prompt: Prompt | Conversation,
+        params: SamplingParams | None = None,
+        *,
+        chat_template_kwargs: Variables = None,
+    ) -> list[int]:
+        """The prompt's token ids, or the `ValueError` that `submit` would raise. Nothing runs."""
+        (request,) = self._one_request(prompt, params, chat_template_kwargs)
+        return list(request.prompt.tolist())
 
     def generate(
         self, prompts: Prompt | Sequence[Prompt], params: Params = None, *, progress: bool = True
@@ -166,9 +198,7 @@ class LLM:
         listed: list[Any] = [prompts] if isinstance(prompts, str) else list(_as_list(prompts))
         if listed and (isinstance(listed[0], int) or getattr(listed[0], "ndim", None) == 0):
             listed = [listed]
-        encoded = _encode_each("prompt", listed, self._encode)
-        params = defaults.for_plain_prompts(self.default_params) if params is None else params
-        return self._generate("prompt", encoded, params, progress)
+        return _results(self._submit(self._requests(listed, params, None)), progress)
 
     def chat(
         self,
@@ -186,10 +216,8 @@ class LLM:
         several = isinstance(messages, Sequence) and not isinstance(messages, str)
         several = several and (not messages or any(isinstance(m, list | tuple) for m in messages))
         conversations: Sequence[Any] = messages if several else [messages]
-        encode = functools.partial(self._encode_chat, variables=chat_template_kwargs)
-        encoded = _encode_each("conversation", conversations, encode)
-        params = self.default_params if params is None else params
-        return self._generate("conversation", encoded, params, progress)
+        requests = self._requests(conversations, params, chat_template_kwargs, are_chats=True)
+        return _results(self._submit(requests), progress)
 
     def stream(
         self,
@@ -200,29 +228,14 @@ class LLM:
     ) -> Stream:
         """Continue one prompt, or answer one conversation, a piece of text at a time.
 
-        The pieces add up to the text that `generate` or `chat` would give. The request is checked
+        The pieces add up to the text that `generate` or `chat` would give. The request starts
         now, and leaving the loop over the stream frees it.
         """
         if self._tokenizer is None:
             raise ValueError("this model has no tokenizer.json, and a stream of text needs one")
-        first = prompt[0] if isinstance(prompt, list | tuple) and prompt else None
-        if params is None:
-            params = self.default_params
-            params = params if isinstance(first, Mapping) else defaults.for_plain_prompts(params)
-        if not isinstance(params, SamplingParams):
-            raise refuse("params", "a SamplingParams", params)
-        if params.n > 1:
+        if isinstance(params, SamplingParams) and params.n > 1:
             raise refuse("n", "1 for a stream, which is one text", params.n)
-        if isinstance(first, str | list | tuple):
-            raise refuse("prompt", "one text, list of token ids or conversation", prompt)
-        if isinstance(first, Mapping):
-            encoded = self._encode_chat(prompt, chat_template_kwargs)
-        elif chat_template_kwargs is None:
-            encoded = self._encode(prompt)
-        else:
-            raise refuse("prompt", "a conversation, to go with chat_template_kwargs", prompt)
-        (group,) = self._builder.groups([encoded], [params], Caller(streaming=True))
-        return stream_of(group, self._loop)
+        return Stream(self.submit(prompt, params, chat_template_kwargs=chat_template_kwargs))
 
     def warmup(self, *, progress: bool = True) -> None:
         """Compile every program now, so that no later call compiles any.
@@ -230,7 +243,7 @@ class LLM:
         Without it, each is compiled when it is first needed. With `progress`, a bar shows if
         standard error is a terminal.
         """
-        self._loop.warm_up(progress=progress)
+        self._core.warm_up(progress=progress)
 
     def update_weights(self, state: Mapping[Any, Any] | Model) -> None:
         """Generate with other weights from now on. No step is compiled again.
@@ -239,79 +252,55 @@ class LLM:
         any name, shape or dtype differs, nothing is updated. Its arrays are never donated, and stay
         on the devices. Requests that are under way go on as if they had been preempted.
         """
-        self._loop.update_weights(state)
+        self._core.update_weights(state)
 
     def release_cache(self) -> None:
-        """Free the device's memory of all but the weights, until the next call needs it again.
+        """Free the device's memory of all but the weights, until a call needs it again.
 
-        Requests that are under way go on as if they had been preempted.
+        Requests that are under way go on as if preempted, once someone waits for one.
         """
-        self._loop.release_cache()
+        self._core.release_cache()
 
-    def _checked_ids(
-        self, prompt: Any, params: SamplingParams, is_chat: bool, variables: Variables
-    ) -> np.ndarray:
-        """For the command's batch jobs, as is `_as_completed`."""
-        encoded = self._encode_chat(prompt, variables) if is_chat else self._encode(prompt)
-        return self._builder.check(encoded, params)
+    def _one_request(self, prompt: Any, params: Any, variables: Variables) -> list[Request]:
+        if not isinstance(params, SamplingParams | None):
+            raise refuse("params", "a SamplingParams", params)
+        if (
+            isinstance(prompt, list | tuple)
+            and prompt
+            and isinstance(prompt[0], str | list | tuple)
+        ):
+            raise refuse("prompt", "one text, list of token ids or conversation", prompt)
+        return self._requests([prompt], params, variables, name="the prompt")
 
-    def _as_completed(
-        self, requests: Iterable[tuple[Key, np.ndarray, SamplingParams]]
-    ) -> Generator[tuple[Key, RequestOutput], None, None]:
-        caller, intake = Caller(), self._builder
-        groups = ((k, intake.groups([(None, ids)], [own], caller)[0]) for k, ids, own in requests)
-        return as_completed(groups, caller, self._loop, 2 * intake.capacity.max_num_seqs)
+    def _requests(
+        self, prompts: Sequence[Any], params: Params, variables: Variables, **options: Any
+    ) -> list[Request]:
+        if params is None:
+            chat, plain = self.default_params, defaults.for_plain_prompts(self.default_params)
+            params = [chat if is_conversation(prompt) else plain for prompt in prompts]
+        return self._builder.build(prompts, one_each(params, len(prompts)), variables, **options)
 
-    def _encode(self, prompt: Any) -> Encoded:
-        if isinstance(prompt, str):
-            return prompt, self._needs_tokenizer().encode(prompt)
-        return None, prompt
+    def _submit(self, requests: list[Request]) -> list[RequestHandle]:
+        return submit(requests, self._core, self._tokenizer)
 
-    def _encode_chat(self, conversation: Any, variables: Variables) -> Encoded:
-        with self._chat_lock:
-            return self._chat_template.encode(conversation, variables)
 
-    @functools.cached_property
-    def _chat_template(self) -> ChatTemplate:
-        return ChatTemplate(self._needs_tokenizer())
-
-    def _needs_tokenizer(self) -> Tokenizer:
-        if self._tokenizer is None:
-            raise ValueError("this model has no tokenizer.json: give token ids, or a tokenizer")
-        return self._tokenizer
-
-    def _generate(
-        self, kind: str, prompts: Sequence[Encoded], params: Params, progress: bool
-    ) -> list[RequestOutput]:
-        each = one_each(params, len(prompts))
-        groups = self._builder.groups(prompts, each, caller := Caller(), kind)
-        generations = [generation for group in groups for generation in group.generations]
-        bar = Bar(
+def _results(handles: list[RequestHandle], progress: bool) -> list[RequestOutput]:
+    try:
+        with Bar(
             desc="Generating",
-            total=sum(generation.end - generation.length for generation in generations),
-            unit="token",
+            total=len(handles),
+            unit="prompt",
             delay=_PROGRESS_AFTER_SECONDS,
             disable=None if progress else True,
             leave=False,
-        )
-        with bar, self._loop.serving(generations):
-            for generation in generations:
-                while not generation.over:
-                    self._loop.advance(caller)
-                    bar.update(caller.settled - bar.n)
-                generation.raise_if_failed()
-        return [group.result() for group in groups]
+        ) as bar:
+            for _ in as_completed(handles):
+                bar.update()
+    except BaseException:  # such as Ctrl-C
+        cancel_all(handles)
+        raise
+    return [handle.result() for handle in handles]
 
 
 def _as_list(prompts: Any) -> Any:
     return on_host("prompts", prompts).tolist() if hasattr(prompts, "tolist") else prompts
-
-
-def _encode_each(
-    kind: str, prompts: Sequence[Any], encode: Callable[[Any], Encoded]
-) -> list[Encoded]:
-    encoded = []
-    for index, prompt in enumerate(prompts):
-        with prefixed(f"{kind} {index}"):
-            encoded.append(encode(prompt))
-    return encoded

@@ -43,6 +43,25 @@ class CompletionOutput:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class CompletionUpdate:
+    """What one token adds to an output. An output's updates add up to its `CompletionOutput`.
+
+    Attributes:
+        index: Which of the `n` outputs it belongs to.
+        text: Whole characters, and none that may yet turn out to start a stop string.
+        token_ids: The token, or none if the output has ended in "error".
+        logprobs: The token's entry, if logprobs were asked for.
+        finish_reason: None, except in an output's last update.
+    """
+
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[Logprobs] | None
+    finish_reason: Literal["stop", "length", "error"] | None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class RequestOutput:
     """The result for one prompt.
 

@@ -1,128 +1,110 @@
-"""From a call's prompts and settings to checked requests, and from those to its results."""
+"""From a call's prompts and settings to checked requests."""
 
 import dataclasses
+import functools
 import hashlib
-import random
 import struct
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jax_infer.engine.capacity import Capacity
-from jax_infer.engine.generation import Caller, Generation
-from jax_infer.engine.outputs import RequestOutput
-from jax_infer.ops.checks import length
-from jax_infer.parallel.devices import Devices
+from jax_infer.ops.checks import length, prefixed, refuse
 from jax_infer.sampling import Limits, SamplingParams
 from jax_infer.sampling.params import reseeded
 from jax_infer.sampling.row_format import RowFormat
+from jax_infer.text.chat import ChatTemplate, Variables
 from jax_infer.text.tokenizer import Tokenizer
 
-Encoded = tuple[str | None, Any]  # a prompt's text if it had one, and its unchecked token ids
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Request:
+    """One prompt, for which the engine can generate `params.n` outputs."""
+
+    text: str | None  # None if it came as token ids
+    prompt: np.ndarray
+    params: SamplingParams  # as the user gave them
+    row_params: list[SamplingParams]  # what the sampler gets for each output
+    max_tokens: int  # within the model's length and the KV cache
 
 
-@dataclasses.dataclass(frozen=True)
-class Group:
-    """The `n` outputs of one prompt."""
-
-    text: str | None
-    generations: list[Generation]
-
-    def result(self) -> RequestOutput:
-        return RequestOutput(
-            prompt=self.text,
-            prompt_token_ids=self.generations[0].prompt.tolist(),
-            outputs=[generation.output() for generation in self.generations],
-            prompt_logprobs=self.generations[0].prompt_logprobs,
-        )
+def is_conversation(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
-@dataclasses.dataclass(frozen=True)
 class RequestBuilder:
-    capacity: Capacity
-    row_format: RowFormat
-    tokenizer: Tokenizer | None
-    seeds: random.Random
-    devices: Devices
+    """Tokenises and checks, on the caller's thread."""
 
-    def groups(
+    def __init__(
+        self, capacity: Capacity, row_format: RowFormat, tokenizer: Tokenizer | None
+    ) -> None:
+        self._capacity, self._row_format, self._tokenizer = capacity, row_format, tokenizer
+        self._chat_lock = threading.Lock()  # encoding a chat changes its tokenizer's settings
+
+    def build(
         self,
-        prompts: Sequence[Encoded],
+        prompts: Sequence[Any],
         params: Sequence[SamplingParams],
-        caller: Caller,
-        kind: str = "prompt",
-    ) -> list[Group]:
-        samples: dict[int, list[SamplingParams]] = {}  # by identity, as one often serves them all
-        groups = []
+        variables: Variables,
+        *,
+        are_chats: bool = False,
+        name: str | None = None,
+    ) -> list[Request]:
+        """An error calls a prompt by its index, or by `name`."""
+        rows: dict[int, list[SamplingParams]] = {}  # by identity, as one often serves them all
+        requests = []
         for index, (prompt, own) in enumerate(zip(prompts, params, strict=True)):
-            if id(own) not in samples:
-                samples[id(own)] = self._samples(own)
-            groups.append(self._group(f"{kind} {index}", prompt, own, samples[id(own)], caller))
-        generations = [generation for group in groups for generation in group.generations]
-        self._check_processes_agree(generations)
-        # With a seed of its own, a request draws the same tokens however it is scheduled. These
-        # come last, so that a refused call uses none.
-        for generation in generations:
-            if generation.row_params.seed is None:
-                generation.row_params = reseeded(generation.row_params, self.seeds.getrandbits(64))
-        return groups
+            is_chat = are_chats or is_conversation(prompt)
+            called = name or f"{'conversation' if is_chat else 'prompt'} {index}"
+            if variables is not None and not is_chat:
+                raise refuse(called, "a conversation, to go with chat_template_kwargs", prompt)
+            with prefixed(called):
+                text, token_ids = self._encode(prompt, is_chat, variables)
+            if id(own) not in rows:
+                rows[id(own)] = row_settings(own, self._tokenizer, self._row_format.limits)
+            requests.append(self._checked(called, text, token_ids, own, rows[id(own)]))
+        return requests
 
-    def check(self, prompt: Encoded, params: SamplingParams) -> np.ndarray:
-        """The prompt's token ids, if `groups` would take it."""
-        group = self._group("the prompt", prompt, params, self._samples(params)[:1], Caller())
-        return group.generations[0].prompt
+    def _encode(self, prompt: Any, is_chat: bool, variables: Variables) -> tuple[str | None, Any]:
+        if is_chat:
+            with self._chat_lock:
+                return self._chat_template.encode(prompt, variables)
+        if isinstance(prompt, str):
+            return prompt, self._needs_tokenizer().encode(prompt)
+        return None, prompt
 
-    def _samples(self, params: SamplingParams) -> list[SamplingParams]:
-        return row_settings(params, self.tokenizer, self.row_format.limits)
-
-    def _group(
+    def _checked(
         self,
         name: str,
-        encoded: Encoded,
+        text: str | None,
+        token_ids: Any,
         params: SamplingParams,
-        samples: list[SamplingParams],
-        caller: Caller,
-    ) -> Group:
-        text, prompt = encoded
-        tokens = length(name, prompt, "a text or a list of token ids")
-        max_tokens = self.capacity.max_tokens(name, tokens, params.max_tokens, params.min_tokens)
-        ids = self.row_format.check(name, prompt, samples[0])
-        if params.max_tokens is None and tokens + max_tokens < self.row_format.max_len:
+        rows: list[SamplingParams],
+    ) -> Request:
+        tokens = length(name, token_ids, "a text or a list of token ids")
+        max_tokens = self._capacity.max_tokens(name, tokens, params.max_tokens, params.min_tokens)
+        prompt = self._row_format.check(name, token_ids, rows[0])
+        if params.max_tokens is None and tokens + max_tokens < self._row_format.max_len:
             # The cache ends the output, and the sampler has to know that.
-            samples = [dataclasses.replace(row, max_tokens=max_tokens) for row in samples]
-        generations = [
-            Generation(
-                ids,
-                params,
-                row,
-                max_tokens=max_tokens,
-                caller=caller,
-                tokenizer=self.tokenizer,
-                scores_prompt=params.prompt_logprobs is not None and not sample,
-            )
-            for sample, row in enumerate(samples)
-        ]
-        return Group(text, generations)
+            rows = [dataclasses.replace(row, max_tokens=max_tokens) for row in rows]
+        return Request(text, prompt, params, rows, max_tokens)
 
-    def _check_processes_agree(self, generations: Sequence[Generation]) -> None:
-        """Each process schedules for itself. With other requests, they would mix tokens or hang."""
-        if not self.devices.spans_processes:
-            return
-        digest = hashlib.sha256(repr((self.capacity, self.row_format)).encode())
-        for generation in generations:
-            digest.update(generation.prompt.tobytes() + repr(generation.params).encode())
-        if len(set(self.devices.all_gather(int.from_bytes(digest.digest()[:8])))) > 1:
-            raise ValueError(
-                "the processes of this mesh differ in their prompts, settings or limits: each has "
-                "to make the same calls"
-            )
+    @functools.cached_property
+    def _chat_template(self) -> ChatTemplate:
+        return ChatTemplate(self._needs_tokenizer())
+
+    def _needs_tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise ValueError("this model has no tokenizer.json: give token ids, or a tokenizer")
+        return self._tokenizer
 
 
 def row_settings(
     params: SamplingParams, tokenizer: Tokenizer | None, limits: Limits
 ) -> list[SamplingParams]:
-    """Settings for each of the `n` rows, with no text in them and nothing that the host does."""
+    """The sampler's settings for each of the `n` outputs. Bad words become token ids."""
     if params.stop and tokenizer is None:
         raise ValueError("stop needs a tokenizer, and this model has none: use stop_token_ids")
     limits._admit("logprobs", "prompt_logprobs", params.prompt_logprobs or 0)

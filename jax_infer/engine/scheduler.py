@@ -1,158 +1,149 @@
-"""Which tokens run on each step, and in which rows and pages. Plain Python, with no JAX.
+"""Which tokens run in each step, and in which rows and pages of the KV cache.
 
-The scheduler counts tokens and never sees them, so it can plan a step while the last one runs.
-A step of hundreds of rows leaves the host a few microseconds for each, so a request that is
-decoding costs only an entry in each of a step's lists.
+The scheduler counts tokens and never looks at them, so it can plan a step while the last one runs.
+With hundreds of rows, the host has a few microseconds for each. So a sequence that is decoding
+costs only an entry in each of a plan's lists.
 """
 
 import collections
 import dataclasses
-from collections.abc import Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
-# A request starts only if it leaves a page for every few that are running. Otherwise it would
-# soon be preempted by their growth.
+from jax_infer.engine.sequence import Sequence
+
+# A sequence starts only if it leaves a free page for every few that are running. Otherwise their
+# growth would soon preempt it.
 _RUNNING_PER_SPARE_PAGE = 4
 
 
-@dataclasses.dataclass(eq=False, slots=True)
-class Request:
-    length: int  # of its prompt and output, with a token that is still being drawn
-    end: int  # the length at which it is finished
-    num_uncomputed: int = (
-        0  # how many of its last tokens the host has yet to send, once it is running
-    )
-    row: int = -1
-    pages: list[int] = dataclasses.field(default_factory=list)
+class Chunk(NamedTuple):
+    """The tokens `start:stop` of a sequence, to prefill."""
 
-
-R = TypeVar("R", bound=Request)
-
-
-class Chunk(NamedTuple, Generic[R]):
-    """The tokens `start:stop` of a request, which the host sends."""
-
-    request: R
+    sequence: Sequence
     row: int
     start: int
     stop: int
 
 
 @dataclasses.dataclass
-class StepPlan(Generic[R]):
-    """A request that draws and has no chunk reads the token that it drew in the step before."""
+class StepPlan:
+    """A sequence that draws and has no chunk is decoding: its input is already on the device."""
 
-    size: int = 0  # the bucket that every row lies in
-    chunks: list[Chunk[R]] = dataclasses.field(default_factory=list)
-    # The requests that draw a token, with their rows and their lengths before it:
-    drawing: list[R] = dataclasses.field(default_factory=list)
+    size: int = 0  # the bucket of rows, which every row lies in
+    chunks: list[Chunk] = dataclasses.field(default_factory=list)
+    # The sequences that draw a token, with their rows and their lengths before that token:
+    drawing: list[Sequence] = dataclasses.field(default_factory=list)
     rows: list[int] = dataclasses.field(default_factory=list)
     lengths: list[int] = dataclasses.field(default_factory=list)
-    # What has to happen first, in this order:
+    # What the runner has to do before the forward pass, in this order:
     moves: dict[int, int] = dataclasses.field(default_factory=dict)  # from old row to new
-    started: list[R] = dataclasses.field(default_factory=list)
-    repaged: list[R] = dataclasses.field(default_factory=list)  # with a new row or a new page
+    started: list[Sequence] = dataclasses.field(default_factory=list)
+    repaged: list[Sequence] = dataclasses.field(default_factory=list)  # new row or new page
     preempted: int = 0
 
 
-class Scheduler(Generic[R]):
-    """First come, first served. Running requests get a token each, and prompts the rest of a step.
+class Scheduler:
+    """First come, first served. Each decode gets a token, and prefills share the rest of a step.
 
-    When the pages run out, the youngest request gives up its own and goes back to the head of the
-    queue. It resumes by reading its prompt and output again.
+    When the pages run out, the youngest sequence is preempted: it gives up its pages, goes back to
+    the head of the queue, and later prefills its prompt and output again.
     """
 
     def __init__(
-        self, *, sizes: Sequence[int], step_tokens: int, pages: int, page_size: int
+        self, *, row_buckets: tuple[int, ...], step_tokens: int, pages: int, page_size: int
     ) -> None:
-        self.waiting: collections.OrderedDict[R, None] = collections.OrderedDict()
-        self.running: dict[R, None] = {}
+        self.waiting: collections.OrderedDict[Sequence, None] = collections.OrderedDict()
+        self.running: dict[Sequence, None] = {}
         self.free_pages = list(range(pages))
-        self._sizes, self._step_tokens, self._page_size = sizes, step_tokens, page_size
+        self._row_buckets, self._step_tokens, self._page_size = row_buckets, step_tokens, page_size
 
-    def add(self, request: R) -> None:
-        self.waiting[request] = None
+    def add(self, sequence: Sequence) -> None:
+        self.waiting[sequence] = None
 
-    def remove(self, request: R) -> None:
-        """Take back what a request holds, if anything. The device runs steps in order, so its row
-        and pages can be given away while it is still in flight."""
-        self.waiting.pop(request, None)
-        if request in self.running:
-            del self.running[request]
-            self.free_pages += request.pages
-            request.row, request.pages = -1, []
+    def remove(self, sequence: Sequence) -> None:
+        """Take back its row and pages, if it has any.
 
-    def schedule(self) -> StepPlan[R] | None:
-        """The next step, if there is work. All steps but the last must have been heard of."""
-        step: StepPlan[R] = StepPlan()
-        self._grow(step)
-        if not step.preempted:  # a victim's latest token is not known yet
-            self._start(step)
+        The device runs steps in order, so they can be given away while it is still in flight.
+        """
+        self.waiting.pop(sequence, None)
+        if sequence in self.running:
+            del self.running[sequence]
+            self.free_pages += sequence.pages
+            sequence.row, sequence.pages = -1, []
+
+    def schedule(self) -> StepPlan | None:
+        """The next step, if there is work. At most one earlier step may have unread results."""
+        plan = StepPlan()
+        self._allocate_pages(plan)
+        if not plan.preempted:  # or one might restart before the host has its latest token
+            self._admit(plan)
         if not self.running:
             return None
-        self._compact(step)
-        self._read(step)
-        step.drawing = [request for request in self.running if not request.num_uncomputed]
-        for request in step.drawing:
-            step.rows.append(request.row)
-            step.lengths.append(request.length)
-            request.length += 1
-        return step
+        self._assign_rows(plan)
+        self._chunk_prefills(plan)
+        plan.drawing = [sequence for sequence in self.running if not sequence.num_uncomputed]
+        for sequence in plan.drawing:
+            plan.rows.append(sequence.row)
+            plan.lengths.append(sequence.length)
+            sequence.length += 1
+        return plan
 
-    def _grow(self, step: StepPlan[R]) -> None:
-        page_size = self._page_size
-        due = [r for r in self.running if r.length == r.end or r.length > len(r.pages) * page_size]
-        for request in due:
-            if request.length == request.end:
-                self.remove(request)
-        for request in due:
-            if request in self.running and not self.free_pages:
+    def _allocate_pages(self, plan: StepPlan) -> None:
+        """Drop the sequences that are at their last token, and extend those that need a page."""
+        size = self._page_size
+        due = [
+            s for s in self.running if s.length == s.max_length or s.length > len(s.pages) * size
+        ]
+        for sequence in due:
+            if sequence.length == sequence.max_length:
+                self.remove(sequence)
+        for sequence in due:
+            if sequence in self.running and not self.free_pages:
                 victim = next(reversed(self.running))
                 self.remove(victim)
                 self.add(victim)
                 self.waiting.move_to_end(victim, last=False)
-                step.preempted += 1
-            if request in self.running:
-                request.pages.append(self.free_pages.pop())
-                step.repaged.append(request)
+                plan.preempted += 1
+            if sequence in self.running:
+                sequence.pages.append(self.free_pages.pop())
+                plan.repaged.append(sequence)
 
-    def _start(self, step: StepPlan[R]) -> None:
-        if not self.waiting or len(self.running) == self._sizes[-1]:
+    def _admit(self, plan: StepPlan) -> None:
+        most_rows = self._row_buckets[-1]
+        if not self.waiting or len(self.running) == most_rows:  # which saves the sum below
             return
-        tokens = sum(request.num_uncomputed or 1 for request in self.running)
-        while self.waiting and tokens < self._step_tokens and len(self.running) < self._sizes[-1]:
-            request = next(iter(self.waiting))
-            pages = -(-request.length // self._page_size)
+        tokens = sum(sequence.num_uncomputed or 1 for sequence in self.running)
+        while self.waiting and tokens < self._step_tokens and len(self.running) < most_rows:
+            sequence = next(iter(self.waiting))
+            pages = -(-sequence.length // self._page_size)
             if pages + len(self.running) // _RUNNING_PER_SPARE_PAGE > len(self.free_pages):
                 return
-            request.pages = [self.free_pages.pop() for _ in range(pages)]
-            request.num_uncomputed = request.length
-            self.running[request] = self.waiting.pop(request)
-            step.started.append(request)
-            tokens += request.length
+            sequence.pages = [self.free_pages.pop() for _ in range(pages)]
+            sequence.num_uncomputed = sequence.length
+            self.running[sequence] = self.waiting.pop(sequence)
+            plan.started.append(sequence)
+            tokens += sequence.length
 
-    def _compact(self, step: StepPlan[R]) -> None:
-        """Give a row of the smallest bucket to each request that has none there."""
-        step.size = size = next(size for size in self._sizes if size >= len(self.running))
-        outside = [request for request in self.running if not 0 <= request.row < size]
+    def _assign_rows(self, plan: StepPlan) -> None:
+        """Choose the smallest bucket, and give a row in it to each sequence that has none there."""
+        plan.size = size = next(size for size in self._row_buckets if size >= len(self.running))
+        outside = [sequence for sequence in self.running if not 0 <= sequence.row < size]
         if not outside:
             return
-        free = sorted(set(range(size)) - {request.row for request in self.running})
-        for request, row in zip(outside, free, strict=False):
-            if request.row >= 0:
-                step.moves[request.row] = row
-            request.row = row
-        step.repaged += outside
+        free = sorted(set(range(size)) - {sequence.row for sequence in self.running})
+        for sequence, row in zip(outside, free, strict=False):
+            if sequence.row >= 0:
+                plan.moves[sequence.row] = row
+            sequence.row = row
+        plan.repaged += outside
 
-    def _read(self, step: StepPlan[R]) -> None:
-        """Share out what the decoding requests leave of a step. Only the youngest can go short."""
-        reading = [request for request in self.running if request.num_uncomputed]
-        budget = self._step_tokens - (len(self.running) - len(reading))
-        for request in reading:
-            start, count = (
-                request.length - request.num_uncomputed,
-                min(request.num_uncomputed, budget),
-            )
-            step.chunks.append(Chunk(request, request.row, start, start + count))
-            request.num_uncomputed -= count
+    def _chunk_prefills(self, plan: StepPlan) -> None:
+        """Share out the tokens that the decodes leave. Only the youngest prefill can be cut."""
+        prefills = [sequence for sequence in self.running if sequence.num_uncomputed]
+        budget = self._step_tokens - (len(self.running) - len(prefills))
+        for sequence in prefills:
+            start = sequence.length - sequence.num_uncomputed
+            count = min(sequence.num_uncomputed, budget)
+            plan.chunks.append(Chunk(sequence, sequence.row, start, start + count))
+            sequence.num_uncomputed -= count
             budget -= count

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from jax_infer.ops.checks import Arguments, integer, length, on_host
+from jax_infer.ops.sampling.sample_rows import PROCESSED, RAW, RUNNING, UNREPORTED, WORD_BITS, Rows
 from jax_infer.sampling.limits import Limits
 from jax_infer.sampling.params import SamplingParams
-from pallas_kernels.common.tile import WORD_BITS
-from pallas_kernels.sampling.rows import PROCESSED, RAW, RUNNING, UNREPORTED, Rows
 
 
 class FinishReason(enum.IntEnum):

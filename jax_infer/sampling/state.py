@@ -21,11 +21,11 @@ from jax_infer.ops.checks import (
     token_id_set,
 )
 from jax_infer.ops.implementation import Implementation
+from jax_infer.ops.sampling.sample_rows import Rows
 from jax_infer.ops.sharding import moving_rows
 from jax_infer.sampling.limits import Limits, checked_limits
 from jax_infer.sampling.params import SamplingParams, one_each
 from jax_infer.sampling.row_format import RowFormat
-from pallas_kernels.sampling.rows import Rows
 
 
 @jax.tree_util.register_dataclass

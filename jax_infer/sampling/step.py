@@ -10,18 +10,16 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Int, Int32
 
 from jax_infer.ops.checks import Arguments, refuse
-from jax_infer.ops.implementation import Choice, Implementation, choose, run
-from jax_infer.ops.sampling.apply_penalties import penalise_history
-from jax_infer.ops.sampling.constraints import constrain
-from jax_infer.ops.sampling.logprobs import as_drawn, no_scores, score
-from jax_infer.ops.sampling.sample_tokens import draw_tokens
+from jax_infer.ops.implementation import Choice, Implementation, choose
+from jax_infer.ops.sampling.sample_rows import (
+    RUNNING,
+    Rows,
+    kernel_limit,
+    sample_rows,
+)
 from jax_infer.ops.sharding import has_auto_axes, on_each_device
 from jax_infer.sampling.row_format import FinishReason
 from jax_infer.sampling.state import BatchState
-from pallas_kernels.sampling import sample_tokens as kernel
-from pallas_kernels.sampling.logprobs import Scores
-from pallas_kernels.sampling.rows import PROCESSED, RUNNING, UNREPORTED, Rows
-from pallas_kernels.sampling.token_cells import limit
 
 
 @jax.tree_util.register_dataclass
@@ -80,7 +78,7 @@ def sample(
         bitmask = check.bits("bitmask", bitmask, "batch words")
     if active is not None:
         active = check.array("active", active, "batch", [jnp.bool_])
-    choice = choose("sample", implementation, limit=limit(row_format.vocab_size))
+    choice = choose("sample", implementation, limit=kernel_limit(row_format.vocab_size))
     return _sample(logits, state, bitmask, active, choice=choice)
 
 
@@ -106,9 +104,7 @@ def sample_first_rows(
     if bitmask is not None:
         rows = dataclasses.replace(rows, allowed=rows.allowed & bitmask)
         rows = rows.with_integers(masked=jnp.ones_like(rows.masked))
-    width = state._format.limits.logprobs
-    xla, pallas = (functools.partial(version, width=width) for version in (_xla, kernel.sample))
-    tokens, scores = run(choice, xla, pallas, (logits, rows))
+    tokens, scores = sample_rows(logits, rows, width=state._format.limits.logprobs, choice=choice)
     tokens = jnp.pad(tokens, (0, len(rows.token_ids) - len(tokens)), constant_values=-1)
     seq_len, reason = _after(state._rows, tokens, rows.live)
     # Without the barrier, XLA spends three more launches on reading and writing the table.
@@ -119,33 +115,6 @@ def sample_first_rows(
     token_ids = _append(rows.token_ids, tokens, seq_len)
     rows = state._rows.with_integers(seq_len=seq_len, finish_reason=reason)
     return out, dataclasses.replace(state, _rows=dataclasses.replace(rows, token_ids=token_ids))
-
-
-def _xla(logits: jax.Array, rows: Rows, *, width: int) -> tuple[jax.Array, Scores]:
-    rows = jax.tree.map(lambda x: x[: len(logits)], rows)
-    raw, live, history = logits.astype(jnp.float32), rows.live, rows.history()
-    with jax.named_scope("constraints"):
-        logits = constrain(raw, rows)
-    with jax.named_scope("penalties"):
-        seq_len = jnp.where(live & history.has_penalties(), history.seq_len, 0)
-        logits = penalise_history(logits, history._replace(seq_len=seq_len))
-    with jax.named_scope("draw"):
-        temperature = jnp.where(live, rows.temperature, 0)  # a greedy row starts no sort
-        settings = rows.draw()._replace(temperature=temperature)
-        tokens, cutoff = draw_tokens(*lax.stop_gradient((logits, settings)))
-        tokens = jnp.where(live, tokens, -1)
-    drawn, wanted = tokens >= 0, rows.reported != UNREPORTED
-
-    def report() -> Scores:
-        processed = rows.reported[:, None] == PROCESSED
-        reported = jnp.where(processed, as_drawn(logits, tokens, temperature, cutoff), raw)
-        alternatives = jnp.where(drawn, rows.alternatives, 0)
-        return score(reported, tokens, alternatives, width, jnp.where(processed, logits, raw))
-
-    with jax.named_scope("logprobs"):
-        scores = lax.cond((wanted & drawn).any(), report, lambda: no_scores(len(tokens), width))
-    chosen = jnp.where(drawn, jnp.where(wanted, scores.logprobs, -jnp.inf), 0)
-    return tokens, scores._replace(logprobs=chosen)
 
 
 def _append(token_ids: jax.Array, tokens: jax.Array, seq_len: jax.Array) -> jax.Array:

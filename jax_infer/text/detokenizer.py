@@ -71,8 +71,11 @@ class Detokenizer:
         self._given = 0  # how many characters have been given out
         self._held = ""  # and those after them
 
-    def add(self, token: int) -> str:
+    def add(self, token: int, is_stop_token: bool = False) -> str:
         """The text that this token settles. Add none once `stopped_by` is set."""
+        # A stop token is not part of the text, but a special one may complete a stop string.
+        if is_stop_token and token not in self._tokenizer.special_tokens:
+            return ""
         end = self._given + len(self._held)
         if special := self._tokenizer.special_tokens.get(token):
             # It may come in the middle of a character, which a later token can still complete.
@@ -93,6 +96,11 @@ class Detokenizer:
         settled, self._held = self._held[:count], self._held[count:]
         self._given += count
         return settled
+
+    def reaches_stop(self, token: int, is_stop_token: bool) -> bool:
+        """Add a token, and say whether it completes a stop string."""
+        self.add(token, is_stop_token)
+        return self.stopped_by is not None
 
     def finish(self) -> str:
         """What was held back, once no token is to come."""

@@ -22,6 +22,8 @@ from tests.support import (
     tiny_cases,
 )
 
+pytestmark = pytest.mark.usefixtures("argmax_sampler")
+
 SIZES = {"vocab_size": 8, "hidden_size": 4096, "num_hidden_layers": 2}
 
 

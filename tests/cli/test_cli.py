@@ -6,10 +6,9 @@ import sys
 import pytest
 
 from jax_infer import LLM, SamplingParams
-from jax_infer.cli import arguments, main
+from jax_infer.cli import arguments, engine, main, prompts
 from jax_infer.engine import CompletionOutput, RequestOutput
-from jax_infer.engine.loop import Loop
-from tests.byte_tokenizer import ids
+from tests.engine.fakes import assert_idle, held_after
 from tests.support import ROOT
 
 
@@ -74,21 +73,35 @@ def test_chat(capsys, with_tokenizer):
     assert (status, out) == (0, result.outputs[0].text + "\n")
 
 
-def test_one_output_is_printed_as_it_comes(capsys, with_tokenizer, monkeypatch):
-    advance, printed = Loop.advance, []
-
-    def until_interrupted(*arguments):
-        printed.append(capsys.readouterr().out)
-        if len("".join(printed)) >= 3:
+def test_one_output_is_printed_as_it_comes(capsys, fake, monkeypatch):
+    def interrupted(text="", **_):
+        if printed.append(text) or len(printed) == 3:
+            assert fake.stats.running == 1
             raise KeyboardInterrupt
-        advance(*arguments)
 
-    monkeypatch.setattr(LLM, "default_params", SamplingParams(allowed_token_ids=ids("abc")))
-    monkeypatch.setattr(Loop, "advance", until_interrupted)
-    assert run(capsys, with_tokenizer, "hi", "--seed=1", "--ignore-eos") == (130, "\n", "")
-    assert sum(map(bool, printed)) > 1
+    printed = []
+    monkeypatch.setattr(engine, "start", lambda *_: fake)
+    monkeypatch.setattr(prompts, "print", interrupted, raising=False)
+    with held_after(fake, 4):
+        assert run(capsys, "model", "hi", "--seed=1")[0] == 130
+    assert [len(text) for text in printed] == [1, 1, 1, 0]
+    assert_idle(fake)
 
 
+def test_each_engine_flag_reaches_the_llm(monkeypatch):
+    flags = "--max-num-seqs=3", "--max-num-batched-tokens=9", "--dtype=float16", "--revision=v1"
+    monkeypatch.setattr(engine, "LLM", lambda model, **options: options)
+    options = engine.start(arguments.parse(["generate", "m", "hi", *flags]), outputs=1)
+    given = {name: value for name, value in options.items() if value is not None}
+    assert given == {
+        "max_num_seqs": 3,
+        "max_num_batched_tokens": 9,
+        "dtype": "float16",
+        "revision": "v1",
+    }
+
+
+@pytest.mark.slow
 def test_a_second_run_compiles_nothing_but_a_damaged_entry(with_tokenizer, tmp_path):
     env = os.environ | {"PYTHONPATH": str(ROOT), "XDG_CACHE_HOME": str(tmp_path / "cache")}
     env |= {"JAX_COMPILATION_CACHE_DIR": "", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
@@ -123,7 +136,7 @@ def test_a_second_run_compiles_nothing_but_a_damaged_entry(with_tokenizer, tmp_p
         (["hi", "--chat", "--chat-template-kwargs=[]"], "expected a JSON object"),
         (["hi", "--chat-template-kwargs={}"], "needs --chat"),
         ([], "give either a PROMPT or --input"),
-        (["x" * 300], "prompt 0 is too long"),
+        (["x" * 300], "the prompt is too long"),
     ],
 )
 def test_a_mistake_gets_one_line(capsys, with_tokenizer, args, message):

@@ -17,6 +17,7 @@ from jax_infer.cli import engine, job_output
 from tests import byte_tokenizer
 from tests.byte_tokenizer import TEMPLATE
 from tests.cli.test_cli import run
+from tests.engine.fakes import assert_idle
 from tests.support import REFERENCE, TINY_LLAMA, edit_json
 
 STORED = REFERENCE / "job"
@@ -115,7 +116,8 @@ def test_a_line_waits_for_all_of_its_outputs(job, llm):
     assert [output["token_ids"] for output in results()[0]["outputs"]] == expected
 
 
-def test_more_lines_than_are_held_at_once(job, llm):
+def test_more_lines_than_are_queued_at_once(job, llm, monkeypatch):
+    monkeypatch.setattr("jax_infer.cli.job._MOST_OUTPUTS_QUEUED", 7)
     assert job("a\n" * 30, "--chat", name="prompts")[0] == 0
     (expected,) = llm.chat([{"role": "user", "content": "a"}], SamplingParams(temperature=0))
     assert [result["line"] for result in by_line()] == list(range(1, 31))
@@ -189,7 +191,7 @@ def test_an_interrupted_job_loses_nothing_finished_and_goes_on(job, llm, monkeyp
     with monkeypatch.context() as patch:
         patch.setattr(job_output.Output, "add", interrupted)
         assert job(TEXT)[0] == 130
-    assert llm.stats.running == 0
+    assert_idle(llm)
     kept, tokens = Path("out").read_bytes(), llm.stats.generated_tokens
     status, errors = job(TEXT)
     assert (status, errors.splitlines()[0]) == (0, "out has 2 of 3 results")

@@ -29,6 +29,7 @@ from tests import byte_tokenizer
 
 pytestmark = [
     pytest.mark.busy_gpu,
+    pytest.mark.slow,
     pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU"),
 ]
 
@@ -92,17 +93,21 @@ class Engine:
             next(stream)
             self.llm.release_cache()
 
-    def interrupt(self):
-        """Between a step's forward pass and its draw."""
-        with self.llm.stream([1, 2, 3], LETTERS) as stream:
-            next(stream)
-            interrupting = mock.patch.object(ModelRunner, "_draw", side_effect=KeyboardInterrupt)
-            with interrupting, pytest.raises(KeyboardInterrupt):
-                list(stream)
+    def fail(self):
+        """Between the third step's forward pass and its draw."""
+        draw, steps = ModelRunner._draw, itertools.count()
+
+        def failing(*arguments):
+            if next(steps) == 2:
+                raise MemoryError
+            return draw(*arguments)
+
+        with mock.patch.object(ModelRunner, "_draw", failing), pytest.raises(MemoryError):
+            self.llm.generate([1, 2, 3], LETTERS)
 
     def assert_as_when_idle(self, calls):
         """Most calls follow a step that was launched and then discarded."""
-        rare = [self.update_weights, self.release_cache, self.interrupt]
+        rare = [self.update_weights, self.release_cache, self.fail]
         discards = itertools.cycle([self.cancel, lambda: None] * 3 + rare)
 
         def differs(seed):

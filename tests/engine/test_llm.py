@@ -14,6 +14,7 @@ from flax import nnx
 from jax_infer import LLM, BatchState, Limits, SamplingParams
 from jax_infer.models import Llama
 from tests.byte_tokenizer import ids
+from tests.engine.fakes import assert_idle
 from tests.support import (
     KERNEL,
     ON_HOPPER,
@@ -48,7 +49,8 @@ def wide_headed(dtype):
 
 @pytest.mark.kernel
 @pytest.mark.parametrize(
-    ("dtype", "tolerance"), [("float32", 1e-4), *[("bfloat16", 0.03)] * ON_HOPPER]
+    ("dtype", "tolerance"),
+    [("float32", 1e-4), pytest.param("bfloat16", 0.03, marks=pytest.mark.slow)],
 )
 def test_each_kernel_runs_and_agrees_with_xla(kernels_run, dtype, tolerance):
     """On a GPU the batch also shrinks, which moves the last request."""
@@ -90,6 +92,7 @@ def test_a_stop_token_ends_its_own_request_only(tiny):
     assert (free.token_ids, free.finish_reason) == (TOKENS, "length")
 
 
+@pytest.mark.usefixtures("argmax_sampler")
 def test_requests_that_stop_early_hand_on_their_rows():
     llm = LLM(TINY_LLAMA, max_num_seqs=2)
     ends = [TOKENS.index(token) + 1 for token in TOKENS[::2]]
@@ -97,6 +100,7 @@ def test_requests_that_stop_early_hand_on_their_rows():
     assert tokens(llm, [PROMPT] * len(params), params) == [TOKENS[:end] for end in ends]
 
 
+@pytest.mark.usefixtures("argmax_sampler")
 def test_eos_comes_from_both_config_files(folder):
     later = next(token for token in TOKENS if token != TOKENS[0])
     edit_json(folder / "config.json", eos_token_id=TOKENS[0])
@@ -147,6 +151,7 @@ def test_generation_config_can_stop_at_a_text(with_tokenizer):
     assert (output.stop_reason, output.token_ids[-2:]) == ("ab", ids("ab"))
 
 
+@pytest.mark.usefixtures("argmax_sampler")
 def test_without_settings_a_chat_runs_to_its_end_and_a_prompt_gets_16_tokens(with_tokenizer):
     edit_json(with_tokenizer / "generation_config.json", do_sample=False)
     messages = [{"role": "user", "content": "hi"}]
@@ -160,6 +165,7 @@ def test_without_settings_a_chat_runs_to_its_end_and_a_prompt_gets_16_tokens(wit
         assert len(result.outputs[0].token_ids) == 16
 
 
+@pytest.mark.usefixtures("argmax_sampler")
 def test_output_ends_at_max_model_len():
     llm = LLM(TINY_LLAMA, max_model_len=len(PROMPT) + 3)
     for max_tokens in (None, 100):
@@ -204,6 +210,7 @@ def test_only_the_buckets_in_use_are_compiled_and_each_once(compilations):
     assert not compilations
 
 
+@pytest.mark.usefixtures("argmax_sampler")
 def test_nan_ends_a_request_and_harms_no_other():
     model = wide_headed("float32")
     params = SamplingParams(temperature=0, max_tokens=3)
@@ -215,12 +222,14 @@ def test_nan_ends_a_request_and_harms_no_other():
     assert [output.token_ids for output in good] == expected * 3
 
 
+@pytest.mark.usefixtures("argmax_sampler")
 def test_the_caches_go_with_the_llm():
     gc.disable()
     try:
         llm = LLM(TINY_LLAMA)
         llm.generate([[1]], SamplingParams(max_tokens=1))
-        cache = weakref.ref(jax.tree.leaves(llm._loop._runner._caches)[0])
+        assert_idle(llm)
+        cache = weakref.ref(jax.tree.leaves(llm._core._runner._caches)[0])
         del llm
         assert cache() is None
     finally:
@@ -229,7 +238,10 @@ def test_the_caches_go_with_the_llm():
 
 def test_the_programs_go_with_the_llm():
     def programs_after_another():
-        LLM(TINY_LLAMA, max_num_seqs=1).generate([1, 2], SamplingParams(prompt_logprobs=0))
+        llm = LLM(TINY_LLAMA, max_num_seqs=1)
+        llm.generate([1, 2], SamplingParams(prompt_logprobs=0))
+        assert_idle(llm)
+        del llm
         gc.collect()
         return len(jax.extend.backend.get_backend().live_executables())
 

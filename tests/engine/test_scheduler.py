@@ -1,14 +1,23 @@
+import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jax_infer.engine.scheduler import Request, Scheduler
+from jax_infer import SamplingParams
+from jax_infer.engine.events import Events
+from jax_infer.engine.request import Request
+from jax_infer.engine.scheduler import Scheduler
+from jax_infer.engine.sequence import Sequence
 
 SIZES, PAGES, PAGE, STEP_TOKENS = (1, 2, 4, 8), 9, 4, 10
+PARAMS = SamplingParams()
 
 
 def scheduler_of(*shapes):
-    scheduler = Scheduler(sizes=SIZES, step_tokens=STEP_TOKENS, pages=PAGES, page_size=PAGE)
-    requests = [Request(prompt, prompt + output) for prompt, output in shapes]
+    scheduler = Scheduler(row_buckets=SIZES, step_tokens=STEP_TOKENS, pages=PAGES, page_size=PAGE)
+    requests = [
+        Sequence(Request(None, np.ones(prompt), PARAMS, [PARAMS], output), 0, Events())
+        for prompt, output in shapes
+    ]
     for request in requests:
         scheduler.add(request)
     return scheduler, requests
@@ -61,7 +70,7 @@ def test_a_device_that_follows_the_steps_sees_each_request_whole(shapes):
         assert not set(step.started) & set(drew.values())  # the host does not have that token yet
         assert step.size == min(size for size in SIZES if size >= len(spans(step)))
         assert sum(stop - start for _, start, stop, _ in spans(step).values()) <= STEP_TOKENS
-        sent, sources = {c.request for c in step.chunks}, {n: o for o, n in step.moves.items()}
+        sent, sources = {c.sequence for c in step.chunks}, {n: o for o, n in step.moves.items()}
         for request, (row, start, stop, draws) in spans(step).items():
             assert start < stop
             assert rows[row] is request

@@ -3,20 +3,16 @@
 import dataclasses
 import functools
 import re
-import types
 
 import chex
 import numpy as np
 import pytest
 
-from jax_infer import LLM, FinishReason, Limits, SamplingParams
-from jax_infer.checkpoint.files import Checkpoint
-from jax_infer.engine.generation import Caller, Generation
+from jax_infer import LLM, Limits, SamplingParams
 from jax_infer.engine.request import row_settings
 from jax_infer.engine.runner import prompt_logprobs
-from jax_infer.text.tokenizer import Tokenizer
 from tests.byte_tokenizer import EOS, ids
-from tests.support import KERNEL, TINY_LLAMA, chosen_logprobs, tiny_cases
+from tests.support import KERNEL, TINY_LLAMA, chosen_logprobs, edit_json, tiny_cases
 
 CASE = tiny_cases()[1]
 PROMPT, TOKENS = CASE["prompt_token_ids"], CASE["token_ids"]
@@ -71,13 +67,11 @@ def test_a_leading_space_is_part_of_the_text(llm):
     assert [result.outputs[0].text for result in results] == [" a", ""]
 
 
-def test_a_stop_string_that_is_also_eos_is_the_reason(with_tokenizer):
-    params, tokenizer = greedy(stop="</s>"), Tokenizer(Checkpoint(with_tokenizer))
-    options = {"max_tokens": 9, "caller": Caller(), "tokenizer": tokenizer, "scores_prompt": False}
-    output = Generation(np.array([1]), params, params, **options)
-    for token, reason in ((*ids("a"), FinishReason.RUNNING), (EOS, FinishReason.STOP)):
-        output.add(types.SimpleNamespace(token_ids=[token], finish_reason=[reason]), 0, now=0)
-    assert (output.output().text, output.output().stop_reason) == ("a", "</s>")
+def test_a_stop_string_that_is_also_a_stop_token_is_the_reason(with_tokenizer):
+    edit_json(with_tokenizer / "tokenizer_config.json", eos_token="</s>")
+    llm = LLM(with_tokenizer, max_num_seqs=1)
+    (output,) = llm.generate("x", greedy(stop="</s>", allowed_token_ids=[EOS]))[0].outputs
+    assert (output.text, output.token_ids, output.stop_reason) == ("", [EOS], "</s>")
 
 
 def test_the_outputs_of_one_request_share_its_collections():
@@ -112,6 +106,13 @@ def test_settings_differ_by_request(using):
     assert (stuck.token_ids, stuck.finish_reason) == ([7], "error")
 
 
+def test_the_updates_of_an_output_that_ends_in_an_error(llm):
+    for bad_word, tokens in (([7, 7], [7]), ([7], [])):
+        updates = list(llm.submit([1], greedy(allowed_token_ids=[7], bad_words=[bad_word])))
+        assert [token for update in updates for token in update.token_ids] == tokens
+        assert [u.finish_reason for u in updates] == [None] * (len(updates) - 1) + ["error"]
+
+
 def test_a_seed_gives_the_same_tokens_beside_a_constrained_request(tiny):
     seeded = SamplingParams(seed=3, top_p=0.9, repetition_penalty=1.2)
     (alone,) = tiny.generate(PROMPT, seeded)
@@ -140,7 +141,7 @@ def test_prompt_logprobs_are_transformers(tiny):
 
 
 def test_prompt_logprobs_hold_few_logits_at_a_time(tiny, monkeypatch):
-    programs = tiny._loop._runner._programs
+    programs = tiny._core._runner._programs
     score, sizes = programs.score, []
 
     def watched(size, weights, hidden, *rest):

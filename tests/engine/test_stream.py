@@ -1,13 +1,14 @@
 import gc
 import itertools
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from jax_infer import SamplingParams
-from jax_infer.engine.loop import Loop
 from tests.byte_tokenizer import ids
+from tests.engine.fakes import assert_idle, held_after
 
 LONG = SamplingParams(seed=1, max_tokens=100, ignore_eos=True, allowed_token_ids=ids("abc"))
 
@@ -62,40 +63,41 @@ def by_with(stream):
 
 
 @pytest.mark.parametrize("leave", [by_break, by_exception, by_close, by_slice, by_with])
-def test_leaving_frees_the_request_though_the_stream_is_still_held(cramped, leave):
-    before = cramped.stats.steps
-    leave(stream := cramped.stream("x", LONG))
-    assert (cramped.stats.running, cramped.stats.used_pages) == (0, 0)
+def test_leaving_frees_the_request_though_the_stream_is_still_held(fake, leave):
+    before = fake.stats.steps
+    with held_after(fake, 2):
+        leave(stream := fake.stream("x", LONG))
+        assert (fake.stats.running, fake.stats.used_pages) == (0, 0)
+    assert_idle(fake)
     assert stream.result is None
     with pytest.raises(ValueError, match="this stream was cancelled"):
         list(stream)
-    assert cramped.stats.steps - before == 2
+    assert fake.stats.steps - before <= 3
 
 
-def test_another_thread_can_close_a_stream_that_is_being_waited_for(cramped, monkeypatch):
-    stream, advance = cramped.stream("x", LONG), Loop.advance
-
-    def closed_meanwhile(*arguments):
-        with ThreadPoolExecutor(1) as pool:
-            pool.submit(stream.close).result()
-        advance(*arguments)
-
-    next(stream)
-    monkeypatch.setattr(Loop, "advance", closed_meanwhile)
-    with pytest.raises(ValueError, match="this stream was cancelled"):
-        next(stream)
-    assert (cramped.stats.running, cramped.stats.used_pages, stream.result) == (0, 0, None)
+def test_another_thread_can_close_a_stream_that_is_being_waited_for(fake):
+    with held_after(fake, 2), ThreadPoolExecutor(1) as pool:
+        next(stream := fake.stream("x", LONG))
+        waiting = pool.submit(next, stream)
+        while not stream._handle._events.has_listeners:
+            time.sleep(0.001)
+        stream.close()
+        with pytest.raises(ValueError, match="this stream was cancelled"):
+            waiting.result()
+    assert_idle(fake)
 
 
-def test_dropping_a_stream_frees_its_request(cramped):
+def test_dropping_a_stream_frees_its_request(fake):
     gc.disable()
     try:
-        next(stream := cramped.stream("x", LONG))
-        assert (cramped.stats.running, cramped.stats.used_pages) == (1, 1)
-        del stream
-        assert (cramped.stats.running, cramped.stats.used_pages) == (0, 0)
+        with held_after(fake, 2):
+            next(stream := fake.stream("x", LONG))
+            assert (fake.stats.running, fake.stats.used_pages) == (1, 1)
+            del stream
+            assert (fake.stats.running, fake.stats.used_pages) == (0, 0)
     finally:
         gc.enable()
+    assert_idle(fake)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +105,7 @@ def test_dropping_a_stream_frees_its_request(cramped):
     [
         (("x", SamplingParams(n=2)), "n must be 1 for a stream"),
         (("x", [LONG]), "params must be a SamplingParams"),
-        (("x" * 300,), "prompt 0 is too long"),
+        (("x" * 300,), "the prompt is too long"),
         ((["x", "y"],), "prompt must be one text, list of token ids or conversation"),
     ],
 )

@@ -3,11 +3,10 @@
 import re
 
 import chex
-import numpy as np
 import pytest
 from flax import nnx
 
-from jax_infer import LLM, SamplingParams
+from jax_infer import LLM
 from jax_infer.engine.loading import load
 from jax_infer.models import Llama, Qwen2, Qwen3
 from jax_infer.ops import rope_cache
@@ -98,14 +97,6 @@ def test_a_scaling_sets_the_lengths(tmp_path, scaling, usual, longest):
         chex.assert_trees_all_equal(table, rope_cache(config, length))
     with pytest.raises(ValueError, match=f"max_model_len must be an integer from 2 to {longest}"):
         LLM(folder, max_model_len=longest + 1)
-
-
-@pytest.mark.parametrize("kind", [Qwen2, Qwen3])
-def test_a_built_model_generates_in_bfloat16(kind):
-    llm = LLM(kind(SMALL, rngs=nnx.Rngs(0), dtype="bfloat16", max_positions=8))
-    (result,) = llm.generate([1, 2], SamplingParams(max_tokens=1, logprobs=0))
-    (chosen,) = result.outputs[0].logprobs[0].values()
-    assert chosen.logprob == pytest.approx(-np.log(32), abs=1)
 
 
 @pytest.mark.kernel

@@ -12,7 +12,7 @@ from flax import nnx
 from jax_infer import LLM, SamplingParams
 from jax_infer.engine.runner import implementations
 from jax_infer.models import Bamba
-from tests import byte_tokenizer
+from tests.engine.fakes import stepped_by_hand
 from tests.support import (
     KERNEL,
     TINY,
@@ -22,6 +22,8 @@ from tests.support import (
     chosen_logprobs,
     tiny_cases,
 )
+
+pytestmark = pytest.mark.usefixtures("argmax_sampler")
 
 NAMES = ["mamba2", "mamba2_groups", "bamba"]
 # tiny/bamba has one layer with 2 KV heads of 16, and two with 8 states of 16 x 12.
@@ -102,19 +104,18 @@ def test_a_prompt_scores_as_it_was_generated():
     np.testing.assert_allclose(scores, case["logprobs"], atol=1e-3)
 
 
-def test_warming_up_leaves_running_requests_alone_and_nothing_to_compile(tmp_path, compilations):
-    byte_tokenizer.write(tmp_path)
-    llm = LLM(TINY / "mamba2", tokenizer=tmp_path, max_num_seqs=4, max_num_batched_tokens=16)
+def test_warming_up_leaves_running_requests_alone_and_nothing_to_compile(compilations):
+    llm = LLM(TINY / "mamba2", max_num_seqs=4, max_num_batched_tokens=16)
     cases = tiny_cases("mamba2")
-    stream = llm.stream(cases[0]["prompt_token_ids"], as_in(cases[0]))
-    next(stream)
-    assert llm.stats.running == 1
-    assert llm.stats.used_pages == llm.stats.total_pages == 0
-    llm.warmup()
-    compilations.clear()
+    with stepped_by_hand(llm) as step:
+        handle = llm.submit(cases[0]["prompt_token_ids"], as_in(cases[0]))
+        step(5)
+        assert llm.stats.running == 1
+        assert llm.stats.used_pages == llm.stats.total_pages == 0
+        llm.warmup()
+        compilations.clear()
     assert_generates(llm, cases)
-    list(stream)
-    assert_reference(stream.result, cases[0])
+    assert_reference(handle.result(), cases[0])
     assert not compilations
 
 
@@ -131,14 +132,14 @@ def test_warming_up_leaves_running_requests_alone_and_nothing_to_compile(tmp_pat
 def test_states_and_pages_share_the_memory(budget, rows, pages, caplog):
     with caplog.at_level(logging.WARNING, "jax_infer"):
         llm = LLM(TINY / "bamba", max_num_seqs=64, kv_cache_bytes=budget)
-    held = sum(array.nbytes for array in jax.tree.leaves(llm._loop._runner._caches))
+    held = sum(array.nbytes for array in jax.tree.leaves(llm._core._runner._caches))
     assert held == rows * STATE_BYTES + pages * PAGE_BYTES <= budget
     assert (f"running {rows} of up to 64 requests at once" in caplog.text) == (rows < 64)
 
 
 def test_states_are_float32_unless_asked_otherwise():
     def dtypes(llm):
-        return {array.dtype.name for array in jax.tree.leaves(llm._loop._runner._caches)}
+        return {array.dtype.name for array in jax.tree.leaves(llm._core._runner._caches)}
 
     assert dtypes(LLM(TINY / "mamba2", dtype="bfloat16")) == {"float32"}
     llm = LLM(TINY / "mamba2", dtype="bfloat16", state_dtype="bfloat16", max_num_seqs=1)

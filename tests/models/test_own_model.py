@@ -14,6 +14,8 @@ from jax_infer.models import Attention, Batch, CacheSize, Mamba2Mixer, Rotary
 from jax_infer.testing import check_model
 from tests.support import mesh_of
 
+pytestmark = pytest.mark.usefixtures("argmax_sampler")
+
 WIDTH, VOCAB = 16, 21
 
 
@@ -78,7 +80,7 @@ def test_a_sound_model_passes_on_a_mesh_in_its_own_sharding():
     columns = jax.NamedSharding(mesh, jax.P(None, "devices"))
     model.qkv.kernel.set_value(jax.device_put(model.qkv.kernel[...], columns))
     check_model(model, mesh=mesh)
-    arrays = LLM(model, mesh=mesh)._loop._runner.weights.arrays
+    arrays = LLM(model, mesh=mesh)._core._runner.weights.arrays
     held = {x.addressable_shards[0].data.shape for x in arrays}
     assert {(WIDTH, 16), (2, 4, WIDTH), (VOCAB, WIDTH)} <= held  # qkv, out_proj, the embedding
 
@@ -90,8 +92,8 @@ def test_rounding_within_a_float32_model_is_no_fault():
 
 
 def test_its_end_of_sequence_tokens_stop_it():
-    llm = LLM(broken(eos_token_ids=range(1, VOCAB)), max_num_seqs=1, max_num_batched_tokens=8)
-    (result,) = llm.generate([1], SamplingParams(logit_bias={0: -100}))
+    llm = LLM(broken(eos_token_ids=range(VOCAB)), max_num_seqs=1, max_num_batched_tokens=8)
+    (result,) = llm.generate([1])
     assert (len(result.outputs[0].token_ids), result.outputs[0].finish_reason) == (1, "stop")
 
 

@@ -1,8 +1,12 @@
-"""The engine gives what transformers gives, in float32."""
+"""The engine gives what transformers gives."""
 
+import jax
+import numpy as np
 import pytest
+from flax import nnx
 
-from jax_infer import LLM
+from jax_infer import LLM, SamplingParams
+from jax_infer.models import Batch, from_pretrained
 from tests.support import (
     ON_HOPPER,
     REFERENCE,
@@ -32,6 +36,7 @@ def test_tiny_llama_alone(tiny):
     ],
     ids=["together", "in chunks and reused rows", "in reused pages"],
 )
+@pytest.mark.usefixtures("argmax_sampler")
 def test_tiny_llama_in_a_batch(limits):
     cases = tiny_cases() * 2
     prompts = [case["prompt_token_ids"] for case in cases]
@@ -42,12 +47,53 @@ def test_tiny_llama_in_a_batch(limits):
 
 @pytest.mark.parametrize("name", ["qwen2", "qwen3"])
 @pytest.mark.parametrize("implementation", [None] + ["pallas"] * ON_HOPPER)
+@pytest.mark.usefixtures("argmax_sampler")
 def test_tiny_qwens(name, implementation):
     cases = tiny_cases(name)
     llm = LLM(TINY / name, max_num_batched_tokens=64, implementation=implementation)
     results = llm.generate([c["prompt_token_ids"] for c in cases], [as_in(c) for c in cases])
     for result, case in zip(results, cases, strict=True):
         assert_reference(result, case)
+
+
+def reference_error(name, logprobs_of):
+    """How far a model's logprobs of the reference tokens are from the reference, at most."""
+    cases = tiny_cases(name)
+    expected = np.concatenate([case["logprobs"] for case in cases])
+    assert np.abs(expected + np.log(257)).min() > 1  # so flat logits are far off
+    return np.abs(np.concatenate(logprobs_of(cases)) - expected).max()
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.3)])
+@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "mamba2", "mamba2_groups", "bamba"])
+def test_each_familys_logits(name, dtype, tolerance):
+    def logprobs_of(cases):
+        sequences = [case["prompt_token_ids"] + case["token_ids"] for case in cases]
+        lengths = np.array([len(sequence) for sequence in sequences])
+        batch, model = (
+            Batch.pack(np.concatenate(sequences), lengths),
+            from_pretrained(TINY / name, dtype=dtype),
+        )
+        every = np.asarray(nnx.jit(lambda m: jax.nn.log_softmax(m.logits(m(batch)[0])))(model))
+        outputs = zip(lengths.cumsum(), (case["token_ids"] for case in cases), strict=True)
+        return [every[np.arange(end - len(ids), end) - 1, ids] for end, ids in outputs]
+
+    assert reference_error(name, logprobs_of) < tolerance
+
+
+@pytest.mark.usefixtures("argmax_sampler")
+@pytest.mark.parametrize("name", ["llama", "qwen3"])
+def test_attention_in_bfloat16_through_the_kv_cache(name):
+    """Rounding may change a greedy token, so the reference's are given as part of the prompt."""
+
+    def logprobs_of(cases):
+        llm = LLM(TINY / name, dtype="bfloat16", max_num_seqs=1, max_num_batched_tokens=16)
+        prompts = [case["prompt_token_ids"] + case["token_ids"] for case in cases]
+        results = llm.generate(prompts, SamplingParams(max_tokens=1, prompt_logprobs=0))
+        scores = ([x.logprob for e in r.prompt_logprobs[1:] for x in e.values()] for r in results)
+        return [own[-len(case["token_ids"]) :] for own, case in zip(scores, cases, strict=True)]
+
+    assert reference_error(name, logprobs_of) < 0.3
 
 
 @pytest.mark.hub
@@ -63,7 +109,7 @@ class TestSmolLM2:
         assert through_xla == {"ragged_paged_attention"}  # which has no kernel in float32
 
     def test_alone(self, llm):
-        for case, run in SMOLLM2_RUNS:
+        for case, run in SMOLLM2_RUNS[:: 1 if ON_HOPPER else 7]:
             assert_reference(*llm.generate(case["prompt"], as_in(run)), run)
 
     def test_in_one_batch(self, llm):

@@ -13,7 +13,7 @@ from flax import nnx
 
 from jax_infer import LLM, SamplingParams
 from jax_infer.models import Batch, from_pretrained
-from tests import byte_tokenizer
+from tests.engine.fakes import stepped_by_hand
 from tests.support import (
     TINY,
     TINY_LLAMA,
@@ -25,7 +25,7 @@ from tests.support import (
 )
 
 CASE = tiny_cases()[0]
-LETTERS = as_in(CASE, allowed_token_ids=range(65, 91))  # so that each token is a piece of text
+LETTERS = as_in(CASE, allowed_token_ids=range(65, 91))
 
 
 def every_logprob(model, batch):
@@ -63,9 +63,8 @@ def test_without_caches_a_model_gives_the_reference_and_its_gradient(name):
 
 
 @pytest.fixture(scope="module")
-def engine(tmp_path_factory):
-    byte_tokenizer.write(folder := tmp_path_factory.mktemp("tokenizer"))
-    return LLM(TINY_LLAMA, tokenizer=folder, max_num_seqs=4, max_num_batched_tokens=64)
+def engine():
+    return LLM(TINY_LLAMA, max_num_seqs=4, max_num_batched_tokens=64)
 
 
 @pytest.fixture
@@ -125,8 +124,8 @@ def test_the_trainers_arrays_are_shared_kept_and_let_go(llm, model):
     llm.generate([1])
     llm.release_cache()
     pointers = {x.unsafe_buffer_pointer() for x in jax.tree.leaves(state)}  # none was donated
-    assert pointers < {x.unsafe_buffer_pointer() for x in llm._loop._runner.weights.arrays}
-    held = weakref.ref(llm._loop._runner.weights.arrays[0])
+    assert pointers < {x.unsafe_buffer_pointer() for x in llm._core._runner.weights.arrays}
+    held = weakref.ref(llm._core._runner.weights.arrays[0])
     llm.update_weights(model)
     del state
     gc.collect()
@@ -187,26 +186,29 @@ def test_a_mismatched_tree_is_refused_whole(llm, model, norm, message):
 
 def test_a_request_under_way_goes_on_with_the_new_weights_alone(llm, model):
     (before,) = llm.generate(CASE["prompt_token_ids"], LETTERS)[0].outputs
-    stream = llm.stream(CASE["prompt_token_ids"], LETTERS)
-    next(stream)
-    nnx.update(model, changed(model))
-    llm.update_weights(model)
-    list(stream)
-    (output,) = stream.result.outputs
+    with stepped_by_hand(llm) as step:
+        handle = llm.submit(CASE["prompt_token_ids"], LETTERS)
+        while not handle._sequences[0].token_ids:
+            step()
+        nnx.update(model, changed(model))
+        llm.update_weights(model)
+    (output,) = handle.result().outputs
     batch, generated = packed([CASE["prompt_token_ids"]], [output.token_ids])
     new = nnx.jit(every_logprob)(model, batch)[generated]
     chex.assert_trees_all_close(chosen_logprobs(output)[0], chosen_logprobs(before)[0], atol=1e-4)
     chex.assert_trees_all_close(chosen_logprobs(output)[1:], new[1:], atol=1e-4)
 
 
-def test_the_cache_is_given_back_and_a_stream_outlives_that(llm):
-    (expected,) = llm.generate(CASE["prompt_token_ids"], LETTERS)[0].outputs
-    stream = llm.stream(CASE["prompt_token_ids"], LETTERS)
-    next(stream)
-    runner = llm._loop._runner
-    llm.release_cache()
-    llm.release_cache()
-    assert all(x.is_deleted() for x in jax.tree.leaves((runner._caches, runner._state)))
-    assert (llm.stats.running, llm.stats.waiting, llm.stats.used_pages) == (0, 1, 0)
-    list(stream)
-    assert stream.result.outputs[0].token_ids == expected.token_ids
+def test_the_cache_is_given_back_and_a_request_outlives_that(llm):
+    expected = llm.generate(CASE["prompt_token_ids"], as_in(CASE, logprobs=None))
+    runner = llm._core._runner
+    with stepped_by_hand(llm) as step:
+        handle = llm.submit(CASE["prompt_token_ids"], as_in(CASE, logprobs=None))
+        step(5)
+        arrays = jax.tree.leaves((runner._caches, runner._state))
+        llm.release_cache()
+        llm.release_cache()
+        step()
+        assert all(x.is_deleted() for x in arrays)
+        assert runner._caches is None
+    assert [handle.result()] == expected

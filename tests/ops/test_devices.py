@@ -109,6 +109,7 @@ def assert_same(actual, name):
 
 @pytest.mark.parametrize("way", WAYS[:3])
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_each_device_keeps_its_rows(name, way):
     function, arguments = sharded(name, way, "xla")
     compiled = function.lower(*arguments).compile()

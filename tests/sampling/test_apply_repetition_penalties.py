@@ -32,6 +32,7 @@ def expected(logits, prompt_mask, output_mask, penalties):
 
 
 @pytest.mark.parametrize(("batch", "vocab", "dtype"), FEWER_SHAPES)
+@pytest.mark.slow
 def test_matches_the_oracle(implementation, batch, vocab, dtype):
     args = inputs(affordable(batch, vocab, implementation), vocab, dtype)
     op = functools.partial(apply_repetition_penalties, implementation=implementation)

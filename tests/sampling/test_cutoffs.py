@@ -55,6 +55,7 @@ def step(shape, filters, implementation, seed=0, **more):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.slow
 def test_the_kept_tokens_are_the_oracles(implementation, shape):
     logits, out = step(shape, FILTERS, implementation, logprobs=2, logprobs_mode="processed")
     if implementation == "interpret":  # a GPU compares more rows, below

@@ -115,6 +115,7 @@ def test_any_mix_of_settings_follows_the_oracle(implementation):
     [*zip([4099, 151_936, 50_257], DTYPES, strict=True), *[(2**19, "float32")] * ON_HOPPER],
 )
 @pytest.mark.slow_to_interpret
+@pytest.mark.slow
 def test_at_real_sizes(implementation, vocab, dtype):
     rng = np.random.default_rng(0)
     logits = normal(0, (2, vocab), dtype, 3)

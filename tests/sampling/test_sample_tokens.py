@@ -51,6 +51,7 @@ def counts(logits, draws, implementation, **settings):
 
 
 @pytest.mark.parametrize(("batch", "vocab", "dtype"), FEWER_SHAPES)
+@pytest.mark.slow
 def test_draws_from_the_oracles_kept_set(implementation, batch, vocab, dtype):
     batch = affordable(batch, vocab, implementation)
     logits, settings = normal(1, (batch, vocab), dtype, 3), mixed(batch)
@@ -100,6 +101,7 @@ def test_lowers_for_cuda(as_if_on_hopper, batch, vocab, dtype):
         ([3e38, -3e38, 2e38], {"temperature": 1e-30}, [1, 0, 0]),
     ],
 )
+@pytest.mark.slow
 def test_known_distributions(implementation, logits, settings, expected):
     draws = 20_000
     if implementation == "interpret":  # in one shape, which compiles once
@@ -120,6 +122,7 @@ def test_frequencies_across_blocks_and_their_groups(implementation):
 
 
 @pytest.mark.parametrize(("gap", "dtype"), [(17, "float32"), (12, "bfloat16")])
+@pytest.mark.slow
 def test_a_long_tail_gets_its_share(gap, dtype):
     logits = np.zeros(151_936, jnp.dtype(dtype))
     logits[70_000] = gap

@@ -135,7 +135,7 @@ def test_variables_reach_the_template(with_tokenizer):
     for bad in ("a", {1: 2}, {"messages": []}, {"continue_final_message": True}):
         with pytest.raises(ValueError, match="chat_template_kwargs"):
             llm.chat(messages, chat_template_kwargs=bad)
-    with pytest.raises(ValueError, match="prompt must be a conversation"):
+    with pytest.raises(ValueError, match="the prompt must be a conversation"):
         llm.stream("hi", chat_template_kwargs=options)
 
 

@@ -2,10 +2,12 @@
 
 import concurrent.futures
 import contextlib
+import itertools
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 import jax
 
@@ -13,6 +15,8 @@ from jax_infer.engine.runner.model_runner import WarmupTask
 from jax_infer.progress import Bar
 
 _MOST_THREADS = 8
+
+T = TypeVar("T")
 
 
 class CompilationMeter:
@@ -38,12 +42,20 @@ class CompilationMeter:
             self.seconds += time.perf_counter() - start
 
 
-def warm_up(warmup_tasks: Sequence[WarmupTask], meter: CompilationMeter, *, progress: bool) -> None:
+def warm_up(
+    tasks: Sequence[WarmupTask],
+    meter: CompilationMeter,
+    is_cancelled: Callable[[], bool],
+    *,
+    progress: bool,
+) -> None:
     """Lower the programs here, under the caller's JAX settings, while other threads compile."""
+
+    def unless_cancelled(items: Iterable[T]) -> Iterator[T]:
+        return itertools.takewhile(lambda _: not is_cancelled(), items)
+
     hidden = None if progress else True
-    bar = Bar(
-        desc="Warming up", total=len(warmup_tasks), unit="program", disable=hidden, leave=False
-    )
+    bar = Bar(desc="Warming up", total=len(tasks), unit="program", disable=hidden, leave=False)
     with bar, meter.watching() as threads:
         pool = concurrent.futures.ThreadPoolExecutor(
             min(_MOST_THREADS, os.cpu_count() or 1),
@@ -51,12 +63,12 @@ def warm_up(warmup_tasks: Sequence[WarmupTask], meter: CompilationMeter, *, prog
         )
         try:
             jobs = []
-            for task in warmup_tasks:
+            for task in unless_cancelled(tasks):
                 jobs.append(pool.submit(task.lower().compile))
                 jobs[-1].add_done_callback(lambda _: bar.update())
-            for job in jobs:
+            for job in unless_cancelled(jobs):
                 job.result()
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
-        for task in warmup_tasks:  # a program's first run loads its kernels
+        for task in unless_cancelled(tasks):  # a program's first run loads its kernels
             jax.block_until_ready(task.run())

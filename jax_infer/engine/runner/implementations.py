@@ -5,10 +5,10 @@ from flax import nnx
 
 from jax_infer.engine.capacity import Capacity
 from jax_infer.layers.base import Kernel, Layer
+from jax_infer.ops.batch.move_rows import kernel_limit as moving_limit
 from jax_infer.ops.batch.segment_ids import kernel_limit as segments_limit
 from jax_infer.ops.implementation import Implementation, choose
-from pallas_kernels.batch.move_rows import limit as moving_limit
-from pallas_kernels.sampling.token_cells import limit as sampling_limit
+from jax_infer.ops.sampling.sample_rows import kernel_limit as sampling_limit
 
 
 def choose_all(

@@ -1,7 +1,7 @@
 """The device's side of the engine: its arrays, and the launch of each scheduled step."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -10,34 +10,33 @@ import numpy as np
 
 from jax_infer.buckets import Buckets
 from jax_infer.engine.capacity import Capacity
-from jax_infer.engine.generation import Generation
 from jax_infer.engine.runner.model_info import ModelInfo
 from jax_infer.engine.runner.programs import Programs
 from jax_infer.engine.runner.prompt_logprobs import POSITIONS_AT_A_TIME, PromptScores, is_scored
 from jax_infer.engine.runner.step import StepCarry, StepResults, StepShape
 from jax_infer.engine.runner.weights import Weights
 from jax_infer.engine.scheduler import Chunk, StepPlan
+from jax_infer.engine.sequence import Sequence
 from jax_infer.layers.base import CacheSize
 from jax_infer.layers.mamba2 import MambaStates
 from jax_infer.ops import KVCache
 from jax_infer.ops.implementation import Implementation
+from jax_infer.ops.sampling.sample_rows import Rows, Scores
 from jax_infer.parallel.devices import Devices
 from jax_infer.sampling import BatchState
 from jax_infer.sampling.row_format import RowFormat
-from pallas_kernels.sampling.logprobs import Scores
-from pallas_kernels.sampling.rows import Rows
 
 _INSERT_SIZES = 4, 32
 # The sampling kernels take seconds to lower and spend next to nothing on idle rows.
 _KERNEL_DRAW_SIZES = 16, 256
 
 
-class Launched(NamedTuple):
+class LaunchedStep(NamedTuple):
     """A step that the device may not have reached yet."""
 
-    step: StepPlan[Generation]
+    plan: StepPlan
     results: jax.Array
-    scores: PromptScores | None
+    prompt_scores: PromptScores | None
 
 
 class WarmupTask(NamedTuple):
@@ -48,7 +47,7 @@ class WarmupTask(NamedTuple):
 
 
 class ModelRunner:
-    """Launches steps without waiting for them. After an exception, it has to be `reset`."""
+    """Launches steps without waiting for them. After an error, call `release`."""
 
     def __init__(
         self,
@@ -60,7 +59,7 @@ class ModelRunner:
         row_format: RowFormat,
     ) -> None:
         self.weights, self.devices = weights, devices
-        self._info, self._capacity, self._format = info, capacity, row_format
+        self._info, self._capacity, self.row_format = info, capacity, row_format
         self._cache_types = cache_types(weights, devices, capacity)
         shardings = jax.tree.map(lambda x: x.sharding, self._cache_types)
         self._programs = Programs(
@@ -72,7 +71,7 @@ class ModelRunner:
             has_callbacks=info.has_callbacks,
         )
 
-        self._rows, self._pages = capacity.max_num_seqs, capacity.pages_a_row
+        self._rows, self._pages = capacity.max_num_seqs, capacity.pages_per_row
         self._token_buckets, self._draw_buckets = capacity.token_buckets(), capacity.row_buckets()
         if implementations["sample_tokens"] != "xla":
             small, large = _KERNEL_DRAW_SIZES
@@ -84,18 +83,21 @@ class ModelRunner:
         self._caches: Any = None
         self._state: Any = None
         self._carry: Any = None
-        self.reset()
+        self._allocate()
 
     def release(self) -> None:
-        """Free all but the weights, even if a traceback holds them. `reset` has to follow."""
+        """Free all but the weights, even if a traceback holds them. The next step starts afresh."""
         self._programs.pinned.release_all()
-        for array in jax.tree.leaves((self._caches, self._state, self._carry)):
+        arrays = jax.tree.leaves((self._caches, self._state, self._carry))
+        self._caches = self._state = self._carry = None
+        for array in arrays:
             array.delete()
 
-    def reset(self) -> None:
-        """Start with nothing in the batch. A step that failed may have taken the arrays with it."""
-        self.release()
-        state = BatchState(self._format.build([], [], self._rows), None, self._format)
+    def _allocate(self) -> None:
+        """Start with an empty batch, unless there is one already."""
+        if self._caches is not None:
+            return
+        state = BatchState(self.row_format.build([], [], self._rows), None, self.row_format)
         token_ids = np.full(self._rows, -1, np.int32)
         carry = StepCarry(self._hidden(self._rows), np.zeros(self._rows, bool), token_ids)
         caches = jax.tree.map(
@@ -104,60 +106,61 @@ class ModelRunner:
         arrays = jax.block_until_ready((caches, *self.devices.put((state, carry))))
         self._caches, self._state, self._carry = arrays
         self._page_table = np.zeros((self._rows, self._pages), np.int32)
-        self._state_slots = np.arange(self._rows)  # a state stays where it is when its row moves
+        self._state_slots = np.arange(self._rows)  # when a row moves, its slot goes with it
 
-    def launch(self, step: StepPlan[Generation]) -> Launched:
-        order = self._order(step.moves)
-        if step.moves:
+    def launch(self, plan: StepPlan) -> LaunchedStep:
+        self._allocate()
+        order = self._order(plan.moves)
+        if plan.moves:
             self._permute(order)
-            old, new = list(step.moves), list(step.moves.values())
+            old, new = list(plan.moves), list(plan.moves.values())
             self._state_slots[old + new] = self._state_slots[new + old]
         most = self._insert_buckets.sizes[-1]
-        for first in range(0, len(step.started), most):
-            started = step.started[first : first + most]
+        for first in range(0, len(plan.started), most):
+            started = plan.started[first : first + most]
             self._insert(*self._new_rows(started, self._insert_buckets.fit(len(started))))
-        for request in step.repaged:
-            self._page_table[request.row, : len(request.pages)] = request.pages
+        for sequence in plan.repaged:
+            self._page_table[sequence.row, : len(sequence.pages)] = sequence.pages
 
-        shape, packed, scored = self._lay_out(step, order)
+        shape, packed, scored = self._prepare_inputs(plan, order)
         hidden = self._forward(packed, shape)
-        results = self._draw(self._draw_buckets.fit(step.size))
+        results = self._draw(self._draw_buckets.fit(plan.size))
         scores = PromptScores(scored, functools.partial(self._score, hidden)) if scored else None
-        return Launched(step, results, scores)
+        return LaunchedStep(plan, results, scores)
 
-    def read(self, launched: Launched) -> StepResults:
+    def read(self, launched: LaunchedStep) -> StepResults:
         """Wait for a step's results."""
         table = np.asarray(launched.results)
         self._programs.pinned.release_through(launched.results)
         return StepResults.unpack(table)
 
-    def _lay_out(
-        self, step: StepPlan[Generation], order: np.ndarray
-    ) -> tuple[StepShape, np.ndarray, list[tuple[Chunk[Generation], int]]]:
-        """A step's inputs, and the chunks to score with their places in the packed run.
+    def _prepare_inputs(
+        self, plan: StepPlan, order: np.ndarray
+    ) -> tuple[StepShape, np.ndarray, list[tuple[Chunk, int]]]:
+        """A step's inputs, and the chunks whose logprobs are wanted, each with its first offset.
 
-        `order[row]` is where the row was in the step before, and so where it drew its token.
+        `order[row]` is the row that the sequence had in the last step, where its new token lies.
         """
-        counts, rows = np.zeros(step.size, np.int32), np.array(step.rows, np.intp)
+        counts, rows = np.zeros(plan.size, np.int32), np.array(plan.rows, np.intp)
         counts[rows] = 1
-        for _, row, start, stop in step.chunks:
+        for _, row, start, stop in plan.chunks:
             counts[row] = stop - start
-        shape, places = StepShape(step.size, self._pages), np.arange(step.size)
-        if any(chunk.stop - chunk.start > 1 or is_scored(chunk) for chunk in step.chunks):
+        shape, offsets = StepShape(plan.size, self._pages), np.arange(plan.size)
+        if any(chunk.stop - chunk.start > 1 or is_scored(chunk) for chunk in plan.chunks):
             shape = StepShape(self._rows, self._pages, self._token_buckets.fit(int(counts.sum())))
-            places = np.cumsum(counts) - counts
+            offsets = np.cumsum(counts) - counts
 
         packed, inputs = shape.idle()
-        inputs.query_lens[: step.size] = counts
-        inputs.state_slots[: step.size] = np.where(counts, self._state_slots[: step.size], -1)
-        inputs.page_table[: step.size] = self._page_table[: step.size]
-        inputs.seq_lens[rows], inputs.draws[rows] = step.lengths, True
-        inputs.source_rows[places[rows]] = order[rows]
+        inputs.query_lens[: plan.size] = counts
+        inputs.state_slots[: plan.size] = np.where(counts, self._state_slots[: plan.size], -1)
+        inputs.page_table[: plan.size] = self._page_table[: plan.size]
+        inputs.seq_lens[rows], inputs.draws[rows] = plan.lengths, True
+        inputs.source_rows[offsets[rows]] = order[rows]
         # A row with a chunk may draw too, but takes its tokens from the host.
-        for request, row, start, stop in step.chunks:
-            inputs.seq_lens[row], inputs.source_rows[places[row]] = stop, -1
-            inputs.token_ids[places[row] :][: stop - start] = request.tokens(start, stop)
-        return shape, packed, [(c, places[c.row]) for c in step.chunks if is_scored(c)]
+        for sequence, row, start, stop in plan.chunks:
+            inputs.seq_lens[row], inputs.source_rows[offsets[row]] = stop, -1
+            inputs.token_ids[offsets[row] :][: stop - start] = sequence.tokens(start, stop)
+        return shape, packed, [(c, offsets[c.row]) for c in plan.chunks if is_scored(c)]
 
     def _hidden(self, tokens: int) -> np.ndarray:
         return np.zeros((tokens, self._info.hidden_size), self._info.dtype)
@@ -168,11 +171,11 @@ class ModelRunner:
             order[new], order[old] = old, -1
         return order
 
-    def _new_rows(self, started: Sequence[Generation], size: int) -> tuple[np.ndarray, Rows]:
+    def _new_rows(self, started: list[Sequence], size: int) -> tuple[np.ndarray, Rows]:
         index = np.full(size, self._rows, np.int32)
-        index[: len(started)] = [request.row for request in started]
-        prompts, params = [r.prompt for r in started], [r.row_params for r in started]
-        return index, self._format.build(prompts, params, size, [r.token_ids for r in started])
+        index[: len(started)] = [sequence.row for sequence in started]
+        prompts, params = [r.request.prompt for r in started], [r.row_params for r in started]
+        return index, self.row_format.build(prompts, params, size, [r.token_ids for r in started])
 
     def _forward(self, packed: np.ndarray, shape: StepShape) -> jax.Array:
         arrays = self.weights.arrays, self._caches, self._carry, self._programs.stage(packed)
@@ -190,12 +193,13 @@ class ModelRunner:
     def _permute(self, order: np.ndarray) -> None:
         self._state = self._programs.permute(len(order), self._state, order)
 
-    def _score(self, hidden: jax.Array, places: np.ndarray, *asked: np.ndarray) -> Scores:
-        states = self._programs.take(len(hidden), hidden, places)
-        return self._programs.score(len(places), self.weights.arrays, states, *asked)
+    def _score(self, hidden: jax.Array, offsets: np.ndarray, *asked: np.ndarray) -> Scores:
+        states = self._programs.take(len(hidden), hidden, offsets)
+        return self._programs.score(len(offsets), self.weights.arrays, states, *asked)
 
     def warmup_tasks(self) -> Iterator[WarmupTask]:
         """One for every program that a step can launch. Lower them all, then run them in order."""
+        self._allocate()
         programs, weights, bind = self._programs, self.weights.arrays, functools.partial
         caches, state, carry = self._caches, self._state, self._carry
         zeros = np.zeros(POSITIONS_AT_A_TIME, np.int32)
@@ -205,9 +209,8 @@ class ModelRunner:
             return shape.tokens and self._score(hidden, zeros, zeros, zeros)
 
         mixed = [StepShape(self._rows, self._pages, n) for n in reversed(self._token_buckets.sizes)]
-        for shape in mixed + [
-            StepShape(n, self._pages) for n in self._capacity.row_buckets().sizes
-        ]:
+        decode = [StepShape(n, self._pages) for n in self._capacity.row_buckets().sizes]
+        for shape in mixed + decode:
             arrays = weights, caches, carry, self._programs.stage(shape.idle()[0])
             yield WarmupTask(bind(programs.forward.lower, shape, *arrays), bind(forward, shape))
         for rows in self._draw_buckets.sizes:

@@ -7,7 +7,6 @@ step's input before the GPU has read it, or be overwritten by the step's results
 """
 
 import contextlib
-import itertools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -29,10 +28,8 @@ class PinnedArrays:
     def call(self, program: Callable[..., tuple[Any, ...]], *arguments: Any) -> tuple[Any, ...]:
         """`program(*arguments)`, whose last argument and last output may be pinned."""
         self._held.append(arguments[-1])
-        # Ctrl-C can come between a call and the assignment of its result, but not within `extend`.
-        # That covers every call of a jitted function but its first, which runs Python of JAX's own.
-        self._held.extend(itertools.starmap(program, [arguments]))
-        return self._held[-1]
+        self._held.append(outputs := program(*arguments))
+        return outputs
 
     def release_through(self, output: jax.Array) -> None:
         """Call this once `output` has been read. The device has then run every earlier program."""

@@ -7,7 +7,6 @@ the programs hand each other is donated, and inputs and results lie in the host'
 """
 
 import functools
-import operator
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -19,19 +18,15 @@ from jax_infer.engine.runner.weights import Weights
 from jax_infer.layers.batch import ExecutionConfig
 from jax_infer.ops.implementation import Implementation
 from jax_infer.ops.sampling.logprobs import score
+from jax_infer.ops.sampling.sample_rows import Rows, Scores
 from jax_infer.parallel.devices import Devices
 from jax_infer.sampling import BatchState
 from jax_infer.sampling.row_format import RowFormat
 from jax_infer.sampling.state import permuted, with_rows
-from pallas_kernels.sampling.logprobs import Scores
-from pallas_kernels.sampling.rows import Rows
 
 
 class Program:
-    """`function(size, *arrays)`, with a `jit` of its own for each size.
-
-    If a `jit` is interrupted in its first call for some shapes, JAX compiles it anew on every later
-    call. So one is kept only once it has run.
+    """`function(size, *arrays)`, compiled for each size.
 
     `pinned` holds the last argument and the outputs of each call, if those may be in pinned memory.
     """
@@ -39,25 +34,18 @@ class Program:
     def __init__(
         self, function: Callable[..., Any], pinned: PinnedArrays | None = None, **options: Any
     ) -> None:
-        self._call: Callable[..., Any] = pinned.call if pinned else operator.call
-        self._jit = lambda size: jax.jit(functools.partial(function, size), **options)
-        self._lowered: dict[Hashable, Any] = {}
-        self._proven: dict[Hashable, Any] = {}
+        self._pinned = pinned
+        self._jit = functools.cache(
+            lambda size: jax.jit(functools.partial(function, size), **options)
+        )
 
     def lower(self, size: Hashable, *arrays: Any) -> jax.stages.Lowered:
-        jitted = self._take(size)
-        lowered = jitted.lower(*arrays)
-        self._lowered[size] = jitted
-        return lowered
+        return self._jit(size).lower(*arrays)
 
     def __call__(self, size: Hashable, *arrays: Any) -> Any:
-        jitted = self._take(size)
-        results = self._call(jitted, *arrays)
-        self._proven[size] = jitted
-        return results
-
-    def _take(self, size: Hashable) -> Any:
-        return self._proven.get(size) or self._lowered.pop(size, None) or self._jit(size)
+        if self._pinned is None:
+            return self._jit(size)(*arrays)
+        return self._pinned.call(self._jit(size), *arrays)
 
 
 class Programs:
@@ -71,15 +59,15 @@ class Programs:
         *,
         has_callbacks: bool,
     ) -> None:
-        execution, whole = (
+        execution, replicated = (
             ExecutionConfig(tuple(implementations.items()), devices.tp),
             devices.replicated,
         )
-        model_of, each = weights.model, devices.tp.shard_map
+        model_of, shard_map = weights.model, devices.tp.shard_map
         # JAX cannot lower ordered callbacks beside a second kind of memory.
         has_callbacks = has_callbacks or "interpret" in implementations.values()
         pins = devices.local.platform == "gpu" and devices.tp.mesh is None and not has_callbacks
-        staging = whole.with_memory_kind("pinned_host") if pins else whole
+        staging = replicated.with_memory_kind("pinned_host") if pins else replicated
         self.stage = functools.partial(jax.device_put, device=staging) if pins else devices.put
         self.pinned = pinned = PinnedArrays()
 
@@ -106,22 +94,22 @@ class Programs:
             _: int, arrays: list[jax.Array], hidden: jax.Array, *asked: Any
         ) -> Scores:
             logits = step.logits_of(model_of(arrays), hidden, execution.tp, row_format.vocab_size)
-            return each(scores)(logits, *asked)
+            return shard_map(scores)(logits, *asked)
 
-        def take(_: int, hidden: jax.Array, places: jax.Array) -> jax.Array:
-            return hidden[places]
+        def take(_: int, hidden: jax.Array, offsets: jax.Array) -> jax.Array:
+            return hidden[offsets]
 
         def insert(_: int, state: BatchState, index: jax.Array, rows: Rows) -> BatchState:
             return with_rows(state, index, rows)
 
         def permute(_: int, state: BatchState, order: jax.Array) -> BatchState:
             using = implementations["permute_rows"]
-            return each(functools.partial(permuted, implementation=using))(state, order)
+            return shard_map(functools.partial(permuted, implementation=using))(state, order)
 
-        program = functools.partial(Program, out_shardings=whole)
-        outputs = cache_shardings, whole, whole
+        program = functools.partial(Program, out_shardings=replicated)
+        outputs = cache_shardings, replicated, replicated
         self.forward = Program(forward, pinned, donate_argnums=(1, 2), out_shardings=outputs)
-        outputs = whole, whole, staging
+        outputs = replicated, replicated, staging
         self.draw = Program(draw, pinned, donate_argnums=(1, 2), out_shardings=outputs)
         self.score, self.take = program(score_prompts), program(take)
         self.insert = program(insert, donate_argnums=0)

@@ -6,35 +6,32 @@ from collections.abc import Callable, Sequence
 import jax
 import numpy as np
 
-from jax_infer.engine.generation import Generation
 from jax_infer.engine.outputs import logprobs_of
 from jax_infer.engine.scheduler import Chunk
-from pallas_kernels.sampling.logprobs import Scores
+from jax_infer.ops.sampling.sample_rows import Scores
 
 POSITIONS_AT_A_TIME = 256
 
 
-def is_scored(chunk: Chunk[Generation]) -> bool:
+def is_scored(chunk: Chunk) -> bool:
     """Whether the chunk predicts tokens of a prompt whose logprobs are wanted and not all there."""
-    so_far, size = chunk.request.prompt_logprobs, len(chunk.request.prompt)
+    so_far, size = chunk.sequence.prompt_logprobs, len(chunk.sequence.request.prompt)
     return so_far is not None and max(len(so_far), chunk.start + 1) < size
 
 
-def _predicted(chunk: Chunk[Generation]) -> np.ndarray:
-    return chunk.request.prompt[chunk.start + 1 : chunk.stop + 1]
+def _predicted(chunk: Chunk) -> np.ndarray:
+    return chunk.sequence.request.prompt[chunk.start + 1 : chunk.stop + 1]
 
 
 class PromptScores:
-    """Starts the scoring of a step's chunks, each given with its place in the packed run.
+    """Starts the scoring of a step's chunks, each given with its offset among the step's tokens.
 
-    `score(places, tokens, alternatives)` scores each token by the logits at its place.
+    `score(offsets, tokens, alternatives)` scores each token by the logits at its offset.
     """
 
-    def __init__(
-        self, chunks: Sequence[tuple[Chunk[Generation], int]], score: Callable[..., Scores]
-    ) -> None:
+    def __init__(self, chunks: Sequence[tuple[Chunk, int]], score: Callable[..., Scores]) -> None:
         self._chunks = [chunk for chunk, _ in chunks]
-        jobs = np.concatenate([_jobs(*placed) for placed in chunks])
+        jobs = np.concatenate([_jobs(*pair) for pair in chunks])
         jobs = np.pad(jobs, ((0, -len(jobs) % POSITIONS_AT_A_TIME), (0, 0)))
         parts = jobs.reshape(-1, POSITIONS_AT_A_TIME, jobs.shape[1])
         self._parts = [jax.copy_to_host_async(score(*part.T)) for part in parts]
@@ -46,11 +43,11 @@ class PromptScores:
         )
         for chunk in self._chunks:
             entries = [logprobs_of(token, *next(scores)) for token in _predicted(chunk).tolist()]
-            if (so_far := chunk.request.prompt_logprobs) is not None:
+            if (so_far := chunk.sequence.prompt_logprobs) is not None:
                 so_far[chunk.start + 1 : chunk.stop + 1] = entries
 
 
-def _jobs(chunk: Chunk[Generation], place: int) -> np.ndarray:
+def _jobs(chunk: Chunk, offset: int) -> np.ndarray:
     tokens = _predicted(chunk)
-    alternatives = np.full_like(tokens, chunk.request.params.prompt_logprobs)
-    return np.stack([place + np.arange(len(tokens)), tokens, alternatives], axis=1, dtype=np.int32)
+    alternatives = np.full_like(tokens, chunk.sequence.request.params.prompt_logprobs)
+    return np.stack([offset + np.arange(len(tokens)), tokens, alternatives], axis=1, dtype=np.int32)

@@ -37,8 +37,8 @@ class Weights:
     def check_alive(self) -> None:
         _check_real(dict(zip(self._types, self.arrays, strict=True)))
 
-    def updated(self, state: Any) -> list[jax.Array]:
-        """What `arrays` would be with a trainer's state, if all of it matches."""
+    def update(self, state: Any) -> None:
+        """Take a trainer's state, if all of it matches."""
         state = nnx.state(state) if isinstance(state, nnx.Module) else state
         if not isinstance(state, Mapping):
             raise refuse("state", "an nnx.State, its pure dict, or a model", state)
@@ -48,7 +48,7 @@ class Weights:
         self._check_match(given)
         arrays = dict(zip(self._types, self.arrays, strict=True)) | given
         _check_real(arrays)
-        return [self._placed(name, x) if name in given else x for name, x in arrays.items()]
+        self.arrays = [self._placed(name, x) if name in given else x for name, x in arrays.items()]
 
     def _own_name(self, name: str) -> str:
         """Orbax restores each variable as a dict with a "value"."""

@@ -14,6 +14,8 @@ from jax_infer.ops.implementation import Choice, Implementation, choose, run
 from jax_infer.ops.sharding import moving_rows
 from pallas_kernels.batch import move_rows as kernel
 
+kernel_limit = kernel.limit
+
 Tree = TypeVar("Tree")
 
 

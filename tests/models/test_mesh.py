@@ -16,6 +16,7 @@ from jax_infer import LLM, SamplingParams
 from jax_infer.checkpoint import tensors
 from jax_infer.engine.runner.step import StepShape
 from jax_infer.models import Bamba, Llama, Mamba2, from_pretrained
+from jax_infer.ops import implementation
 from tests.support import (
     ROOT,
     TINY,
@@ -26,6 +27,8 @@ from tests.support import (
     read_json,
     tiny_cases,
 )
+
+pytestmark = pytest.mark.usefixtures("argmax_sampler")
 
 NAMES = ["llama", "qwen3", "bamba"]
 # One program for prompts, and one for decoding.
@@ -56,7 +59,7 @@ def on_each_device(arrays):
 @pytest.mark.parametrize("name", NAMES)
 def test_the_reference_tokens_from_a_share_on_each_device(name, size):
     assert_generates(llm := on_mesh(name, size), name)
-    runner = llm._loop._runner
+    runner = llm._core._runner
     whole = sum(x.nbytes for x in jax.tree.leaves(nnx.state(from_pretrained(TINY / name))))
     whole_on_each = [x for x in runner.weights.arrays if x.is_fully_replicated]
     assert all(x.ndim == 1 or x.shape[0] == 256 for x in whole_on_each)  # norms, and RoPE's table
@@ -69,6 +72,7 @@ def test_the_reference_tokens_from_a_share_on_each_device(name, size):
 
 
 @pytest.mark.parametrize("name", ["qwen2", "mamba2_groups"])
+@pytest.mark.slow
 def test_biases_and_groups_that_span_devices(name):
     llm, case = (
         LLM(TINY / name, mesh=mesh_of(2 if name == "qwen2" else 4), **LIMITS),
@@ -79,7 +83,7 @@ def test_biases_and_groups_that_span_devices(name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_step_only_adds_up_hidden_states_and_gathers_logits(name):
-    runner = on_mesh(name, 4)._loop._runner
+    runner = on_mesh(name, 4)._core._runner
     with runner.devices.scope():
         mixed, decode, draw, *_ = (task.lower for task in runner.warmup_tasks())
         hidden = runner._info.hidden_size
@@ -90,9 +94,10 @@ def test_a_step_only_adds_up_hidden_states_and_gathers_logits(name):
         assert list(collectives(draw().compile())) == [("all-gather", 260)]
 
 
-def test_padding_of_the_vocabulary_is_never_drawn_or_scored():
+def test_padding_of_the_vocabulary_is_never_drawn_or_scored(monkeypatch):
+    monkeypatch.undo()  # the real sampler
     params = SamplingParams(temperature=1e9, seed=0, max_tokens=1, logprobs=0, prompt_logprobs=0)
-    case, llm = tiny_cases()[1], on_mesh("llama", 4)
+    case, llm = tiny_cases()[1], LLM(TINY / "llama", mesh=mesh_of(4), **LIMITS)
     (result,) = llm.generate(case["prompt_token_ids"] + case["token_ids"][:1], params)
     (scored,) = result.prompt_logprobs[-1].values()
     assert scored.logprob == pytest.approx(case["logprobs"][0], abs=1e-5)
@@ -160,7 +165,7 @@ def test_a_trainers_weights_are_laid_out_as_a_checkpoints(name, sharded, monkeyp
             state,
         )
     llm = LLM(TINY / name, mesh=mesh_of(4), **LIMITS)
-    expected, weights = jax.device_get(llm._loop._runner.weights.arrays), llm._loop._runner.weights
+    expected, weights = jax.device_get(llm._core._runner.weights.arrays), llm._core._runner.weights
     shardings = [x.sharding for x in weights.arrays]
     llm.update_weights(jax.tree.map(lambda x: 0 * x, state))
     assert not np.asarray(weights.arrays[0]).any()
@@ -189,10 +194,12 @@ def test_a_built_model_with_fewer_tokens_than_devices():
 
 
 @pytest.mark.kernel
-def test_the_sharded_step_lowers_for_cuda_with_its_kernels(as_if_on_hopper):
+def test_the_sharded_step_lowers_for_cuda_with_its_kernels(monkeypatch):
+    monkeypatch.undo()  # the real sampler
+    monkeypatch.setattr(implementation, "device_obstacle", lambda: None)
     config = read_json(TINY / "bamba" / "config.json") | {"head_dim": 64, "mamba_d_state": 32}
     model = Bamba(config | {"num_hidden_layers": 2}, rngs=nnx.Rngs(0), dtype="bfloat16")
-    runner = LLM(model, mesh=mesh_of(4), implementation="pallas", **LIMITS)._loop._runner
+    runner = LLM(model, mesh=mesh_of(4), implementation="pallas", **LIMITS)._core._runner
     programs, arrays, text = runner._programs, runner.weights.arrays, ""
     steps = [StepShape(1, 4, 64), StepShape(1, 4)]
     calls = [
@@ -264,6 +271,7 @@ def test_a_mesh_is_checked():
         LLM(model)
 
 
+@pytest.mark.slow
 def test_two_processes_on_loopback(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -279,6 +287,7 @@ def test_two_processes_on_loopback(tmp_path):
     assert {name: first[name] for name in NAMES} == {
         name: [case["token_ids"] for case in tiny_cases(name)[1:4]] for name in NAMES
     }
+    assert first["streamed"] == first["bamba"][0]
     assert "differ in their prompts" in first["with other prompts"]
     assert first["updated"] == first["bamba"] != first["with zeros"]
     assert first["share"] < 0.6

@@ -1,0 +1,283 @@
+"""A caller's view of a request. Tokens become text here, on the caller's thread."""
+
+import asyncio
+import contextlib
+import functools
+import queue
+import weakref
+from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator
+from concurrent.futures import CancelledError
+from typing import Any, Self
+
+from jax_infer.engine.core import EngineCore
+from jax_infer.engine.events import Events, Listeners, listening, wait
+from jax_infer.engine.outputs import CompletionOutput, CompletionUpdate, RequestOutput
+from jax_infer.engine.request import Request
+from jax_infer.engine.sequence import Sequence, StopCheck
+from jax_infer.ops.checks import NOT_NEGATIVE, refuse
+from jax_infer.sampling import FinishReason
+from jax_infer.text.detokenizer import Detokenizer, whole_text
+from jax_infer.text.tokenizer import Tokenizer
+
+_REASONS: dict[int, Any] = {reason: reason.name.lower() for reason in FinishReason}
+
+
+class RequestHandle:
+    """What `LLM.submit` returns. The request runs whether or not anyone is waiting for it.
+
+    Wait for it with `result()` or `await`, or follow it with `for` or `async for`, which give a
+    `CompletionUpdate` for each token from the first on. Cancelling a task that is waiting for it
+    cancels the request. Leaving a loop does not. Any thread may use a handle.
+    """
+
+    def __init__(self, request: Request, core: EngineCore, tokenizer: Tokenizer | None) -> None:
+        self._request, self._core, self._tokenizer = request, core, tokenizer
+        self._events = Events(request.params.n)
+        self._sequences = [
+            Sequence(request, index, self._events, _stop_check(request, tokenizer))
+            for index in range(request.params.n)
+        ]
+
+    def done(self) -> bool:
+        """Whether the request has finished, failed or been cancelled."""
+        return self._events.has_ended
+
+    def cancel(self) -> None:
+        """Free the request's row and pages. If it is done already, nothing happens."""
+        self._core.cancel(self._sequences)
+
+    def result(self, timeout: float | None = None) -> RequestOutput:
+        """Wait for the request, for at most `timeout` seconds.
+
+        Raises `TimeoutError`, which leaves it running; `concurrent.futures.CancelledError` if it
+        was cancelled; or the error that ended it.
+        """
+        timeout = None if timeout is None else NOT_NEGATIVE.scalar("timeout", timeout)
+        if not self.done():
+            wait(self._events.on_end, self.done, timeout, self._core.resume)
+        self._events.raise_if_failed()
+        return self._result
+
+    def __await__(self) -> Generator[Any, None, RequestOutput]:
+        yield from self._wait_async(self._events.on_end, self.done).__await__()
+        return self.result()
+
+    def __iter__(self) -> Iterator[CompletionUpdate]:
+        reader = _UpdateReader(self._sequences, self._tokenizer)
+        while not reader.is_exhausted:
+            wait(self._events.on_token, reader.has_news, None, self._core.resume)
+            yield from reader.read()
+        self._events.raise_if_failed()
+
+    async def __aiter__(self) -> AsyncIterator[CompletionUpdate]:
+        reader = _UpdateReader(self._sequences, self._tokenizer)
+        while not reader.is_exhausted:
+            await self._wait_async(self._events.on_token, reader.has_news)
+            for update in reader.read():
+                yield update
+        self._events.raise_if_failed()
+
+    async def _wait_async(self, listeners: Listeners, is_ready: Callable[[], bool]) -> None:
+        loop, woken = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has been closed
+                loop.call_soon_threadsafe(woken.set)
+
+        try:
+            with listening(listeners, wake):
+                self._core.resume()
+                while not is_ready():
+                    await woken.wait()
+                    woken.clear()
+        except asyncio.CancelledError:
+            self.cancel()
+            raise
+
+    @functools.cached_property
+    def _result(self) -> RequestOutput:
+        return RequestOutput(
+            prompt=self._request.text,
+            prompt_token_ids=self._request.prompt.tolist(),
+            outputs=[_output(sequence, self._tokenizer) for sequence in self._sequences],
+            prompt_logprobs=self._sequences[0].prompt_logprobs,
+        )
+
+
+def submit(
+    requests: Iterable[Request], core: EngineCore, tokenizer: Tokenizer | None
+) -> list[RequestHandle]:
+    handles = [RequestHandle(request, core, tokenizer) for request in requests]
+    sequences = [sequence for handle in handles for sequence in handle._sequences]
+    try:
+        core.add(sequences)
+    except BaseException:  # as by Ctrl-C, which leaves the caller no handle to cancel
+        core.cancel(sequences)
+        raise
+    return handles
+
+
+def cancel_all(handles: Iterable[RequestHandle]) -> None:
+    """In one message, where they share an engine."""
+    by_core: dict[EngineCore, list[Sequence]] = {}
+    for handle in handles:
+        by_core.setdefault(handle._core, []).extend(handle._sequences)
+    for core, sequences in by_core.items():
+        core.cancel(sequences)
+
+
+def as_completed(handles: Iterable[RequestHandle]) -> Iterator[RequestHandle]:
+    """Yield each handle once, as soon as it is done. They may come from several `LLM`s."""
+    ended = queue.SimpleQueue[RequestHandle]()
+    listeners: dict[RequestHandle, Callable[[], None]] = {}
+    try:
+        for handle in handles:
+            if not isinstance(handle, RequestHandle):
+                raise refuse("each of handles", "what LLM.submit returns", handle)
+            if handle not in listeners:
+                listeners[handle] = functools.partial(ended.put, handle)
+                handle._events.on_end.append(listeners[handle])
+                handle._core.resume()
+                if handle.done():
+                    ended.put(handle)
+        del handles  # so that a result can be freed once the caller has used it
+        while listeners:
+            if listener := listeners.pop(handle := ended.get(), None):  # it may be there twice
+                handle._events.on_end.remove(listener)
+                yield handle
+    finally:
+        for handle, listener in listeners.items():
+            with contextlib.suppress(ValueError):  # Ctrl-C came before it was added
+                handle._events.on_end.remove(listener)
+
+
+class Stream:
+    """What `LLM.stream` returns: an iterator over pieces of text, each of whole characters.
+
+    Its request is cancelled by leaving a `for` loop or a `with` block over the stream, by `close`
+    in any thread, and when the stream is dropped.
+    """
+
+    def __init__(self, handle: RequestHandle) -> None:
+        self._handle, self._updates = handle, iter(handle)
+        self._result: RequestOutput | None = None
+        self._cancel = weakref.finalize(self, handle.cancel)  # which runs at most once
+        self._cancel.atexit = False
+
+    @property
+    def result(self) -> RequestOutput | None:
+        """What `generate` would have returned, once the stream has run to its end."""
+        return self._result
+
+    def close(self) -> None:
+        self._cancel()
+
+    def __iter__(self) -> Iterator[str]:
+        # Leaving a loop drops this generator, which closes the stream.
+        try:
+            while (piece := next(self, None)) is not None:
+                yield piece
+        finally:
+            self.close()
+
+    def __next__(self) -> str:
+        try:
+            while self._cancel.alive:
+                if (update := next(self._updates, None)) is None:
+                    self._result = self._handle.result()
+                    self._cancel.detach()
+                elif update.text:
+                    return update.text
+        except BaseException as error:
+            self.close()
+            if not isinstance(error, CancelledError):
+                raise
+        if self._result:
+            raise StopIteration
+        raise ValueError(
+            "this stream was cancelled, by close() or by leaving a loop over it: to stop and go on "
+            "later, take pieces with next()"
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class _UpdateReader:
+    """Follows a request's sequences while the engine's thread appends to them."""
+
+    def __init__(self, sequences: list[Sequence], tokenizer: Tokenizer | None) -> None:
+        self.is_exhausted = False
+        self._sequences, self._events = sequences, sequences[0].events
+        self._detokenizers = [_detokenizer(sequence.request, tokenizer) for sequence in sequences]
+        self._tokens_read = dict.fromkeys(range(len(sequences)), 0)  # of each unfinished output
+
+    def has_news(self) -> bool:
+        return self._events.has_ended or any(
+            self._sequences[index].progress() != (count, False)
+            for index, count in self._tokens_read.items()
+        )
+
+    def read(self) -> Iterator[CompletionUpdate]:
+        has_ended = self._events.has_ended  # asked first, so that no last token is missed
+        for index, start in list(self._tokens_read.items()):
+            count, is_complete = self._sequences[index].progress()
+            self._tokens_read[index] = count
+            if is_complete:
+                del self._tokens_read[index]
+                count = max(count, start + 1)  # an output that ends in an error has no new token
+            for position in range(start, count):
+                yield self._update(index, position, is_last=is_complete and position == count - 1)
+        self.is_exhausted = has_ended
+
+    def _update(self, index: int, position: int, *, is_last: bool) -> CompletionUpdate:
+        sequence, span = self._sequences[index], slice(position, position + 1)
+        tokens, text = sequence.token_ids[span], ""
+        if detokenizer := self._detokenizers[index]:
+            is_stop_token = is_last and sequence.ends_in_stop_token
+            text = "".join(detokenizer.add(token, is_stop_token) for token in tokens)
+            text += detokenizer.finish() if is_last else ""
+        return CompletionUpdate(
+            index=index,
+            text=text,
+            token_ids=tokens,
+            logprobs=None if sequence.logprobs is None else sequence.logprobs[span],
+            finish_reason=_REASONS[sequence.finish_reason] if is_last else None,
+        )
+
+
+def _detokenizer(request: Request, tokenizer: Tokenizer | None) -> Detokenizer | None:
+    if tokenizer is None:
+        return None
+    stop, min_tokens = request.params.stop or (), request.params.min_tokens
+    return Detokenizer(tokenizer, request.prompt.tolist(), stop, min_tokens)
+
+
+def _stop_check(request: Request, tokenizer: Tokenizer | None) -> StopCheck | None:
+    """The engine runs this itself, so that when an output ends does not depend on its caller."""
+    detokenizer = _detokenizer(request, tokenizer) if request.params.stop else None
+    return detokenizer.reaches_stop if detokenizer else None
+
+
+def _output(sequence: Sequence, tokenizer: Tokenizer | None) -> CompletionOutput:
+    request, tokens = sequence.request, sequence.token_ids
+    text, stop_reason = "", None
+    if request.params.stop and (detokenizer := _detokenizer(request, tokenizer)):
+        pieces = [detokenizer.add(token) for token in tokens[:-1]]
+        pieces += [detokenizer.add(token, sequence.ends_in_stop_token) for token in tokens[-1:]]
+        text, stop_reason = "".join(pieces) + detokenizer.finish(), detokenizer.stopped_by
+    elif tokenizer:
+        shown = tokens[:-1] if sequence.ends_in_stop_token else tokens
+        text = whole_text(tokenizer, request.prompt.tolist(), shown)
+    by_token = sequence.ends_in_stop_token and tokens[-1] in (request.params.stop_token_ids or ())
+    return CompletionOutput(
+        text=text,
+        token_ids=tokens,
+        finish_reason=_REASONS[sequence.finish_reason],
+        logprobs=sequence.logprobs,
+        stop_reason=tokens[-1] if by_token else stop_reason,
+        token_seconds=sequence.token_seconds,
+    )

@@ -1,0 +1,77 @@
+"""The options of an `LLM`. The command makes its engine flags from these fields."""
+
+import dataclasses
+import os
+from typing import Any, get_args
+
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from jax_infer.ops.checks import float_dtype, integer, refuse
+from jax_infer.ops.implementation import Implementation, choose
+from jax_infer.sampling import Limits
+from jax_infer.sampling.limits import checked_limits
+
+_DTYPES = "float32", "bfloat16", "float16"
+
+
+def _flag(text: str, default: Any = None, *, affects_results: bool = False, **parsing: Any) -> Any:
+    """A field that is also a flag. `parsing` is as for argparse's `add_argument`."""
+    metadata = {"flag": {"help": text, **parsing}, "affects_results": affects_results}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def _count(text: str, **options: Any) -> Any:
+    return _flag(text, type=int, metavar="N", **options)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    """`LLM`'s docstring describes each. They are checked at once, before any download."""
+
+    revision: str | None = _flag(
+        "a branch, tag or commit of a model on the hub", metavar="NAME", affects_results=True
+    )
+    dtype: DTypeLike = _flag(
+        "default: the checkpoint's on a GPU, float32 on a CPU",
+        "auto",
+        choices=["auto", *_DTYPES],
+        affects_results=True,
+    )
+    state_dtype: DTypeLike | None = _flag(
+        "of Mamba2's states; default: float32", choices=_DTYPES, affects_results=True
+    )
+    max_model_len: int | None = _count(
+        "most tokens of prompt and output together", affects_results=True
+    )
+    max_num_seqs: int | None = _count("most requests that run at once")
+    max_num_batched_tokens: int | None = _count("most tokens in a step")
+    kv_cache_bytes: int | None = _count("most memory for the KV cache and states")
+    implementation: Implementation | None = _flag(
+        "default: the fastest here", choices=get_args(Implementation)
+    )
+    compilation_cache: str | os.PathLike[str] | None = _flag(
+        "keep compiled programs here; default: jax_infer in your cache folder", metavar="FOLDER"
+    )
+    tokenizer: str | os.PathLike[str] | None = None
+    mesh: Mesh | None = None
+    seed: int | None = None
+    limits: Limits = Limits()
+
+    def __post_init__(self) -> None:
+        choose("LLM", self.implementation)
+        checked_limits(self.limits)
+        if not isinstance(self.tokenizer, str | os.PathLike | None):
+            raise refuse("tokenizer", "a hub name or a folder", self.tokenizer)
+        checks = {
+            "state_dtype": float_dtype,
+            "max_num_seqs": lambda name, value: integer(name, value, low=1),
+            "max_num_batched_tokens": lambda name, value: integer(name, value, low=1),
+            "seed": lambda name, value: integer(name, value, low=0, high=2**64 - 1),
+        }
+        for name, check in checks.items():
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, check(name, value))
+
+
+FLAG_FIELDS = [field for field in dataclasses.fields(EngineOptions) if "flag" in field.metadata]
