@@ -64,7 +64,7 @@ class Capacity:
         if memory.page:
             pages = memory.pages(rows, pages_for(max_model_len))
             most_tokens = pages * PAGE_SIZE
-        else:  # pages are then free of cost, and the scheduler wants some to spare
+        else:  # without a KV cache, pages take no memory. The scheduler keeps some in reserve.
             pages, most_tokens = 2 * rows, rows * max_model_len
         return cls(
             max_model_len=max_model_len,

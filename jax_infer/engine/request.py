@@ -87,7 +87,7 @@ class RequestBuilder:
         max_tokens = self._capacity.max_tokens(name, tokens, params.max_tokens, params.min_tokens)
         prompt = self._row_format.check(name, token_ids, rows[0])
         if params.max_tokens is None and tokens + max_tokens < self._row_format.max_len:
-            # The cache ends the output, and the sampler has to know that.
+            # The KV cache is what limits this output, so the sampler gets that limit as max_tokens.
             rows = [dataclasses.replace(row, max_tokens=max_tokens) for row in rows]
         return Request(text, prompt, params, rows, max_tokens)
 

@@ -63,7 +63,8 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         """Take back its row and pages, if it has any.
 
-        The device runs steps in order, so they can be given away while it is still in flight.
+        The device runs steps in order, so they can be reused even if a step with this sequence is
+        still in flight.
         """
         self.waiting.pop(sequence, None)
         if sequence in self.running:
@@ -75,7 +76,8 @@ class Scheduler:
         """The next step, if there is work. At most one earlier step may have unread results."""
         plan = StepPlan()
         self._allocate_pages(plan)
-        if not plan.preempted:  # or one might restart before the host has its latest token
+        # A preempted sequence must not restart before its last token is read.
+        if not plan.preempted:
             self._admit(plan)
         if not self.running:
             return None
@@ -89,7 +91,7 @@ class Scheduler:
         return plan
 
     def _allocate_pages(self, plan: StepPlan) -> None:
-        """Drop the sequences that are at their last token, and extend those that need a page."""
+        """Remove the sequences whose last token is in flight, and give others a page if needed."""
         size = self._page_size
         due = [
             s for s in self.running if s.length == s.max_length or s.length > len(s.pages) * size

@@ -17,7 +17,7 @@ StopCheck = Callable[[int, bool], bool]
 
 
 class Sequence:
-    """Only the engine's thread changes one. Callers may read its outputs at any time."""
+    """Only the engine's thread writes to a sequence. Callers may read its outputs at any time."""
 
     def __init__(
         self, request: Request, index: int, events: Events, stop_check: StopCheck | None = None
@@ -40,7 +40,8 @@ class Sequence:
 
     def unschedule(self) -> None:
         """Forget what the scheduler has given it, and any token that is still being drawn."""
-        self.length = len(self.request.prompt) + len(self.token_ids)  # with a token in flight
+        # The scheduler's count, which includes a token that the device is still sampling.
+        self.length = len(self.request.prompt) + len(self.token_ids)
         self.num_uncomputed = 0  # tokens that it has yet to prefill, once it is running
         self.row = -1
         self.pages: list[int] = []

@@ -29,7 +29,7 @@ is_exiting = threading.Event()
 
 
 def jax_settings() -> JaxSettings:
-    """This thread's."""
+    """Each setting, with its value in the calling thread."""
     return [(setting, setting.value) for setting in _JAX_SETTINGS]
 
 

@@ -111,7 +111,7 @@ def _attend(
 def attend_to_cache(
     q: jax.Array, batch: Batch, cache: ops.KVCache, spec: AttentionSpec
 ) -> jax.Array:
-    """On one device, once the cache has the batch's own keys and values."""
+    """Attention on one device's heads. The batch's keys and values are already in the cache."""
     indices, using = cast(CacheIndices, batch._cache_indices), batch._execution.using
     paged = q, cache, indices.page_table, indices.seq_lens
     if batch._lengths is None:

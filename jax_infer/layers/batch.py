@@ -19,9 +19,9 @@ class CacheIndices(NamedTuple):
 
     slots: Int32[Array, "tokens"]  # for each token's keys and values, or -1
     page_table: Int32[Array, "rows max_pages"]
-    seq_lens: Int32[Array, "rows"]  # with this step's tokens, and 0 for an idle row
+    seq_lens: Int32[Array, "rows"]  # including this step's tokens, and 0 for an idle row
     state_slots: Int32[Array, "rows"]  # for each row's Mamba2 states, or -1
-    resumes: Bool[Array, "rows"]  # if not, the row is new and its slot holds another's states
+    resumes: Bool[Array, "rows"]  # False for a new sequence, whose Mamba2 states start at zero
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +38,7 @@ class ExecutionConfig:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Batch:
-    """A pytree of many sequences' tokens in one run. In the engine, these are each one's latest.
+    """A pytree of many sequences' tokens, packed end to end. In the engine, only the uncached ones.
 
     Attributes:
         token_ids: Padding has 0.
@@ -76,7 +76,7 @@ class Batch:
         return cls(jnp.where(segments < 0, 0, ids), positions, segments, jnp.asarray(counts))
 
     def _cache_indices_for(self, cache: object, kind: type) -> CacheIndices | None:
-        """What a layer needs to use its cache, having checked that it got one if it should."""
+        """The cache indices. Raises unless the layer got both them and a cache, or neither."""
         if not isinstance(cache, type(None) if self._cache_indices is None else kind):
             wanted = (
                 "its own, from its create_cache" if self._cache_indices else "None, for Batch.pack"

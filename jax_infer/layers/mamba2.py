@@ -96,7 +96,7 @@ class Mamba2Mixer(Layer):
         self.in_proj = Linear(hidden, projected.parts, **linear)
         self.out_proj = Linear(projected.parts[0], hidden, **linear)
         channels = convolved.length
-        # This only holds the weights: it would convolve across the ends of sequences.
+        # Used only for its weights. Calling it would convolve across sequence boundaries.
         self.conv1d = nnx.Conv(
             channels, channels, conv_width, feature_group_count=channels, use_bias=conv_bias, **own
         )

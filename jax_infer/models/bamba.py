@@ -43,7 +43,7 @@ class BambaConfig(AttentionConfig, MambaConfig, frozen=True):
 
 
 class Bamba(Decoder):
-    """`BambaForCausalLM`: a Llama with partial rotary, and Mamba2 for attention in most layers."""
+    """`BambaForCausalLM`: a Llama with partial rotary. Mamba2 replaces attention in most layers."""
 
     _config_class = BambaConfig
     _stored_names: ClassVar = {

@@ -32,7 +32,7 @@ def prefixed(place: str) -> Iterator[None]:
 
 
 def _number(value: Any) -> Any:
-    """A NumPy or JAX scalar as a Python one. Static arguments are needed now, so this may wait."""
+    """A NumPy or JAX scalar as a Python one. This may wait for the device."""
     concrete = getattr(value, "ndim", None) == 0 and not isinstance(value, jax.core.Tracer)
     return value.item() if concrete else value
 
@@ -118,7 +118,7 @@ class Range:
     dtype: type[np.number] = np.float32
 
     def convert(self, name: str, value: Any) -> np.ndarray:
-        """A host value in the setting's dtype, which is where it has to be in range."""
+        """Convert a host value to the setting's dtype, and check its range after rounding."""
         given = on_host(name, value)
         if not self.admits(given.dtype):
             raise refuse(name, self.description, value)
@@ -191,7 +191,7 @@ class Arguments:
         return self.indices(name, value, axes, low=-(2**31), high=2**32 - 1)
 
     def setting(self, name: str, value: Any, allowed: Range) -> Checked:
-        """One value a row, from that or from a scalar."""
+        """An array with one value for each row. A scalar is broadcast."""
         shape = (self.sizes["batch"],)
         array = jnp.asarray(value) if _on_device(value) else allowed.convert(name, value)
         if array.shape not in ((), shape):

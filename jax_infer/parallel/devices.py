@@ -29,7 +29,7 @@ class Devices:
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
-        """Set aside the caller's own mesh, which would otherwise decide how JAX traces."""
+        """A context without the caller's `jax.set_mesh`, which would change how JAX traces."""
         if self.tp.mesh is None and jax.sharding.get_abstract_mesh().empty:
             yield
             return
@@ -40,17 +40,17 @@ class Devices:
         return self.replicated if self.tp.mesh is None else self.tp.sharding(axis)
 
     def sharding_for(self, x: Any) -> Any:
-        """An array stays as it is sharded on this mesh, and is otherwise whole on each device."""
+        """The array's own sharding if that is on this mesh. Otherwise, replicated."""
         own, mesh = getattr(x, "sharding", None), self.tp.mesh
         if mesh is None or not isinstance(own, NamedSharding) or own.mesh.shape != mesh.shape:
             return self.replicated
         return NamedSharding(mesh, own.spec)
 
     def put(self, arrays: Any) -> Any:
-        """Host arrays, whole on each device."""
+        """Copy host arrays to every device."""
         if not self.spans_processes:
             return jax.device_put(arrays, self.replicated)
-        # `device_put` would wait to compare them with the other processes'.
+        # `device_put` would block, to check that every process passes the same values.
         return jax.tree.map(
             lambda x: jax.make_array_from_callback(x.shape, self.replicated, lambda _: x), arrays
         )

@@ -1,4 +1,4 @@
-"""How a model's arrays lie on a mesh."""
+"""How a model's arrays are sharded over a mesh."""
 
 import functools
 from collections.abc import Callable, Iterable

@@ -1,7 +1,7 @@
 """Tensor parallelism: which part of an array each device holds, and running a function on parts.
 
-XLA divides the matrix products and adds up their results. What lies between them, kernels included,
-runs on each device's own heads.
+XLA partitions the matrix products and inserts the all-reduces. Everything between two products,
+kernels included, runs in a `shard_map` on each device's own heads.
 """
 
 import dataclasses
@@ -36,7 +36,7 @@ class TensorParallel:
         return 1 if self.mesh is None else self.mesh.size
 
     def spec(self, axis: int | None) -> PartitionSpec:
-        """For an array that is divided along `axis`, or if that is None, whole on each device."""
+        """For an array that is sharded along `axis`, or replicated if that is None."""
         if axis is None or self.mesh is None:
             return jax.P()
         return jax.P(*[None] * axis, self.mesh.axis_names)

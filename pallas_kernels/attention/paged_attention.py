@@ -1,7 +1,7 @@
-"""Attention of one query token a sequence over its pages of keys and values.
+"""Decode attention: each sequence has one query token, which attends to its paged KV cache.
 
-16-bit caches go through the tensor cores. Those round float32 to 10 bits, so float32 caches get
-a second body in plain arithmetic.
+16-bit caches use the tensor cores. Those would round float32 to a 10-bit mantissa, so float32
+caches have a second kernel body that uses ordinary arithmetic.
 """
 
 import functools
@@ -32,9 +32,11 @@ from pallas_kernels.attention.spec import AttentionSpec
 from pallas_kernels.common.launch import Ref, at_row, ceil_div, launch, load, store
 from pallas_kernels.common.tile import Tile
 
-BLOCKS = 512  # that fill the GPU. A batch with fewer KV heads splits each sequence into parts.
-FEWEST_PARTS, MOST_PARTS = 3, 32  # two would not pay for the launch that joins them
-FEWEST_PAGES = 2  # of the table, for each part
+# It takes this many thread blocks to fill the GPU. If batch * kv_heads is less, each sequence is
+# split into parts that run in parallel, as in Flash-Decoding.
+BLOCKS = 512
+FEWEST_PARTS, MOST_PARTS = 3, 32  # two parts gain less than it costs to merge them
+FEWEST_PAGES = 2  # the page table must have at least this many for each part
 
 
 def limit(head_dim: int, group: int) -> str | None:
@@ -45,7 +47,7 @@ def limit(head_dim: int, group: int) -> str | None:
     return None
 
 
-def _history(sequence: jax.Array, kv_head: jax.Array, inputs_gmem: Ref) -> PagedKV:
+def _paged_kv(sequence: jax.Array, kv_head: jax.Array, inputs_gmem: Ref) -> PagedKV:
     q_gmem, table_gmem, lengths_gmem, pages_gmem = inputs_gmem
     table_gmem, length = table_gmem.at[sequence], lengths_gmem[sequence]
     return PagedKV(pages_gmem, table_gmem, kv_head, q_gmem.shape[1], length).clamped()
@@ -63,16 +65,16 @@ def _tensor_core_body(
     pipeline: PagePipeline,
     **options: Any,
 ) -> None:
-    """A block takes part of one KV head of one sequence, with all the queries that share it."""
-    kv_pages, out_gmem = _history(sequence, kv_head, inputs_gmem), outs_gmem[0]
+    """A thread block takes one part of one sequence, for one KV head and its query heads."""
+    kv_pages, out_gmem = _paged_kv(sequence, kv_head, inputs_gmem), outs_gmem[0]
     _, _, parts, group, _ = out_gmem.shape
     share = ceil_div(kv_pages.length, parts * PAGE)
     first = part * share
     end = jnp.clip(kv_pages.length, first * PAGE, (first + share) * PAGE)
     kv_pages = kv_pages._replace(length=end)
 
-    # A swizzled tile can only be copied eight rows at a time. To take any number of queries,
-    # they come in, and the results go out, through a plain one.
+    # A swizzled buffer can only be copied eight rows at a time. To allow any number of query heads,
+    # queries and results pass through an unswizzled buffer.
     plgpu.copy_gmem_to_smem(inputs_gmem[0].at[sequence, kv_head], rows_smem.at[:group], q_barrier)
     pipeline.start(kv_pages, first)
     plgpu.barrier_wait(q_barrier)
@@ -96,7 +98,7 @@ def _tensor_core_body(
 
 
 def _join(outs: jax.Array, log_masses: jax.Array, dtype: jnp.dtype, interpret: bool) -> jax.Array:
-    """The mean of the parts' results, weighted by their masses. XLA takes three launches for it."""
+    """Merge the parts, weighted by their softmax denominators. XLA would take three launches."""
     batch, kv_heads, parts, group, head_dim = outs.shape
     heads, tile = batch * kv_heads, Tile(interpret, parts)
 
@@ -128,8 +130,8 @@ def _float32_body(
     *,
     spec: AttentionSpec,
 ) -> None:
-    """A block takes one query. Each slot of a page has its own running softmax until the end."""
-    kv_pages, head_dim = _history(sequence, kv_head, inputs_gmem), out_gmem.shape[-1]
+    """A thread block takes one query. It keeps an online softmax for each offset in a page."""
+    kv_pages, head_dim = _paged_kv(sequence, kv_head, inputs_gmem), out_gmem.shape[-1]
     layout, shape = plgpu.Layout.WGMMA, (PAGE, head_dim)
     q = load(inputs_gmem[0].at[sequence, kv_head, member], layout.reduce(0)) * spec.scale
     q = plgpu.layout_cast(lax.broadcast_in_dim(q, shape, (1,)), layout)

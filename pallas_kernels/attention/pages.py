@@ -1,4 +1,4 @@
-"""What the attention kernels share: a running softmax over pages, on the tensor cores."""
+"""What the attention kernels share: an online softmax over pages, on the tensor cores."""
 
 import math
 from collections.abc import Callable
@@ -15,8 +15,8 @@ from pallas_kernels.common.launch import Ref, ceil_div
 
 HEAD_DIMS = (64, 128)
 PAGE = 64
-ROWS = 64  # of a tensor-core product
-STAGES = 2  # pages in flight
+ROWS = 64  # a tensor-core matrix product always has this many
+STAGES = 2  # how many pages are being copied to shared memory at once
 
 KEYS, VALUES = slice(0, PAGE), slice(PAGE, 2 * PAGE)
 LOWEST = float(jnp.finfo(jnp.float32).min)
@@ -29,7 +29,7 @@ def swizzled(shape: tuple[int, ...], dtype: jnp.dtype) -> Ref:
 
 
 def full(shape: tuple[int, ...], value: jax.Array | float) -> jax.Array:
-    """A tile, or with one dimension, a value for each of a tile's rows."""
+    """`jnp.full` in the tensor cores' layout. A 1-D shape has one value for each row of a tile."""
     layout = plgpu.Layout.WGMMA if len(shape) == 2 else plgpu.Layout.WGMMA.reduce(1)
     return plgpu.layout_cast(jnp.full(shape, value), layout)
 
@@ -43,12 +43,12 @@ def across(per_row: jax.Array, width: int) -> jax.Array:
 
 
 def flat(pages: jax.Array) -> jax.Array:
-    """A cache as `PagedKV` reads it. A copy addresses at most five axes, and tiling adds two."""
+    """The cache with three axes. An asynchronous copy allows five, and tiling adds two."""
     return pages.reshape(-1, 2 * PAGE, pages.shape[-1])
 
 
 class PagedKV(NamedTuple):
-    """One KV head of one sequence."""
+    """Where to find one sequence's keys and values, for one KV head."""
 
     pages_gmem: Ref
     table_gmem: Ref
@@ -60,16 +60,16 @@ class PagedKV(NamedTuple):
         return self._replace(length=jnp.clip(self.length, 0, self.table_gmem.shape[0] * PAGE))
 
     def page(self, index: jax.Array) -> Ref:
-        """Its keys, then its values."""
+        """The sequence's page number `index`: `PAGE` rows of keys, then as many of values."""
         page = jnp.clip(self.table_gmem[index], 0, self.pages_gmem.shape[0] // self.kv_heads - 1)
         return self.pages_gmem.at[page * self.kv_heads + self.kv_head]
 
 
 class Softmax(NamedTuple):
-    """For each query: the weighted sum of the values so far, and the weights' peak and sum."""
+    """Online softmax: each query's weighted sum of values, highest score and sum of weights."""
 
     out: jax.Array
-    peak: jax.Array  # as a power of two
+    peak: jax.Array  # in base 2, since the weights are computed with exp2
     mass: jax.Array
 
     @classmethod
@@ -82,7 +82,7 @@ class Softmax(NamedTuple):
 
 
 class PagePipeline(NamedTuple):
-    """Pages on their way through shared memory."""
+    """Copies the next pages into shared memory while the current one is being used."""
 
     kv_smem: Ref
     barriers: Ref
@@ -94,7 +94,7 @@ class PagePipeline(NamedTuple):
         )
 
     def start(self, kv_pages: PagedKV, first: jax.Array) -> None:
-        """Set the first pages going. `attend` has to follow, with the same arguments."""
+        """Start copying the first pages. `attend` has to follow, with the same arguments."""
         pl.loop(first, first + STAGES)(lambda index: self._fetch(kv_pages, index))
 
     def attend(
@@ -110,7 +110,8 @@ class PagePipeline(NamedTuple):
     ) -> Softmax:
         """A tile of queries over a sequence's keys, from page `first` on.
 
-        Past the first `seen_by_all` keys, `sees(positions)` says which query sees which.
+        Every query attends to the first `seen_by_all` keys. For later ones, `sees(positions)` gives
+        the mask.
         """
         head_dim, scale = self.kv_smem.shape[-1], spec.scale * math.log2(math.e)
 
@@ -121,7 +122,7 @@ class PagePipeline(NamedTuple):
 
             @pl.when(start + PAGE > kv_pages.length)
             def _() -> None:
-                # A weight of zero would not cancel a NaN left by the page's last owner.
+                # The page's previous owner may have left a NaN here, and 0 * NaN is NaN.
                 live = start + iota((PAGE, head_dim), 0) < kv_pages.length
                 values_smem[...] = jnp.where(live, values_smem[...], 0)
                 plgpu.commit_smem()

@@ -1,7 +1,7 @@
 """Causal attention of packed queries over their sequences' pages.
 
-A block takes one tile of the packed run, for one head. It visits each sequence that has queries
-there, so sequences may start anywhere and every result is written once.
+A thread block takes one tile of the packed queries, for one head. It visits each sequence that has
+queries there, so sequences may start anywhere and every result is written once.
 """
 
 import functools
@@ -39,7 +39,7 @@ class RaggedBatch(NamedTuple):
 
     start: jax.Array
     queries: jax.Array
-    length: jax.Array  # with these queries' own keys
+    length: jax.Array  # of the whole sequence, including these queries
     page_table: jax.Array
 
 
@@ -70,7 +70,9 @@ def _body(
     def visit(sequence: jax.Array) -> None:
         start = sequences.start[sequence] - top
         end = start + sequences.queries[sequence]
-        position = sequences.length[sequence] - end  # of the tile's first row, were it a query
+        # The position that the tile's first row has in this sequence, or would have if it belonged
+        # to it.
+        position = sequences.length[sequence] - end
         table_gmem = sequences.page_table.at[sequence]
         length = position + jnp.minimum(end, ROWS)
         kv_pages = PagedKV(pages_gmem, table_gmem, kv_head, kv_heads, length).clamped()

@@ -1,7 +1,7 @@
-"""Swapping and permuting rows in place, as far as they are live.
+"""Swapping and permuting rows in place, up to each row's length.
 
-A block owns the same few columns of every row that moves. It reads them all before it writes any,
-so blocks need neither each other nor a second array.
+A thread block owns the same few columns of every row that moves, and reads them all before it
+writes any. So there is no need to synchronise thread blocks, or to copy the array.
 """
 
 import functools
@@ -16,11 +16,11 @@ from jax.experimental import pallas as pl
 from pallas_kernels.common.launch import THREADS, Ref, launch, overwriting
 from pallas_kernels.common.tile import Tile
 
-BLOCKS = 132  # one for each of an H100's multiprocessors
-COLUMNS = 8  # that a block takes at a time, where its tile allows: 32 bytes of int32
+BLOCKS = 132  # thread blocks: one for each of an H100's multiprocessors
+COLUMNS = 8  # a thread block moves this many at a time, if its tile allows: 32 bytes of int32
 FEWEST_ROWS, MOST_ROWS = 8, 32  # of a tile
 
-# The row that each move writes, and a function from any rows to those whose contents they get.
+# The destination row of each move, and a function from destination rows to source rows.
 Route = tuple[jax.Array, Callable[[jax.Array], jax.Array]]
 
 
@@ -64,7 +64,7 @@ def _move(
             x = tile.gather(flat_gmem, source * max_len + column, fill, where=column < incoming)
             tile.scatter(flat_gmem, target * max_len + column, x, where=column < span)
 
-        # The last block is the least likely to have had columns to move.
+        # The last thread block is the least likely to have had columns to move.
         @pl.loop((blocks - 1 - block) * THREADS, batch, step=blocks * THREADS)
         def _(start: jax.Array) -> None:
             row = start + lanes.places()

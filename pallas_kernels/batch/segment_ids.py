@@ -1,5 +1,8 @@
-"""Segment ids or positions in one launch. A block sums the lengths before its own sequence, and
-fills that sequence's span. One more block fills the padding."""
+"""Segment ids or positions in one launch.
+
+Each thread block sums the lengths before its own sequence, and fills that sequence's span. One more
+fills the padding.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +12,7 @@ from pallas_kernels.common.launch import THREADS, Ref, launch
 from pallas_kernels.common.tile import Tile
 
 MOST_SEQUENCES, MOST_TOKENS = 2048, 2**19  # so that a sum of lengths fits in int32
-ROWS = 8  # of the tile that a block writes at a time
+ROWS = 8  # of the tile that a thread block writes at a time
 
 
 def limit(sequences: int, total: int) -> str | None:
@@ -24,7 +27,7 @@ def limit(sequences: int, total: int) -> str | None:
 def label(
     lengths: jax.Array, cached: jax.Array | None, *, total: int, interpret: bool
 ) -> jax.Array:
-    """Each token's sequence, or given what is `cached` of each sequence, its position."""
+    """Each token's segment id. Given the `cached` length of each sequence, its position instead."""
     sequences = len(lengths)
     every = Tile(interpret, pl.next_power_of_2(pl.cdiv(sequences, THREADS)))
     tile = every.of(ROWS)

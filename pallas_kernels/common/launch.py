@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 Ref: TypeAlias = Any
 Layout: TypeAlias = Any
 
-THREADS = 128  # CUDA threads in a block: one warpgroup
+THREADS = 128  # CUDA threads in a thread block: one warpgroup
 
 
 def launch(
@@ -32,8 +32,9 @@ def launch(
 ) -> Callable[..., Any]:
     """A function that runs `body(*grid_index, *inputs, *outputs, *scratch)` over the grid.
 
-    Inferring layouts takes many seconds for a long kernel. One that states them all can do without.
-    Mosaic puts `barriers` around every store, in case a thread reads what another has written.
+    Layout inference takes many seconds for a long kernel, so one that states all its layouts turns
+    `infer_layouts` off. With `barriers`, Mosaic synchronises the threads around every store, which
+    is needed if one thread reads what another has written.
     """
     semantics = plgpu.LoweringSemantics.Warpgroup if infer_layouts else plgpu.LoweringSemantics.Lane
 
@@ -60,18 +61,19 @@ def launch(
         ),
         interpret=plgpu.InterpretGPUParams(detect_races=detect_races) if interpret else None,
     )
-    # Without barriers, XLA passes a slice as a pointer into its array, and Mosaic refuses any that
-    # is not a multiple of 256.
+    # Without an optimization barrier, XLA passes a slice as a pointer into the sliced array, and
+    # Mosaic refuses a pointer that is not aligned to 256 bytes.
     return lambda *inputs: lax.optimization_barrier(kernel(*lax.optimization_barrier(inputs)))
 
 
 def overwriting(
     kernel: Callable[[Ref], Any], array: jax.Array, result_like: jax.Array | None = None
 ) -> tuple[jax.Array, Any]:
-    """`array` once `kernel` has changed it through a ref, and the kernel's own result, if any.
+    """Run `kernel` on a ref to `array`. Returns the changed array and the kernel's own result.
 
-    Without the barriers, XLA passes a slice as a pointer, and points the result into another array.
-    The kernel would then write over the original, or work on what that other array held.
+    The optimization barriers give `array` a buffer of its own. Without them, XLA may pass a pointer
+    into the array that it was sliced from, or into the one that the result will be part of. The
+    kernel would then overwrite the former, or read the wrong values from the latter.
     """
 
     def run(refs: tuple[Ref, Ref]) -> None:

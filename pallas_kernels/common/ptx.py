@@ -1,4 +1,4 @@
-"""What Pallas lacks: an address for each entry of an array, a prefix sum, and alternate entries.
+"""Inline PTX for what Pallas lacks: gather, scatter, atomics, prefix sums and de-interleaving.
 
 These functions build Mosaic GPU's IR, and run under `plgpu.inline_mgpu`. `tile.py` and `heads.py`
 wrap them, and say in jnp what each one does.
@@ -155,7 +155,7 @@ class _Array:
         return arith.extui(ir.IntegerType.get_signless(16), word) if self.tiny else word
 
     def read_run(self, place: Place, fill: Value) -> Value:
-        """Runs are streamed (`cs`): L2 gives them up first, and keeps the small arrays."""
+        """A vector load. It is marked as streaming (`cs`), so L2 evicts it before other data."""
         count = fill.type.shape[0] * self.bits // 32
         words = vector.bitcast(ir.VectorType.get([count], _int(0).type), fill)
         targets = ", ".join(f"${i}" for i in range(count))
@@ -169,7 +169,7 @@ def _only(place: Place, wanted: Value | None) -> Place:
 
 
 def _assembly(text: str, inputs: Sequence[Value], updated: Sequence[Value] = ()) -> list[Value]:
-    """Run PTX whose operands are the `updated` integers, then the `inputs`. Gives the former."""
+    """Run PTX whose operands are the `updated` integers, then the `inputs`. Returns `updated`."""
     constraints = [
         *(f"={_CONSTRAINTS[x.type.width]}" for x in updated),
         *(_CONSTRAINTS[x.type.width] for x in inputs),

@@ -1,4 +1,4 @@
-"""Arrays spread over a block's threads, each entry of which can address memory on its own.
+"""Tiles: arrays in a thread block's registers, with gather, scatter and atomics for each entry.
 
 On a GPU these accesses are the PTX of `ptx.py`. The interpreter cannot run that, and gets the jnp
 that stands beside each call. An index outside its array is never touched.
@@ -20,7 +20,7 @@ from pallas_kernels.common import ptx
 from pallas_kernels.common.launch import THREADS, Layout, Ref
 
 WORD_BITS = 32  # tokens in each int32 of a bitmask
-WIDE_ROWS, WIDE_COLUMNS = 16, 32  # what a block's threads cover with four entries each
+WIDE_ROWS, WIDE_COLUMNS = 16, 32  # what a thread block covers with four entries a thread
 
 
 def wide_layout() -> Layout:
@@ -71,11 +71,11 @@ class Tile:
         return self.row() * THREADS + self.column()
 
     def fold(self, reduce: Callable[..., jax.Array], x: jax.Array) -> jax.Array:
-        """The part of a reduction that needs no barrier. It leaves one dimension."""
+        """Reduce along the axis that needs no synchronisation between warps. The result is 1-D."""
         return x if self.rows is None else reduce(x, axis=int(self.wide))
 
     def unfold(self, x: jax.Array) -> jax.Array:
-        """Repeat an array that has the shape of a `fold`'s result."""
+        """Broadcast an array with the shape of a `fold`'s result back to the tile's shape."""
         spread = lax.broadcast_in_dim(x, self.shape, (int(not self.wide),))
         return plgpu.layout_cast(spread, self.layout)
 
@@ -125,7 +125,7 @@ class Tile:
             self._inline(ptx.prefetch, ref, index)
 
     def bit(self, ids: jax.Array) -> jax.Array:
-        """Each id's bit in its word of a bitmask."""
+        """`1 << (id % 32)`: each id's bit within its word of a bitmask."""
         return self.full(1, jnp.int32) << (ids & (WORD_BITS - 1))
 
     def set_bits(self, words_ref: Ref, ids: jax.Array) -> None:

@@ -1,7 +1,7 @@
-"""Mamba2's recurrence, in place. A block keeps some rows of one head's state in its registers.
+"""Mamba2's recurrence, with the states updated in place.
 
-It reads them once, takes its sequence's tokens in turn, and writes them once. So one launch serves
-a step's prompts and its single tokens alike.
+A thread block loads some rows of one head's state into registers, goes through its sequence's
+tokens in order, and stores the rows again. So one launch serves both prefill and decode.
 """
 
 import functools
@@ -18,7 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.common.launch import Ref, launch, load, overwriting, store
 from pallas_kernels.common.tile import WIDE_COLUMNS, WIDE_ROWS, wide_layout
 
-MOST_ROWS, MOST_ENTRIES = 64, 64 * 128  # of a state, in a block
+MOST_ROWS, MOST_ENTRIES = 64, 64 * 128  # of a state, for each thread block
 RUN = 4  # tokens that are loaded together
 MAX_STATE_SIZE = 256
 
@@ -73,7 +73,7 @@ def mamba2_scan(
         a, d = a_gmem[head], d_gmem[head]
 
         def advance(h: jax.Array, first: jax.Array, count: int) -> jax.Array:
-            """All loads of x come first and all stores last, so that their waits overlap."""
+            """All loads of x come first and all stores last, so that their latencies overlap."""
             run, ys = [first + i for i in range(count)], []
             fed = [(along(0, x_gmem.at[t, head, rows]), dt_gmem[t, head]) for t in run]
             for token, (x, dt) in zip(run, fed, strict=True):

@@ -1,4 +1,4 @@
-"""RoPE for q and k in one launch. A block takes one token and looks up its row of the cache."""
+"""RoPE for q and k in one launch. Each thread block takes one token and its row of the cache."""
 
 import jax
 

@@ -15,7 +15,7 @@ from pallas_kernels.common.launch import Layout, Ref, load, store
 
 MAX_HEAD_DIM = 512
 WARPS, LANES = 4, 32
-# For each number of heads that is taken at a time, how many threads share one.
+# From the number of heads in a tile to the number of threads that share each head.
 LANES_PER_HEAD = {16: 8, 8: 16, 4: 8, 1: 8}
 WIDEST_LOAD = 8  # entries: 16 bytes of bfloat16
 
@@ -91,7 +91,7 @@ class Heads(NamedTuple):
 
 
 def write(tiles: Sequence[Heads], out_gmem: Ref) -> None:
-    """No load can move past a store, so a kernel's loads should all come before its first."""
+    """The compiler cannot move a load above a store, so call this after all the loads."""
     for rows, parts in tiles:
         for span, x in parts.items():
             store(out_gmem.at[rows, span.columns], x.astype(out_gmem.dtype))
@@ -119,7 +119,8 @@ class Rotation:
 
     def read(self, x_gmem: Ref, first: int, count: int) -> list[Heads]:
         """`count` heads from the `first` on. Their `rows` count from there."""
-        # A tile of 8 is for spans that leave none of a head's 16 threads spare.
+        # A tile of 8 heads has 16 threads a head, so it is used only if every span keeps all 16
+        # busy.
         fills = math.gcd(self._half, self._head_dim) % LANES_PER_HEAD[8] == 0
         heads = next(size for size in LANES_PER_HEAD if size <= count and (size != 8 or fills))
         spans = [span for pairs in self._pairs(heads) for span in self._holding(pairs)]
@@ -153,7 +154,7 @@ class Rotation:
         return tile._replace(parts=parts)
 
     def _pairs(self, heads: int) -> Iterator[Span]:
-        """The pairs, numbered as their cosines are."""
+        """The pairs of entries to rotate, in the order of their cosines in the cache."""
         alignment = math.gcd(self._head_dim, WIDEST_LOAD) // (2 if self._interleaved else 1)
         return _spans(heads, 0, self._half, math.gcd(self._half, alignment))
 

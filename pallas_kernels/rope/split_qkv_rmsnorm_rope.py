@@ -1,4 +1,4 @@
-"""A projection's split, the norm of each q and k head, and RoPE. A block takes one token."""
+"""The QKV split, RMSNorm of each q and k head, and RoPE, fused. A thread block takes one token."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -96,7 +96,7 @@ def split(inputs: QkvInputs, *, spec: QkvSpec, interpret: bool) -> tuple[jax.Arr
 def split_into_pages(
     inputs: QkvInputs, slots: jax.Array, pages: jax.Array, *, spec: QkvSpec, interpret: bool
 ) -> tuple[jax.Array, jax.Array]:
-    """The same q. Each token's k and v go to its slot, in place, if the pages have that slot."""
+    """Returns q, and writes k and v to each token's KV cache slot, if that is in range."""
 
     def body(
         pages_gmem: Ref, token: jax.Array, inputs_gmem: Ref, slots_gmem: Ref, q_gmem: Ref

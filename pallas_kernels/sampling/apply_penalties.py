@@ -1,4 +1,4 @@
-"""The three penalties from token ids. A block walks one row's history, as far as it is live."""
+"""The three penalties from token ids. Each thread block reads one row's prompt and output."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -31,7 +31,7 @@ class History(NamedTuple):
         return (self.repetition != 1) | (self.frequency != 0) | (self.presence != 0)
 
     def penalised(self, x: jax.Array, counts: jax.Array) -> jax.Array:
-        """The logits of seen tokens, which the output holds `counts` times."""
+        """Penalise the logits `x` of seen tokens, which occur `counts` times as output."""
         presence = jnp.where(counts > 0, self.presence, 0)
         return penalise(x, self.repetition) - (self.frequency * counts + presence)
 
@@ -49,7 +49,7 @@ def for_tiles(tile: Tile, size: jax.Array) -> Callable[[Visit], None]:
 
 
 class Tally(NamedTuple):
-    """A row's distinct tokens, each in a cell with how often the output holds it."""
+    """A row's distinct tokens, and how often each occurs in the output. Indexed by `cells`."""
 
     cells: TokenCells
     ids: Ref
@@ -60,7 +60,7 @@ class Tally(NamedTuple):
         return [jax.ShapeDtypeStruct((batch, room), dtype) for dtype in (jnp.int32, jnp.float32)]
 
     def mark(self, tile: Tile, history: History, logits_gmem: Ref) -> None:
-        """Start with the history's tokens. Their logits set out for L2 meanwhile."""
+        """Mark the history's tokens in `cells`, and prefetch their logits into L2."""
         self.cells.clear(tile)
 
         @for_tiles(tile, history.seq_len)
@@ -70,7 +70,7 @@ class Tally(NamedTuple):
             self.cells.mark(tile, ids)
 
     def fill(self, tile: Tile, history: History) -> None:
-        """Fill the cells of the history's tokens, once they are assigned."""
+        """Write the ids and counts of the history's tokens. Call `cells.assign` first."""
 
         def at(places: jax.Array, wanted: jax.Array) -> tuple[jax.Array, jax.Array]:
             ids = tile.gather(history.token_ids, places, -1, where=wanted)

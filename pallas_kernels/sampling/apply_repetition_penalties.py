@@ -1,4 +1,4 @@
-"""The repetition penalty from two dense masks. A block takes one tile of one row."""
+"""The repetition penalty from two dense masks. A thread block takes one tile of one row."""
 
 import functools
 from collections.abc import Callable
@@ -47,7 +47,7 @@ def _body(
     span = pl.ds(index * tile, tile)
     result = penalised(span)
     if length % tile:
-        # The last block also takes the rest of the row, as a tile that overlaps its own.
+        # The last thread block also takes the rest of the row, as a second, overlapping tile.
         # Both are read before either is written, so even in place no entry is penalised twice.
         @pl.when(index == length // tile - 1)
         def _() -> None:

@@ -1,8 +1,8 @@
-"""Draws from the whole softmax, until top-p keeps one.
+"""Top-p by rejection sampling: draw from the whole softmax until the token is in the nucleus.
 
-Whether it does depends on the mass that ranks before the token. The blocks' summaries bound that
-mass, which settles most draws. The others wait for a pass over the row, which takes two at a time,
-since a batch is as slow as its unluckiest row.
+That depends on the mass of the tokens that rank before it. The summary gives bounds on that mass,
+which decide most draws. The others need a pass over the row. Each pass decides two draws, so that
+few rows need a second pass: the whole batch would have to wait for it.
 """
 
 from typing import NamedTuple
@@ -85,7 +85,7 @@ def _by_bounds(search: Search, token: jax.Array) -> tuple[jax.Array, Rank]:
 
 
 def _by_a_pass(search: Search, first: Rank, second: Rank) -> jax.Array:
-    """The first of two tokens that is kept, or -1."""
+    """Sum the exact mass before each of two tokens. Returns the first that is kept, or -1."""
     summary, lanes = search.summary, search.summary.tile.of(None)
     tile = lanes.of(BLOCK_ROWS, wide=True)
 
@@ -94,22 +94,19 @@ def _by_a_pass(search: Search, first: Rank, second: Rank) -> jax.Array:
         return jnp.where((x == rank.logit) & (ids < rank.id), summary.weight(x), 0).sum()
 
     def other_mass(rank: Rank, x: jax.Array, ids: jax.Array) -> jax.Array:
-        # `covers` is a chain of three comparisons, which stalls this loop three times as much.
+        # One comparison for each token. `Rank.covers` has three, which made this loop slower.
         in_earlier_block = ids - tile.column() < (rank.id & -BLOCK)
         least = jnp.where(in_earlier_block, rank.logit, _just_above(rank.logit))
         return tile.fold(jnp.sum, (x >= least).astype(jnp.float32) * summary.weight(x))
 
-    pivot_ranks, zeros = (first, second), tile.fold(jnp.sum, tile.full(0, jnp.float32))
+    ranks, zeros = (first, second), tile.fold(jnp.sum, tile.full(0, jnp.float32))
     tokens = search.blocks(jnp.minimum(first.logit, second.logit)).tokens(tile)
     masses = tokens.scan(
-        lambda sums, *read: [
-            s + other_mass(m, *read) for s, m in zip(sums, pivot_ranks, strict=True)
-        ],
+        lambda sums, *read: [s + other_mass(m, *read) for s, m in zip(sums, ranks, strict=True)],
         [zeros, zeros],
     )
     kept = [
-        _allows(search, s.sum() + ties_in_its_block(m))
-        for s, m in zip(masses, pivot_ranks, strict=True)
+        _allows(search, s.sum() + ties_in_its_block(m)) for s, m in zip(masses, ranks, strict=True)
     ]
     return jnp.where(kept[0], first.id, jnp.where(kept[1], second.id, -1))
 

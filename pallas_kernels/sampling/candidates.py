@@ -1,4 +1,4 @@
-"""The tokens of a row that are still in question: whole blocks of it, or a list on the chip."""
+"""The tokens of a row that may be kept, as blocks in global memory or a list in shared memory."""
 
 import dataclasses
 from collections.abc import Callable
@@ -21,7 +21,8 @@ Carry = TypeVar("Carry")
 class Candidates:
     """Logits and their ids, a tile at a time and in no particular order. Padding is -inf.
 
-    `fetch(index)` starts a tile's loads, a tile ahead, and `read(index, fetched)` waits for them.
+    `fetch(index)` starts loading a tile, and `read(index, fetched)` waits for it. `scan` fetches
+    one tile ahead of the one that it reads.
     """
 
     tile: Tile
@@ -38,7 +39,7 @@ class Candidates:
         return lax.fori_loop(first, self.tiles, step, (start, self.fetch(first)))[0]
 
     def otherwise(self, condition: jax.Array, other: "Candidates") -> "Candidates":
-        """These tokens if `condition` holds, or else others in the same tile."""
+        """These candidates if `condition` holds, or else `other`, which has the same tile."""
         return Candidates(
             self.tile,
             jnp.where(condition, self.tiles, other.tiles),
@@ -51,7 +52,7 @@ class Candidates:
 
 @dataclasses.dataclass(frozen=True)
 class Blocks:
-    """The blocks of a row that reach some logit."""
+    """The blocks of a row whose peak is at least a given logit."""
 
     logits: Logits
     blocks_smem: Ref
@@ -81,7 +82,7 @@ class Blocks:
 
 
 class CandidateList(NamedTuple):
-    """Room for some tokens in shared memory."""
+    """A list of logits and their token ids in shared memory, with a fixed capacity."""
 
     logits_smem: Ref
     ids_smem: Ref
@@ -91,7 +92,7 @@ class CandidateList(NamedTuple):
         return cls(plgpu.SMEM((size,), jnp.float32), plgpu.SMEM((size,), jnp.int32))
 
     def fill(self, tokens: Candidates, after: Rank, through: Rank) -> jax.Array:
-        """Take the tokens between two ranks, as far as there is room. Gives how many there are."""
+        """Copy in the tokens between two ranks. Returns their number, even if not all fit."""
 
         def append(size: jax.Array, x: jax.Array, ids: jax.Array) -> jax.Array:
             chosen = after.precedes(x, ids) & through.covers(x, ids)

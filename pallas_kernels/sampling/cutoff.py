@@ -1,8 +1,9 @@
-"""Where a row's kept tokens end, found exactly and without sorting.
+"""Finding the last token that min-p, top-k and top-p keep, exactly and without sorting.
 
-The blocks' summaries give a floor. The tokens above it go into a list on the chip. Passes over
-that list narrow a bracket around the cutoff until it holds a token for each thread, and those are
-ranked against each other. While there are too many tokens for the list, the passes read the row.
+The summary gives a floor: a logit below which no token is kept. The tokens above it are copied into
+a list in shared memory. As in quickselect, each pass over the list tries a few pivots and narrows a
+bracket around the cutoff. Once the bracket has at most one token for each thread, those are ranked
+by comparing all pairs. If the list is too small, the first passes read the row itself.
 """
 
 import dataclasses
@@ -20,7 +21,7 @@ from pallas_kernels.sampling.draw import BLOCK, LOWEST, DrawSettings, Rank
 from pallas_kernels.sampling.summarise import Logits, Summary
 
 LISTED = 8192  # tokens in the list: 64 KiB
-PIVOTS = 3  # that a pass tries
+PIVOTS = 3  # for each pass
 BLOCK_ROWS = 32  # of a tile of blocks
 LIST_ROWS = 4  # of a tile of the list
 PAIR_ROWS = 16  # tokens that each thread compares its own with at a time
@@ -42,7 +43,7 @@ class Scratch(NamedTuple):
 
 
 class KeptPrefix(NamedTuple):
-    """The tokens down to a rank."""
+    """The likeliest tokens, down to and including `rank`, with their number and their mass."""
 
     rank: Rank
     size: jax.Array
@@ -59,13 +60,13 @@ class _Goal(NamedTuple):
     total: jax.Array  # the mass that top_p is a share of
 
     def needs_more(self, size: jax.Array, mass: jax.Array) -> jax.Array:
-        """Whether the token after a head of this size and mass is kept."""
+        """Whether the token after a prefix of this size and mass is kept."""
         in_nucleus = draw.in_nucleus(self.total - mass, self.total, self.top_p)
         return (size == 0) | ((size < self.top_k) & in_nucleus)
 
 
 class _Bracket(NamedTuple):
-    """All of `kept` is kept, and nothing after `end`, whose size is a guess until it is counted."""
+    """The cutoff lies between these two prefixes. `end.size` is at first an estimate."""
 
     kept: KeptPrefix
     end: KeptPrefix
@@ -79,11 +80,11 @@ class _Bracket(NamedTuple):
 
 class _Listing(NamedTuple):
     size: jax.Array
-    whole: jax.Array  # whether the list starts from the first rank
+    whole: jax.Array  # whether the list has every candidate, or only those in the bracket
 
 
 class _Ranked(NamedTuple):
-    """The tokens that follow a kept head, one for each thread, in no particular order."""
+    """The bracket's tokens, one for each thread, with each one's rank and the mass before it."""
 
     before: KeptPrefix
     places: jax.Array
@@ -94,7 +95,7 @@ class _Ranked(NamedTuple):
 
     def cut(self, goal: _Goal, few: CandidateList) -> KeptPrefix:
         needed = self.present & goal.needs_more(self.ranks, self.masses_before)
-        # One maximum gives both the last needed token's rank and where it stands.
+        # One reduction finds both the last needed token's rank and its index in `few`.
         last = jnp.where(needed, self.ranks * THREADS + self.places, -1).max()
         place, size = last & (THREADS - 1), lax.div(last, jnp.int32(THREADS)) + 1
         mass = self.before.mass + jnp.where(needed, self.weights, 0).sum()
@@ -104,7 +105,7 @@ class _Ranked(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Search:
-    """One row, which has no NaN and some logit above -inf."""
+    """The search for one row's cutoff. The row must have no NaN, and some logit above -inf."""
 
     logits: Logits
     summary: Summary
@@ -135,13 +136,13 @@ class Search:
             bracket, listing = self._list(blocks, goal, bracket, listing)
             few = self._rank(listing, goal, bracket)
             kept = few.cut(goal, self.scratch.few)
-            # If the ranked tokens start from the first, they serve for both stages.
+            # If `few` starts at the likeliest token, it is enough for top-p as well.
             both = (stage == 0) & (few.before.size == 0)
             nucleus = goal._replace(top_p=top_p, total=kept.mass)
             kept = lax.cond(both, lambda: few.cut(nucleus, self.scratch.few), lambda: kept)
             return jnp.where(both | (top_p >= 1), 2, stage + 1), kept, listing
 
-        # Stage 0 is min-p and top-k, which leave the mass that stage 1 takes top-p of.
+        # Stage 0 applies min-p and top-k. Stage 1 applies top-p to the mass that they leave.
         stage, nothing = jnp.where(races, jnp.int32(0), 1), _Listing(jnp.int32(0), jnp.bool_(False))
         start = stage, KeptPrefix(floor, guess, summary.total), nothing
         _, kept, listing = lax.while_loop(lambda carry: carry[0] < 2, cut, start)
@@ -162,7 +163,7 @@ class Search:
         return self.scratch.listed.tokens(self.summary.tile.of(LIST_ROWS), listing.size)
 
     def _floor(self) -> Rank:
-        """A rank that covers every kept token, as high as the summary can show."""
+        """A rank after which no token is kept: the tightest that the summary alone proves."""
         summary, row = self.summary, self.row
         races, ones = row.races(self._vocab), summary.tile.full(1, jnp.int32)
 
@@ -174,7 +175,7 @@ class Search:
             return summary.tile.reduce(jnp.sum, below) <= (1 - row.top_p) * summary.total
 
         def halve(_: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-            # The search is for the logarithm of the depth, since logits come in any scale.
+            # Bisect on log2(peak - floor), since logits come in any scale.
             floor, log_depth, step = carry
             logit = summary.peak - jnp.exp2(log_depth)
             holds = lax.cond(races, has_k_blocks, leaves_little_mass, logit)
@@ -191,11 +192,11 @@ class Search:
     def _list(
         self, blocks: Blocks, goal: _Goal, bracket: _Bracket, listing: _Listing
     ) -> tuple[_Bracket, _Listing]:
-        """Unless the list is whole, narrow the bracket until it fits, and copy it there."""
+        """Narrow the bracket until it fits in the list, and fill that, unless it is whole."""
         tokens = blocks.tokens(self.summary.tile.of(BLOCK_ROWS, wide=True))
 
         def too_wide(bracket: _Bracket) -> jax.Array:
-            # It goes on somewhat further, in case the tokens before it then fit as well.
+            # Narrow further than needed, in the hope that all tokens up to `end` then fit.
             return (bracket.end.size > LISTED) & (bracket.size > LISTED // 4)
 
         def attempt(carry: tuple[_Bracket, _Listing]) -> tuple[_Bracket, _Listing]:
@@ -210,7 +211,7 @@ class Search:
         return lax.while_loop(lambda carry: carry[1].size > LISTED, attempt, start)
 
     def _rank(self, listing: _Listing, goal: _Goal, bracket: _Bracket) -> _Ranked:
-        """Narrow a bracket that the list holds to a token for each thread, and rank those."""
+        """Narrow the bracket to at most one token for each thread, and rank those tokens."""
         tokens, few, weight = self._listed(listing), self.scratch.few, self.summary.weight
         lanes, pairs = tokens.tile.of(None), tokens.tile.of(PAIR_ROWS)
         kept, end, _, _ = lax.while_loop(
@@ -233,7 +234,7 @@ class Search:
         return _Ranked(kept, lanes.places(), x > -jnp.inf, weight(x), rank, kept.mass + mass)
 
     def _narrow(self, tokens: Candidates, goal: _Goal, bracket: _Bracket) -> _Bracket:
-        """One pass, which leaves the part of the bracket between two pivots."""
+        """One pass: sum the size and mass before each pivot, and bracket the cutoff by two."""
         tile, (kept, end, _, _) = tokens.tile, bracket
         pivot_ranks = [*self._pivots(bracket), end.rank]
 
@@ -255,19 +256,19 @@ class Search:
         zeros = [[start(jnp.int32(0)), start(jnp.float32(0))] for _ in pivot_ranks]
         extremes = start(jnp.float32(jnp.inf)), start(jnp.float32(-jnp.inf))
         totals, low, high = tokens.scan(tally, (zeros, *extremes))
-        heads = [
+        prefixes = [
             KeptPrefix(rank, kept.size + size.sum(), kept.mass + mass.sum())
             for rank, (size, mass) in zip(pivot_ranks, totals, strict=True)
         ]
-        end = heads[-1]
-        for head, mirrored in zip(heads, reversed(heads), strict=True):
-            kept = select(goal.needs_more(head.size, head.mass), head, kept)
+        end = prefixes[-1]
+        for prefix, mirrored in zip(prefixes, reversed(prefixes), strict=True):
+            kept = select(goal.needs_more(prefix.size, prefix.mass), prefix, kept)
             end = select(goal.needs_more(mirrored.size, mirrored.mass), end, mirrored)
         low, high = jnp.maximum(low.min(), end.rank.logit), jnp.minimum(high.max(), kept.rank.logit)
         return _Bracket(kept, end, low, high)
 
     def _pivots(self, bracket: _Bracket) -> list[Rank]:
-        """Marks in rank order that divide the bracket's logits, or its ids if those are equal."""
+        """Evenly spaced ranks within the bracket: by logit, or by id if all logits are equal."""
         kept, end, low, high = bracket
         first = jnp.where(kept.rank.logit == high, jnp.minimum(kept.rank.id, self._vocab), -1)
         last = jnp.minimum(jnp.where(end.rank.logit == high, end.rank.id, draw.NONE), self._vocab)

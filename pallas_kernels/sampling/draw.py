@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-BLOCK = 128  # tokens in a block, and blocks from one member of a group of blocks to the next
+BLOCK = 128  # tokens in a block, and also the number of groups of blocks: see `attempt`
 ATTEMPTS = 8
 NONE = np.iinfo(np.int32).max  # an id above all others
 LOWEST = float(np.finfo(np.float32).min)
@@ -33,15 +33,15 @@ class Rank(NamedTuple):
 
     @classmethod
     def below(cls, logit: ArrayLike) -> Self:
-        """Just after every token with at least this logit."""
+        """The rank just after all tokens with at least this logit."""
         return cls(jnp.asarray(logit, jnp.float32), jnp.int32(NONE))
 
     def covers(self, x: jax.Array, ids: jax.Array) -> jax.Array:
-        """Whether tokens rank here or before."""
+        """Whether each token ranks here or earlier."""
         return (x > self.logit) | ((x == self.logit) & (ids <= self.id))
 
     def precedes(self, x: jax.Array, ids: jax.Array) -> jax.Array:
-        """Whether tokens rank after."""
+        """Whether each token ranks later than this."""
         return (x < self.logit) | ((x == self.logit) & (ids > self.id))
 
 
@@ -63,11 +63,12 @@ class DrawSettings(NamedTuple):
         return (self.most_tokens(vocab) < vocab) | (self.min_p > 0)
 
     def floor(self, peak: jax.Array) -> Rank:
-        """Where the tokens that min-p keeps end. It is above -inf."""
+        """The last rank that min-p keeps. Its logit is above -inf."""
         least = jnp.log(jnp.minimum(self.min_p, 1))
         logit = peak + least * jnp.minimum(self.temperature, _HOTTEST)
         logit = jnp.where((self.min_p > 0) & (logit > LOWEST), logit, LOWEST)
-        # Where float32 is coarse beside the temperature, that sum can round far down.
+        # If float32's spacing at the peak is larger than the temperature, that sum can round too
+        # low.
         too_low = log_weight(logit, peak, self.temperature) < least - 1e-4
         return Rank(logit, jnp.where(too_low, -1, jnp.int32(NONE)))
 
@@ -99,7 +100,7 @@ def log_weight(x: jax.Array, peak: jax.Array, temperature: jax.Array) -> jax.Arr
 def weight(x: jax.Array, peak: jax.Array, temperature: jax.Array) -> jax.Array:
     """The exponential of `log_weight`. A mass is a sum of weights.
 
-    A NaN shows in the mass, which is where to look: on a CPU, XLA's min and max can lose it.
+    To detect a NaN logit, test the mass and not the peak: on a CPU, XLA's max can drop a NaN.
     """
     # Clamping costs the hot loop less than comparing each logit with a peak that may be infinite.
     power = (x - jnp.clip(peak, LOWEST, -LOWEST)) * (_inverse_temperature(temperature) * _LOG2_E)
@@ -112,7 +113,7 @@ def _inverse_temperature(temperature: jax.Array) -> jax.Array:
 
 
 def in_nucleus(mass_from_here: jax.Array, total: jax.Array, top_p: jax.Array) -> jax.Array:
-    """Whether a token is needed: the tokens before it fall short of `top_p`."""
+    """Whether top-p keeps a token: those before it hold less than `top_p` of the mass."""
     return mass_from_here > jnp.where(top_p < 1, (1 - top_p) * total, -jnp.inf)
 
 

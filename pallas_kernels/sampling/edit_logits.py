@@ -1,7 +1,7 @@
-"""The bias, bans and penalties of each row, as edits that leave its logits as they are.
+"""Each row's logit bias, bans and penalties, as a sparse overlay on its logits.
 
-The few tokens that change get a cell with their new logit. So nothing is copied, and the raw
-logits remain for the logprobs.
+The new logits of the few tokens that change go into `TokenCells`, and later kernels look them up
+there. So the logits are never copied, and the raw ones remain for the logprobs.
 """
 
 from collections.abc import Callable
@@ -17,14 +17,14 @@ from pallas_kernels.sampling.apply_penalties import ROWS, History, Tally, for_ti
 from pallas_kernels.sampling.rows import Rows
 from pallas_kernels.sampling.token_cells import TokenCells
 
-_UNSEEN = -1  # as a count
+_UNSEEN = -1  # the count of a token that is in neither the prompt nor the output
 _DIFFERS, _MATCHES, _UNDECIDED = range(3)
 
 
 class Edits(NamedTuple):
     """The tokens of a row whose logits differ from the model's, apart from its mask."""
 
-    size: Ref  # if this is 0, the rest holds nothing
+    size: Ref  # how many tokens are edited. If 0, the other fields are not written.
     cells: TokenCells
     values: Ref
 
@@ -80,7 +80,7 @@ def _for_constraints(
 
 
 def _edit(tile: Tile, logits_gmem: Ref, rows: Rows, tally: Tally, out: Edits) -> jax.Array:
-    """Fill the cells and count them. Until a token's logit is written, its value is its bias."""
+    """Write each edited token's logit, and return their number. A cell first sums the biases."""
     history, cells = rows.history(), tally.cells
     seen = history._replace(seq_len=jnp.where(history.has_penalties(), history.seq_len, 0))
 

@@ -25,7 +25,7 @@ def logit_of(token: jax.Array, logits: Logits, summary: Summary) -> jax.Array:
 def next_token(
     after: Rank, peaks: jax.Array, logits: Logits, summary: Summary
 ) -> tuple[Rank, jax.Array]:
-    """The token that ranks after a rank, given each block's highest logit after that rank.
+    """The next token after a rank, given each block's peak among the tokens after that rank.
 
     Also gives those peaks for the next call.
     """
@@ -41,7 +41,7 @@ def next_token(
 def write_likeliest(
     count: jax.Array, kept: KeptPrefix, logits: Logits, summary: Summary, out: Scores
 ) -> None:
-    """Write up to `count` of the kept tokens in rank order, as long as they can occur."""
+    """Write up to `count` of the kept tokens in rank order, stopping at probability 0."""
 
     def write(place: jax.Array, carry: tuple[Rank, jax.Array]) -> tuple[Rank, jax.Array]:
         token, peaks = next_token(*carry, logits, summary)

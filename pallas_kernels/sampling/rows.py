@@ -34,9 +34,10 @@ class _Column:
 class Rows:
     """Arrays or refs, with a leading batch axis or of one row. Lists of ids are padded with -1.
 
-    A row's scalars are columns of two tables. As arrays of their own, each would cost a copy on
-    every step: JAX gives donated buffers to the results of the same shape in order, so the step's
-    output would take the first, and shift all the others.
+    A row's scalar settings are columns of two arrays, one of integers and one of floats. With an
+    array for each setting, all would be copied on every step: JAX pairs donated buffers with
+    results of the same shape in order, so the sampled tokens would take the first one's buffer, the
+    first would take the second's, and so on.
     """
 
     token_ids: Any

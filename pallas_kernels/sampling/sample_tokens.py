@@ -1,4 +1,4 @@
-"""The draw of `draw.py` from the blocks' summaries, and its logprobs. A block takes one row."""
+"""Drawing a token from a row's summary, with its logprobs. A thread block takes one row."""
 
 from collections.abc import Callable
 from typing import Any
@@ -33,7 +33,7 @@ def _race(tokens: Candidates, kept: Rank, summary: Summary, noise: Noise) -> jax
 
 
 def _draw(search: Search, wants_kept: jax.Array) -> tuple[jax.Array, KeptPrefix]:
-    """A row's token. The kept tokens are sure to be right only if they are wanted."""
+    """A row's token, and its kept tokens. Those are valid only if the caller asks for them."""
     logits, summary, row = search.logits, search.summary, search.row
 
     def greedy() -> tuple[jax.Array, KeptPrefix]:
@@ -52,7 +52,7 @@ def _draw(search: Search, wants_kept: jax.Array) -> tuple[jax.Array, KeptPrefix]
         needs_search = (token < 0) | (wants_kept & (row.top_p < 1))
         return lax.cond(needs_search, filtered, lambda: (token, _everything(summary)))
 
-    # Mosaic lowers the false branch twice, so that is the short one.
+    # Mosaic lowers a `cond`'s false branch twice, so the shorter code goes there.
     return lax.cond(draw.is_greedy(row.temperature) ^ True, at_random, greedy)
 
 

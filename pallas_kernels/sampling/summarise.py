@@ -1,4 +1,4 @@
-"""The one pass over all the logits, which leaves each block's highest logit and its mass."""
+"""The one pass over all the logits. It writes each block's highest logit and its mass."""
 
 import dataclasses
 from typing import NamedTuple, Self
@@ -16,7 +16,7 @@ from pallas_kernels.sampling.edit_logits import Edits, banned
 from pallas_kernels.sampling.rows import PROCESSED, RAW, Rows
 from pallas_kernels.sampling.token_cells import words_of_blocks
 
-BLOCKS = 16  # that are read together
+BLOCKS = 16  # blocks of tokens for each thread block
 
 
 class Changes(NamedTuple):
@@ -43,7 +43,7 @@ class Logits:
         return self.changed(tile, blocks, self.raw(tile, blocks))
 
     def raw(self, tile: Tile, blocks: jax.Array) -> jax.Array:
-        """The first half of `read`, which does not wait for its loads."""
+        """The loads of `read` alone, so that a caller can start them early."""
         return tile.gather(self.logits_gmem, _ids(tile, blocks), -jnp.inf, runs="aligned")
 
     def changed(self, tile: Tile, blocks: jax.Array, raw: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -74,7 +74,7 @@ def _ids(tile: Tile, blocks: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Summary:
-    """One row's blocks in registers, a group in each column. Masses are relative to `peak`."""
+    """The peak and mass of each of a row's blocks, in registers. Masses are relative to `peak`."""
 
     tile: Tile
     peaks_gmem: Ref
@@ -112,7 +112,11 @@ class Summary:
 def summarise(
     logits: jax.Array, settings: draw.DrawSettings | Rows, edits: Edits | None, *, interpret: bool
 ) -> tuple[jax.Array, jax.Array]:
-    """Peaks, and masses relative to them: `[batch, summaries, blocks]`, where they are needed."""
+    """Each block's peak, and its mass relative to that, as `[batch, kind, blocks]`.
+
+    The kinds are `PROCESSED` and `RAW`. The second is written only for rows that report raw
+    logprobs, and neither is written for idle rows.
+    """
     batch, vocab = logits.shape
     tile = Tile(interpret, BLOCKS, wide=True)
     tiles = pl.cdiv(vocab, tile.size)

@@ -1,6 +1,7 @@
-"""Consecutive cells for a few tokens of the vocabulary.
+"""A map from a few marked token ids to consecutive indices, which we call cells.
 
-What is kept for those tokens then shares a few cache lines. Kept by id, it would take one each.
+Values stored by cell share a few cache lines. Stored by token id, each would take a line of its
+own. A token's cell is the number of marked tokens with a lower id.
 """
 
 from typing import NamedTuple, Self
@@ -24,7 +25,7 @@ def limit(vocab: int) -> str | None:
 
 
 class TokenCells(NamedTuple):
-    """A bitmask of the marked tokens, and the cell of each word's first one."""
+    """A bitmask of the marked tokens, and for each word of it, how many are marked before it."""
 
     words: Ref
     starts: Ref
@@ -61,7 +62,7 @@ class TokenCells(NamedTuple):
         return starts + tile.count_bits(words & (tile.bit(ids) - 1))
 
     def look_up(self, tile: Tile, values: Ref, blocks: jax.Array, fill: jax.Array) -> jax.Array:
-        """The values of the marked tokens in a block for each row, and `fill` for the others."""
+        """For one block in each row of the tile: `values[cell]` if marked, and else `fill`."""
         words, starts = (words_of_blocks(tile, ref, blocks) for ref in self)
         bit = tile.bit(tile.column())
         cells = starts + tile.count_bits(words & (bit - 1))

@@ -1,4 +1,4 @@
-"""What the engine has to know of a model. Of a user's own, it finds that out by tracing it."""
+"""What the engine has to know about a model. A user's own model is traced to find it out."""
 
 import functools
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from jax_infer.ops import KVCache
 from jax_infer.ops.checks import integer, token_id_set
 
 _MEMBERS = "max_positions", "__call__", "logits", "create_caches"
-_ROWS, _TOKENS = 3, 7  # which a model is unlikely to have an axis of by chance
+_ROWS, _TOKENS = 3, 7  # sizes to trace with, which no axis of a model is likely to have by chance
 
 
 class ModelInfo(NamedTuple):
@@ -32,7 +32,7 @@ class ModelInfo(NamedTuple):
 
 
 def model_info_of(model: nnx.Module) -> ModelInfo:
-    """An error says how a model breaks the interface, as far as shapes can show that."""
+    """Raises if the model's output shapes show that it does not follow the interface."""
     if type(model) in FAMILIES:  # these are known to be right, and tracing is slow
         assert isinstance(model, Decoder)
         sizes = model.config.vocab_size, model.config.hidden_size
@@ -44,7 +44,7 @@ def model_info_of(model: nnx.Module) -> ModelInfo:
             "describes"
         )
     graph, variables = nnx.split(model)
-    # Without their shardings, whose Explicit axes the engine treats as Auto.
+    # Shardings are dropped, since the engine treats a mesh's Explicit axes as Auto.
     types = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(np.shape(x), jax.typeof(x).dtype), variables
     )

@@ -27,7 +27,7 @@ from jax_infer.sampling import BatchState
 from jax_infer.sampling.row_format import RowFormat
 
 _INSERT_SIZES = 4, 32
-# The sampling kernels take seconds to lower and spend next to nothing on idle rows.
+# `draw` has few buckets, since its kernels take seconds to lower and skip idle rows cheaply.
 _KERNEL_DRAW_SIZES = 16, 256
 
 
@@ -156,7 +156,7 @@ class ModelRunner:
         inputs.page_table[: plan.size] = self._page_table[: plan.size]
         inputs.seq_lens[rows], inputs.draws[rows] = plan.lengths, True
         inputs.source_rows[offsets[rows]] = order[rows]
-        # A row with a chunk may draw too, but takes its tokens from the host.
+        # A row that finishes its prefill also draws, but its input tokens come from the host.
         for sequence, row, start, stop in plan.chunks:
             inputs.seq_lens[row], inputs.source_rows[offsets[row]] = stop, -1
             inputs.token_ids[offsets[row] :][: stop - start] = sequence.tokens(start, stop)

@@ -14,7 +14,7 @@ POSITIONS_AT_A_TIME = 256
 
 
 def is_scored(chunk: Chunk) -> bool:
-    """Whether the chunk predicts tokens of a prompt whose logprobs are wanted and not all there."""
+    """Whether this chunk yields prompt logprobs that its request wants and does not have yet."""
     so_far, size = chunk.sequence.prompt_logprobs, len(chunk.sequence.request.prompt)
     return so_far is not None and max(len(so_far), chunk.start + 1) < size
 

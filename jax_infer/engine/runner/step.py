@@ -1,4 +1,4 @@
-"""One step on the device: `forward` runs the model, and `draw` samples from what it leaves.
+"""One step on the device: `forward` runs the model, and `draw` samples the next tokens.
 
 They are two programs so that the sampler, which is slow to lower, is compiled for a few sizes of
 batch rather than for every shape of step.
@@ -24,7 +24,7 @@ from jax_infer.sampling.step import sample_first_rows
 
 
 class StepInputs(NamedTuple):
-    """What the host tells a step. In a mixed step the rows' tokens are packed in their order."""
+    """A step's inputs from the host. A mixed step has prefills, and packs tokens in row order."""
 
     token_ids: Any  # [tokens]
     source_rows: Any  # [tokens], for `merge_new_tokens`
@@ -54,22 +54,22 @@ class StepShape:
         return StepInputs._make([*columns, table.reshape(self.rows, self.pages)])
 
     def idle(self) -> tuple[np.ndarray, StepInputs]:
-        """Inputs with no token in them. The array is new, since JAX may still read the last one."""
+        """All padding. Each step gets a new array, since JAX may still be reading the last one."""
         inputs = self.unpack(packed := np.zeros(sum(self.sizes), np.int32))
         inputs.source_rows[:] = inputs.state_slots[:] = -1
         return packed, inputs
 
 
 class StepCarry(NamedTuple):
-    """What the programs hand each other, for each row of the whole batch."""
+    """What stays on the device between `forward`, `draw` and the next step, for every row."""
 
-    hidden: Any  # of its last token
+    hidden: Any  # the hidden state of the row's last token
     draws: Any
-    token_ids: Any  # the last that it drew
+    token_ids: Any  # the row's last sampled token
 
 
 class StepResults(NamedTuple):
-    """What the host hears of each row. Like the inputs, this travels as one array."""
+    """A step's results for each row. Like the inputs, they are packed into one array."""
 
     token_ids: Any
     finish_reason: Any
@@ -93,8 +93,11 @@ class StepResults(NamedTuple):
 def batch_of(
     shape: StepShape, execution: ExecutionConfig, packed: jax.Array, new_tokens: jax.Array
 ) -> Batch:
-    """The host hears of a stop one step late, so a row may be finished and its new token -1. It
-    still owns its pages and its slot, and the sampler leaves it alone."""
+    """The model's input for this step.
+
+    The host reads results one step late, so it may schedule a row that has just finished, whose new
+    token is -1. That is harmless: the row still owns its pages, and the sampler skips it.
+    """
     inputs = shape.unpack(packed)
     token_ids = ops.merge_new_tokens(inputs.token_ids, new_tokens, inputs.source_rows)
     cached = inputs.seq_lens - inputs.query_lens
@@ -141,7 +144,7 @@ def forward(
 def draw(
     model: Model, state: BatchState, carry: StepCarry, rows: int, execution: ExecutionConfig
 ) -> tuple[BatchState, StepCarry, jax.Array]:
-    """Give each drawing row its next token. They all lie within the first `rows`."""
+    """Sample a token for each row whose `draws` is set. All of those are among the first `rows`."""
 
     def sample(logits: jax.Array, state: BatchState, draws: jax.Array) -> Any:
         return sample_first_rows(
@@ -159,7 +162,7 @@ def draw(
 
 
 def logits_of(model: Model, hidden: jax.Array, tp: TensorParallel, vocab_size: int) -> jax.Array:
-    """Whole on each device, and without the tokens that a mesh may have padded the head with."""
+    """The logits, replicated, without any padding that sharding added to the vocabulary."""
     logits = model.logits(hidden).astype(jnp.float32)
     if tp.mesh is None or logits.shape[1] % tp.size:
         return logits

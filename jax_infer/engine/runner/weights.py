@@ -38,7 +38,7 @@ class Weights:
         _check_real(dict(zip(self._types, self.arrays, strict=True)))
 
     def update(self, state: Any) -> None:
-        """Take a trainer's state, if all of it matches."""
+        """Replace the weights with a trainer's. If any array does not match, nothing changes."""
         state = nnx.state(state) if isinstance(state, nnx.Module) else state
         if not isinstance(state, Mapping):
             raise refuse("state", "an nnx.State, its pure dict, or a model", state)
@@ -76,14 +76,14 @@ class Weights:
         return None
 
     def _type(self, name: str, x: Any) -> tuple[tuple[int, ...], Any]:
-        """As a trainer has the array, which a mesh may have lengthened."""
+        """The shape and dtype that a trainer's array has, before any padding for the mesh."""
         shape = list((aval := jax.typeof(x)).shape)
         if cut := self._sharded_axes.get(name):
             shape[cut.axis] = cut.length
         return tuple(shape), aval.dtype
 
     def _placed(self, name: str, x: Any, is_laid_out: bool = False) -> jax.Array:
-        """With one type and committed to one place, so that no program has to compile again."""
+        """The array in its usual sharding and without a weak type, so that nothing recompiles."""
         x = x.copy() if isinstance(x, np.ndarray) else x  # which JAX might otherwise alias
         if name in self._sharded_axes and not is_laid_out:
             x = layout.from_device(x, self._sharded_axes[name], self._devices.tp)

@@ -53,7 +53,7 @@ def paged_attention(
 def checked(
     check: Arguments, q: Any, q_axis: str, cache: Any, page_table: Any, seq_lens: Any
 ) -> tuple[Any, jax.Array, Any, Any]:
-    """The queries, the cache's pages, the table and the lengths."""
+    """Check the arguments. Returns the queries, the cache's pages, the table and the lengths."""
     if not isinstance(cache, KVCache):
         raise refuse("cache", "a KVCache", cache)
     pages = cache._pages
@@ -111,7 +111,7 @@ def attend_to_pages(
         chunk = pages[lax.dynamic_slice_in_dim(table, index * step, step, axis=1)]
         k, v = (lax.collapse(chunk[:, :, :, part].swapaxes(1, 2), 2, 4) for part in (0, 1))
         key = index * tokens + jnp.arange(tokens, dtype=jnp.int32)
-        # A weight of zero would not cancel a NaN left by the page's last owner.
+        # The page's previous owner may have left a NaN here, and 0 * NaN is NaN.
         live = key[None] < visible.max(axis=1, keepdims=True)
         return k, jnp.where(live[:, None, :, None], v, 0), key[None, None] < visible[:, :, None]
 

@@ -34,8 +34,8 @@ def prefill_attention(
     """Each token attends to itself and to the earlier tokens of its run of equal `segment_ids`.
 
     `scale` is static, and `head_dim ** -0.5` by default. Padding (id -1) gives zeros. No sequence
-    affects another, even with NaN. Time follows `tokens` times the longest sequence, and memory
-    follows `tokens`, for the gradient too.
+    affects another, even with NaN. Time is proportional to `tokens` times the longest sequence, and
+    memory to `tokens`. The same holds for the gradient.
 
     >>> v = jnp.array([1.0, 3.0, 5.0, 7.0]).reshape(4, 1, 1)
     >>> prefill_attention(0 * v, v, v, [0, 0, 1, -1]).ravel()
@@ -64,8 +64,8 @@ def _prefill_attention(
         return jnp.pad(x, widths, constant_values=fill).reshape(-1, block, *x.shape[1:])
 
     q, k, v = (jnp.where(ids[:, None, None] < 0, 0, x) for x in (q, k, v))  # for the gradient
-    # A weight of zero would not cancel another sequence's NaN or infinity. Such a value is moved
-    # to its key, where the mask does hide it.
+    # Masking gives another sequence's values a weight of 0, but 0 * NaN is NaN. So a value that is
+    # not finite becomes 0 and its key becomes NaN: the mask replaces scores outright.
     finite = jnp.isfinite(v).all(axis=-1, keepdims=True)
     k, v = jnp.where(finite, k, jnp.nan), jnp.where(finite, v, 0)
     keys, values = (in_blocks(x).swapaxes(1, 2) for x in (k, v))
@@ -79,7 +79,7 @@ def _prefill_attention(
 
 
 def _distances(first: jax.Array) -> jax.Array:
-    """How many blocks of keys the block of queries that reaches furthest back can see."""
+    """The most blocks of keys that any one block of queries attends to."""
     blocks, size = first.shape
     return (jnp.arange(blocks, dtype=jnp.int32)[:, None] - first // size).max() + 1
 

@@ -1,4 +1,4 @@
-"""Attention for a packed run of whole prompts, parts of prompts and single new tokens."""
+"""Attention for a packed batch that mixes prefills, chunks of prefills and decodes."""
 
 import functools
 
@@ -79,7 +79,7 @@ def _ragged_paged_attention(
     tokens, _, head_dim = q.shape
     seq_lens = jnp.clip(seq_lens, 0, table.shape[1] * PAGE_SIZE)
     starts, counts = spans(counts, tokens)
-    single = counts == 1  # which would waste most of a tile, and so takes the decode path
+    single = counts == 1  # a lone query would waste most of a tile, so it takes the decode path
     sequences = RaggedBatch(starts, jnp.where(single, 0, counts), seq_lens, table)
     grouped = q.reshape(tokens, pages.shape[1], -1, head_dim)
     xla, pallas = (functools.partial(f, spec=spec) for f in (_xla, kernel.ragged_paged_attention))
@@ -93,7 +93,7 @@ def _ragged_paged_attention(
 def _xla(
     q: jax.Array, sequences: RaggedBatch, pages: jax.Array, *, spec: AttentionSpec
 ) -> jax.Array:
-    """Each sequence's queries are cut into tiles, and a loop takes as many as there are."""
+    """Each sequence's queries are cut into tiles, which a loop handles one by one."""
     queries = min(_QUERIES, len(q))
     at_a_time = min(_TILES_AT_A_TIME, len(q) // queries)
     tiles = (sequences.queries + queries - 1) // queries

@@ -34,7 +34,7 @@ def attend_in_chunks(
     read: Callable[[jax.Array], Chunk],
     spec: AttentionSpec,
 ) -> tuple[Float[Array, "batch kv_heads group queries head_dim"], jax.Array]:
-    """Attention over the keys, values and visibility of `read(0)` to `read(chunks - 1)`.
+    """Attention with an online softmax. `read(i)` gives chunk i's keys, values and mask.
 
     A query that sees no key gives zeros. Also gives the logarithm of each softmax's denominator.
     """

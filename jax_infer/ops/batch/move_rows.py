@@ -119,7 +119,8 @@ def _fill_for(dtype: np.dtype, fill: Any) -> Any:
     if dtype == bool:  # noqa: E721 (it is a dtype)
         return 0
     if not jnp.issubdtype(dtype, jnp.integer):
-        return np.nan if np.isnan(value) else value  # only this NaN equals itself in a jit's key
+        # NaN != NaN, so jit's cache finds it again only if it is the same object.
+        return np.nan if np.isnan(value) else value
     if not (value.is_integer() and jnp.iinfo(dtype).min <= value <= jnp.iinfo(dtype).max):
         raise refuse("fill", f"a value that {dtype} can hold", fill)
     return dtype.type(fill)

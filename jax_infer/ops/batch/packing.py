@@ -33,7 +33,7 @@ def where_rows(keep: jax.Array, x: jax.Array) -> jax.Array:
 
 
 class Sequences(NamedTuple):
-    """As a caller of `mamba2_scan` gives them."""
+    """The `lengths`, `slots` and `resume` arguments of `mamba2_scan` and `causal_conv`."""
 
     lengths: Any  # None on a decode step
     slots: Any  # None if sequence i has slot i
@@ -41,7 +41,7 @@ class Sequences(NamedTuple):
 
     @classmethod
     def checked(cls, check: Arguments, lengths: Any, slots: Any, resume: Any) -> Self:
-        """`check` has to know the number of tokens and of slots."""
+        """Call this after `check` has seen arrays with a `tokens` and a `slots` axis."""
         tokens, pool = check.sizes["tokens"], check.sizes["slots"]
         check.nonempty("states", "slots")
         if lengths is None:
@@ -67,23 +67,23 @@ class Sequences(NamedTuple):
 
     @property
     def are_rows(self) -> bool:
-        """Whether row i of every array is sequence i's, and needs no other."""
+        """Whether sequence i has exactly token i and slot i, so that rows are independent."""
         return self.is_decode and self.slots is None
 
 
 def on_devices(function: Callable[..., Any], own: tuple[Any, ...], shared: tuple[Any, ...]) -> Any:
-    """`own` ends in its `Sequences`. A mesh can divide it only if those are rows."""
+    """Run an op on a mesh, sharded by row if the last of `own`, a `Sequences`, `are_rows`."""
     if own[-1].are_rows:
         return on_each_device(function, own, shared)
     return on_each_device(function, (), (*own, *shared))
 
 
 class Packing(NamedTuple):
-    """An entry for each sequence. One without a slot has length 0, and every slot exists."""
+    """The sequences, normalised: every slot is in range, and a padding sequence has length 0."""
 
     starts: jax.Array
     lengths: jax.Array
-    slots: jax.Array | None  # None if the sequences are rows
+    slots: jax.Array | None  # None if sequence i has slot i
     resume: jax.Array
 
     @classmethod

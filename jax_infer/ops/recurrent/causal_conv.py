@@ -15,7 +15,7 @@ from jax_infer.ops.checks import Arguments, flag
 
 class _Windows(NamedTuple):
     seen: Sequence[jax.Array]  # what each tap multiplies, for every token
-    live: jax.Array  # whether a token is more than padding
+    live: jax.Array  # False for padding
     kept: jax.Array  # each sequence's new state
 
 
@@ -88,7 +88,7 @@ def _packed_windows(x: jax.Array, earlier: jax.Array, packing: Packing) -> _Wind
     inputs = jnp.concatenate([x, lax.collapse(earlier, 0, 2)])
 
     def seen_by(sequence: jax.Array, place: jax.Array) -> jax.Array:
-        """The input at a place in the run, or from the state if that is before the sequence."""
+        """The input at a packed index, read from the state if it precedes the sequence's start."""
         offset = place - packing.starts[sequence]
         return inputs[jnp.where(offset < 0, tokens + (sequence + 1) * memory + offset, place)]
 

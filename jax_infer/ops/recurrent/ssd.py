@@ -1,7 +1,8 @@
 """`mamba2_scan` in jnp: one token by the recurrence, and a chunk of them by matrix products.
 
 The second is the state-space duality of Dao and Gu, "Transformers are SSMs" (2024). Each sequence
-is cut into chunks of its own, since within a product a weight of zero would not cancel a NaN.
+is cut into chunks of its own, since a mask could not keep one sequence's NaN from its neighbour: 0
+* NaN is NaN.
 """
 
 import functools
@@ -21,7 +22,7 @@ Result: TypeAlias = tuple[jax.Array, jax.Array]  # outputs and states
 def step(
     tokens: ScanInputs, a: jax.Array, d: jax.Array, states: jax.Array, packing: Packing
 ) -> Result:
-    """Token i is the only one of sequence i."""
+    """A decode step: token i is the only one of sequence i."""
     x, dt, b, c = (where_rows(packing.lengths > 0, part) for part in tokens)
     b, c = (jnp.repeat(part, len(a) // part.shape[1], axis=1)[:, :, None] for part in (b, c))
     decay = jnp.exp(dt * a[None])[..., None, None]
@@ -38,15 +39,15 @@ def scan(
     packing: Packing,
     chunk_size: int,
 ) -> Result:
-    """Single tokens would each waste most of a chunk, so they take one step together."""
+    """Sequences of one token share a call to `step`, and longer ones go chunk by chunk."""
     single = packing.lengths == 1
     places = jnp.where(single, packing.starts, len(tokens.x))
     singles = packing._replace(lengths=single.astype(jnp.int32))
     stepped, states = step(_at(tokens, places), a, d, states, singles)
     y = jnp.zeros_like(tokens.x).at[places].set(stepped, mode="drop")
 
-    # A loop of traced length has no reverse-mode gradient, so derivatives run the most chunks that
-    # any lengths could need, idle ones too.
+    # A loop of traced length has no reverse-mode gradient. So for derivatives the loop has a fixed
+    # length: the most chunks that any `lengths` could need.
     loop = functools.partial(_in_chunks, size=min(chunk_size, len(y)))
     chunked = jax.custom_jvp(functools.partial(loop, idle_too=False))
     chunked.defjvp(functools.partial(jax.jvp, functools.partial(loop, idle_too=True)))
@@ -82,8 +83,8 @@ def _in_chunks(
         out, h = _chunk(_at(tokens, places), a, d, h)
         y = y.at[places].set(out.astype(y.dtype), mode="drop", unique_indices=True)
         states = own.write(states, h[None])
-        # `h` is carried beside `states`, whose dtype might round it. With the next sequence's read
-        # after this write, XLA has no need to copy the pool.
+        # `h` is carried in float32, since the dtype of `states` might round it. The next sequence's
+        # state is read after this write, so that XLA can update `states` in place.
         return y, states, jnp.where(numbers[i + 1] > 0, h, owner(i + 1).read(states)[0])
 
     start = y, states, owner(0).read(states)[0]
@@ -91,7 +92,7 @@ def _in_chunks(
 
 
 def _at(tokens: ScanInputs, places: jax.Array) -> ScanInputs:
-    """A place past the end gets zeros, which leave a state as it is."""
+    """Gather tokens. An index past the end gives zeros, which leave a state unchanged."""
     return jax.tree.map(lambda part: part.at[places].get(mode="fill", fill_value=0), tokens)
 
 
@@ -103,11 +104,11 @@ def _chunk(tokens: ScanInputs, a: jax.Array, d: jax.Array, h: jax.Array) -> Resu
     fed = (dt[..., None] * x).reshape(size, groups, -1, x.shape[2])
     before = h.reshape(groups, -1, *h.shape[1:])
 
-    # What is left at t of token s's input. A difference of two running sums would lose a slow
-    # decay that follows a fast one, so each s gets its own sum.
+    # How far token s's input has decayed by token t. Each s gets its own cumulative sum, since
+    # subtracting two long sums would lose small terms that follow large ones.
     later = jnp.tri(size, k=-1, dtype=bool)[None, None]
     left = jnp.tril(jnp.exp(jnp.cumsum(jnp.where(later, rate[..., None], 0), axis=2)))
-    kept = jnp.exp(jnp.cumsum(rate, axis=2))  # and of the state before the chunk
+    kept = jnp.exp(jnp.cumsum(rate, axis=2))  # the decay of the state before the chunk
 
     y = jnp.einsum("gkts,sgkp->tgkp", left * jnp.einsum("tgn,sgn->gts", c, b)[:, None], fed)
     y += jnp.einsum("tgn,gkpn->tgkp", c, before) * jnp.moveaxis(kept, 2, 0)[..., None]

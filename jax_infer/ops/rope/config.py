@@ -36,9 +36,9 @@ _IMPLIED: dict[str, dict[str, Any]] = {
 @dataclasses.dataclass(frozen=True)
 class RopeConfig:
     kind: Any  # as the file names it
-    width: int  # how many of a head's entries turn
+    width: int  # rotary_dim: how many of a head's entries are rotated
     length: Any  # the config's max_position_embeddings
-    parameters: Json  # the block in its new spelling, completed from the rest of the config
+    parameters: Json  # as `rope_parameters`, completed from the rest of the config
 
     @classmethod
     def parse(cls, config: Json, layer_type: str | None = None) -> Self:
@@ -80,7 +80,7 @@ def _completed(config: Json) -> Json:
     given = _given(config)
     family = str(given.get("model_type", ""))
     completed = {key: of[family] for key, of in _IMPLIED.items() if family in of}
-    # Model cards have users add `rope_scaling`, which must not cost them the base that was saved.
+    # Model cards tell users to add `rope_scaling`. The saved `rope_theta` still applies then.
     if isinstance(saved := given.get("rope_parameters"), Mapping):
         completed |= _given(
             {key: saved.get(key) for key in ("rope_theta", "partial_rotary_factor")}

@@ -24,14 +24,14 @@ class Frequencies(NamedTuple):
 
 
 class Lengths(NamedTuple):
-    """The longest context that a model is meant for, and the longest that suits short ones too."""
+    """The model's longest context, and the longest at which short inputs keep their frequencies."""
 
     longest: int
     usual: int
 
 
 def rope_frequencies(rope: RopeConfig, positions: int) -> Frequencies:
-    """The waves for a table of so many positions."""
+    """The frequencies for a table of `max_positions` rows."""
     if not isinstance(rope.kind, str) or rope.kind not in _SCALINGS:
         raise refuse("rope_type", f"one of {', '.join(map(repr, _SCALINGS))}", rope.kind)
     if unknown := sorted(rope.parameters.keys() - _KNOWN_KEYS, key=str):
@@ -42,7 +42,7 @@ def rope_frequencies(rope: RopeConfig, positions: int) -> Frequencies:
 
 
 def lengths(rope: RopeConfig) -> Lengths:
-    """Configs often keep the length that the model had before it was stretched."""
+    """A config's `max_position_embeddings` is often still the length before scaling."""
     stated = rope.model_length()
     if rope.kind == "longrope":
         return Lengths(stated, min(stated, int(rope.number(ORIGINAL_LENGTH))))
@@ -66,13 +66,13 @@ def _stretch(rope: RopeConfig) -> float:
 
 
 def _dynamic(rope: RopeConfig, positions: int) -> Frequencies:
-    """Raise the base, so that the slowest wave is stretched fully and the fastest not at all."""
+    """Raise the base, so that the lowest frequency is scaled fully and the highest not at all."""
     stretch = 1 + rope.number("factor") * max(positions / rope.model_length() - 1, 0)
     return Frequencies(_plain(rope) / stretch ** np.linspace(0, 1, rope.width // 2))
 
 
 def _llama3(rope: RopeConfig, _: int) -> Frequencies:
-    """Slow down the waves that turn only a few times within the original context."""
+    """Scale down the frequencies that complete only a few turns within the original context."""
     low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
     if high < low:
         raise refuse("high_freq_factor", f"at least low_freq_factor, {low}", high)
@@ -81,7 +81,7 @@ def _llama3(rope: RopeConfig, _: int) -> Frequencies:
 
 
 def _yarn(rope: RopeConfig, _: int) -> Frequencies:
-    """As `_llama3`, with a ramp that is straight in the pair's index, and larger waves."""
+    """As `_llama3`, with a ramp that is linear in the pair's index, and an attention factor."""
     stretch, base = _stretch(rope), rope.number("rope_theta")
     if base <= 1:
         raise refuse("rope_theta", "above 1 for YaRN", base)
@@ -114,7 +114,7 @@ def _yarn(rope: RopeConfig, _: int) -> Frequencies:
 
 
 def _longrope(rope: RopeConfig, positions: int) -> Frequencies:
-    """Each wave has a stretch of its own, from one list for short tables and one for long."""
+    """Each frequency has its own factor, from one list for short contexts and one for long."""
 
     def stretches(key: str) -> np.ndarray:
         listed = rope.parameters.get(key)

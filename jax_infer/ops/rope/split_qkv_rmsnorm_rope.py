@@ -35,9 +35,9 @@ def split_qkv_rmsnorm_rope(
 ]:
     """Split each row into the heads of q, k and v. Normalise those of q and k, and rotate them.
 
-    A head `x` becomes `x / sqrt(mean(x**2) + eps) * weight`, and then turns as in `apply_rope`, in
-    float32 throughout. Position -1 leaves it normalised but not rotated, and in a `jax.Array`, one
-    past the cache gives NaN. The head counts and `eps` are spec.
+    A head `x` becomes `x / sqrt(mean(x**2) + eps) * weight`, and is then rotated as in
+    `apply_rope`, in float32 throughout. Position -1 leaves it normalised but not rotated, and in a
+    `jax.Array`, one past the cache gives NaN. The head counts and `eps` are static.
 
     >>> from jax_infer.ops import rope_cache
     >>> qkv, weight = jnp.array([[3.0, 3.0, 0.0, 2.0, 5.0, 6.0]]), jnp.ones(2)

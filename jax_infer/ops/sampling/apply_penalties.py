@@ -69,7 +69,7 @@ def _apply_penalties(logits: jax.Array, history: History, *, choice: Choice) -> 
 
 
 def penalise_history(logits: jax.Array, history: History) -> jax.Array:
-    """The XLA version. It looks at the shortest of a few prefixes that holds every row's tokens."""
+    """The XLA version. It reads only as many columns as the longest row has, rounded up."""
     max_len = history.token_ids.shape[1]
     widths = [min(_SHORTEST_PREFIX, max_len)]
     while widths[-1] < max_len:
@@ -90,8 +90,8 @@ def _penalise(logits: jax.Array, history: History) -> jax.Array:
     seen = jnp.where((position < history.seq_len) & (ids >= 0), ids, nowhere)
     generated = jnp.where(position >= history.prompt_len, seen, nowhere)
 
-    # Once their values are set aside, the seen entries serve as counters, so that nothing else
-    # of the vocabulary's size is needed. The barriers keep XLA from fusing a read into a later
+    # The seen tokens' logits are saved, and their entries then serve as counters. That avoids a
+    # second array of the vocabulary's size. The barriers keep XLA from fusing a read into a later
     # write, for which it would have to copy the logits.
     x = logits.astype(jnp.float32)
     x, values = lax.optimization_barrier((x, x.at[seen].get(mode="fill", fill_value=0)))

@@ -36,9 +36,9 @@ def apply_repetition_penalties(
         for name, mask in (("prompt_mask", prompt_mask), ("output_mask", output_mask))
     ]
     penalties = check.setting("penalties", penalties, POSITIVE)
-    # Only under the caller's jit can the logits be donated, or be an intermediate. If they are
-    # neither, the kernel costs a copy there, and XLA is as fast in any case. Bool masks cost the
-    # kernel a pass of their own.
+    # The kernel writes in place only under the caller's jit, where the logits may be donated or
+    # intermediate. If they are neither, that costs a copy, so under jit the default is XLA, which
+    # is as fast. So it is for bool masks, which the kernel would first have to convert.
     in_place = isinstance(logits, jax.core.Tracer)
     faster = not in_place and all(mask.dtype == jnp.int8 for mask in masks)
     choice = choose("apply_repetition_penalties", implementation, faster=faster)

@@ -89,7 +89,7 @@ def draw_tokens(logits: jax.Array, rows: DrawSettings) -> tuple[jax.Array, Rank]
     greedy, races = draw.is_greedy(rows.temperature), rows.races(vocab)
     filtering = ~greedy & (races | (rows.top_p < 1))
     is_general = filtering & (rows.most_tokens(vocab) > FEW)
-    at_a_time = batch if has_auto_axes(logits) else _SORTED_ROWS  # a loop would gather the rows
+    at_a_time = batch if has_auto_axes(logits) else _SORTED_ROWS  # a loop would unshard them
     raced, cutoff = lax.switch(
         filtering.any().astype(jnp.int32) + is_general.any().astype(jnp.int32),
         [
