@@ -7,6 +7,7 @@ from pathlib import Path
 
 import jax
 from flax import nnx
+from jax.experimental import multihost_utils
 
 
 def generated(index):
@@ -36,7 +37,10 @@ def generated(index):
     cancelled = llm.submit([1], SamplingParams(max_tokens=200))
     time.sleep(0.05 * index)
     late = llm.submit([1, 2], SamplingParams(temperature=100))
-    report["streamed"] = [token for update in first for token in update.token_ids]
+    report["streamed"] = []
+    for update in first:  # with a collective of the caller's own between steps, as a trainer has
+        time.sleep(0.005 * index)
+        report["streamed"] += multihost_utils.process_allgather(update.token_ids[0]).tolist()[:1]
     time.sleep(0.05 * index)
     cancelled.cancel()
     report["late"] = late.result().outputs[0].token_ids
@@ -50,6 +54,7 @@ def generated(index):
     llm.update_weights(state)
     llm.release_cache()
     report["updated"] = greedy(llm, "bamba")
+    next(iter(llm.submit([1], SamplingParams(max_tokens=200))))  # still unfinished at exit
     return report
 
 

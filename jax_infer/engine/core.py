@@ -1,13 +1,15 @@
 """The engine's loop: read the inbox, schedule a step, launch it, then collect the step before."""
 
 import collections
+import contextlib
+import dataclasses
 import hashlib
 import random
 import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
@@ -23,19 +25,21 @@ from jax_infer.engine.sequence import Sequence
 from jax_infer.sampling import FinishReason
 from jax_infer.sampling.params import reseeded
 
-# On a mesh of several processes, reading the inbox takes an all-gather, so it is done less often.
-_STEPS_BETWEEN_ALL_GATHERS = 8
 _STOP, _LENGTH, _ERROR = (FinishReason[name].value for name in ("STOP", "LENGTH", "ERROR"))
 
 
-class _Message(NamedTuple):
-    """Asks the engine's thread to run `handler(core, message)`."""
+@dataclasses.dataclass(frozen=True)
+class _Message:
+    """Asks the engine's thread to run `handler(core, message)`, and then to end `events`."""
 
     handler: Callable[["EngineCore", "_Message"], None]
-    sequences: list[Sequence]
-    argument: Any
-    events: Events  # which ends once the message has been handled
-    jax_settings: thread.JaxSettings
+    sequences: list[Sequence] = dataclasses.field(default_factory=list)
+    argument: Any = None
+    events: Events = dataclasses.field(default_factory=Events)
+    jax_settings: thread.JaxSettings = dataclasses.field(default_factory=thread.jax_settings)
+
+    def is_abandoned(self) -> bool:
+        return self.events.has_ended or thread.is_exiting.is_set()
 
 
 class EngineCore:
@@ -43,9 +47,15 @@ class EngineCore:
 
     Only `step` touches those, and only the engine's thread calls it. Every other public method is
     for any thread, and works by leaving a message in the inbox.
+
+    On a mesh of several processes, each one schedules for itself, and all must launch the same
+    collectives in the same order, the caller's own included. So there the engine runs in lockstep
+    with its caller: it generates only while the caller is blocked, and stops at the step that ends
+    the wait, which is the same step in every process.
     """
 
     def __init__(self, runner: ModelRunner, capacity: Capacity, seed: int) -> None:
+        self.is_lockstep = runner.devices.spans_processes
         self._runner, self._capacity, self._seeds = runner, capacity, random.Random(seed)
         self._inbox = collections.deque[_Message]()
         self._thread_is_running = threading.Lock()
@@ -59,35 +69,36 @@ class EngineCore:
     # For any thread
 
     def add(self, sequences: list[Sequence]) -> None:
-        """They enter together, so how they are scheduled does not depend on any clock."""
-        self._post(EngineCore._add, sequences)
+        """Queue these in one message, so that how they are batched does not depend on timing."""
+        message = _Message(EngineCore._add, sequences)
+        if self.is_lockstep:
+            self._call(message)
+        else:
+            self._post(message)
 
     def cancel(self, sequences: list[Sequence]) -> None:
-        """Whether or not they have started or finished."""
-        spans_processes = self._runner.devices.spans_processes
-        if spans_processes or not all(sequence.is_retired for sequence in sequences):
-            handled = self._post(EngineCore._cancel, sequences)
-            # The caller's next collective must not cross one of these sequences' steps.
-            if spans_processes and not isinstance(threading.current_thread(), thread.EngineThread):
-                wait(handled.on_end, lambda: handled.has_ended)
-        for sequence in sequences:
-            if not sequence.events.has_ended:
-                sequence.events.end(CancelledError("the request was cancelled"))
+        """Free these sequences, and wake their callers now. Finished ones keep their results."""
+        if not all(sequence.is_retired for sequence in sequences):
+            self._post(_Message(EngineCore._cancel, sequences))
+        _end_as_cancelled(sequences)
 
-    def resume(self) -> None:
-        """Callers that are about to wait for a request call this, once they are listening."""
+    def resume(self, is_ready: Callable[[], bool]) -> None:
+        """A caller is about to wait until `is_ready()`. In lockstep, this blocks until then."""
+        if self.is_lockstep:
+            self._call(_Message(EngineCore._generate_until, argument=is_ready))
+            return
         self._is_paused = False
         if self.has_work:
             self._wake()
 
     def warm_up(self, *, progress: bool) -> None:
-        self._call(EngineCore._warm_up, progress)
+        self._call(_Message(EngineCore._warm_up, argument=progress))
 
     def update_weights(self, state: Any) -> None:
-        self._call(EngineCore._update_weights, state)
+        self._call(_Message(EngineCore._update_weights, argument=state))
 
     def release_cache(self) -> None:
-        self._call(EngineCore._release_cache)
+        self._call(_Message(EngineCore._release_cache))
 
     def stats(self) -> Stats:
         """A request that was just submitted or cancelled counts as if the engine had seen that."""
@@ -106,27 +117,32 @@ class EngineCore:
             **dict(self._counts),
         )
 
-    def _post(
-        self, handler: Callable[..., None], sequences: list[Sequence], argument: Any = None
-    ) -> Events:
-        message = _Message(handler, sequences, argument, Events(), thread.jax_settings())
-        if thread.is_exiting.is_set():
-            _fail_message(message, RuntimeError("the engine has stopped, since Python is exiting"))
-        else:
-            self._inbox.append(message)
-            self._wake()
-        return message.events
+    def stop(self) -> None:
+        """Fail all work, so that nobody waits for a thread that will not run again."""
+        error = RuntimeError("the engine has stopped, since Python is exiting")
+        for message in list(self._inbox):
+            _fail_message(message, error)
+        for sequence in list(self._unfinished):
+            sequence.events.end(error)
 
-    def _call(self, handler: Callable[..., None], argument: Any = None) -> None:
-        handled = self._post(handler, [], argument)
+    def _post(self, message: _Message) -> None:
+        self._inbox.append(message)
+        self._wake()
+
+    def _call(self, message: _Message) -> None:
+        """Post a message, and wait until it has been handled."""
         try:
-            wait(handled.on_end, lambda: handled.has_ended)
-        finally:
-            handled.end(CancelledError())  # which counts only if this caller was interrupted
-        handled.raise_if_failed()
+            self._post(message)
+            wait(message.events.end_listeners, lambda: message.events.has_ended)
+        except BaseException:  # such as Ctrl-C: the engine then skips the message, or stops early
+            message.events.end(CancelledError())
+            raise
+        message.events.raise_if_failed()
 
     def _wake(self) -> None:
-        if not self._thread_is_running.locked():
+        if thread.is_exiting.is_set():
+            self.stop()
+        elif not self._thread_is_running.locked():
             thread.EngineThread(self, self._thread_is_running).start()
 
     # For the engine's thread
@@ -137,55 +153,29 @@ class EngineCore:
 
     @property
     def _is_generating(self) -> bool:
-        return bool(self._unfinished) and not self._is_paused
+        return bool(self._unfinished) and not (self._is_paused or self.is_lockstep)
 
     def step(self) -> None:
         """Never raises: an error goes to the callers whose work it has ended."""
+        for _ in range(len(self._inbox)):
+            self._handle_next_message()
+        if self._is_generating:
+            self._generate_or_recover()
+
+    def _handle_next_message(self) -> None:
+        message = self._inbox[0]  # it stays there for `stats` until it has been handled
         try:
-            with self._runner.devices.scope():
-                self._read_inbox()
-                if self._is_generating:
-                    with thread.applied(self._jax_settings):
-                        self._generate()
+            if not message.events.has_ended:
+                with thread.applied(message.jax_settings), self._runner.devices.scope():
+                    message.handler(self, message)
         except BaseException as error:
-            self._recover(error)
-
-    def _read_inbox(self) -> None:
-        count = len(self._inbox)
-        if self._runner.devices.spans_processes:
-            count = self._messages_all_processes_have(count)
-        for _ in range(count):
-            message = self._inbox[0]  # it stays there for `stats` until it has been handled
-            try:
-                if not message.events.has_ended:
-                    with thread.applied(message.jax_settings):
-                        message.handler(self, message)
-            except BaseException as error:
-                _fail_message(message, error)
-            self._inbox.popleft()
-            message.events.end()
-
-    def _messages_all_processes_have(self, count: int) -> int:
-        """Each process schedules for itself, so all have to take the same ones at the same step."""
-        if self._is_generating and self._counts["steps"] % _STEPS_BETWEEN_ALL_GATHERS:
-            return 0
-        all_gather = self._runner.devices.all_gather
-        messages = [self._inbox[i] for i in range(min(all_gather(count)))]
-        digest = hashlib.sha256(repr((self._capacity, self._runner.row_format)).encode())
-        for message in messages:
-            digest.update(message.handler.__name__.encode())
-            for request in (sequence.request for sequence in message.sequences):
-                digest.update(request.prompt.tobytes() + repr(request.params).encode())
-        if messages and len(set(all_gather(int.from_bytes(digest.digest()[:8])))) > 1:
-            error = ValueError(
-                "the processes of this mesh differ in their prompts, settings or limits: each has "
-                "to make the same calls"
-            )
-            for message in messages:
-                _fail_message(message, error)
-        return len(messages)
+            _fail_message(message, error)
+        self._inbox.popleft()
+        message.events.end()
 
     def _add(self, message: _Message) -> None:
+        if self.is_lockstep:
+            self._check_processes_agree(message.sequences)
         self._jax_settings, self._is_paused = message.jax_settings, False
         for sequence in message.sequences:
             # With a seed of its own, a sequence draws the same tokens however it is scheduled.
@@ -194,18 +184,34 @@ class EngineCore:
             self._unfinished[sequence] = None
             self._scheduler.add(sequence)
 
+    def _check_processes_agree(self, sequences: list[Sequence]) -> None:
+        digest = hashlib.sha256(repr((self._capacity, self._runner.row_format)).encode())
+        for request in (sequence.request for sequence in sequences):
+            digest.update(request.prompt.tobytes() + repr(request.params).encode())
+        if len(set(self._runner.devices.all_gather(int.from_bytes(digest.digest()[:8])))) > 1:
+            raise ValueError(
+                "the processes of this mesh differ in their prompts, settings or limits: each has "
+                "to make the same calls"
+            )
+
     def _cancel(self, message: _Message) -> None:
         for sequence in message.sequences:
             self._retire(sequence)
+        _end_as_cancelled(message.sequences)  # in case Ctrl-C kept `cancel` from doing so
+
+    def _generate_until(self, message: _Message) -> None:
+        """Run at least one step, so that polling a request makes progress too."""
+        is_ready = message.argument
+        while self._unfinished and not message.is_abandoned():
+            self._generate_or_recover()
+            if is_ready():
+                return
 
     def _warm_up(self, message: _Message) -> None:
-        def is_cancelled() -> bool:
-            return message.events.has_ended or thread.is_exiting.is_set()
-
         self._runner.weights.check_alive()
         try:
             tasks = list(self._runner.warmup_tasks())
-            warm_up(tasks, self._meter, is_cancelled, progress=message.argument)
+            warm_up(tasks, self._meter, message.is_abandoned, progress=message.argument)
         except BaseException:
             self._drop_device_state()
             raise
@@ -217,11 +223,18 @@ class EngineCore:
 
     def _release_cache(self, _: _Message) -> None:
         self._drop_device_state()
-        # A request that nobody is waiting for must not take the memory straight back. On several
-        # processes it has to, since they could not agree on when to go on.
-        self._is_paused = not self._runner.devices.spans_processes
-        if any(sequence.events.has_listeners for sequence in self._unfinished):
+        # A request that nobody is waiting for must not take the memory straight back. The flag
+        # is set first, so that a caller who starts to wait during the check clears it.
+        self._is_paused = True
+        if any(sequence.events.has_waiter for sequence in self._unfinished):
             self._is_paused = False
+
+    def _generate_or_recover(self) -> None:
+        try:
+            with thread.applied(self._jax_settings), self._runner.devices.scope():
+                self._generate()
+        except BaseException as error:
+            self._recover(error)
 
     def _generate(self) -> None:
         with jax.profiler.TraceAnnotation("schedule"):
@@ -250,8 +263,8 @@ class EngineCore:
             tokens += results.token_ids[row] >= 0
             if sequence.finish_reason:
                 finished.append(sequence)
-            if sequence.events.on_token:
-                notify(sequence.events.on_token)
+            if sequence.events.token_listeners:
+                notify(sequence.events.token_listeners)
         self._counts["generated_tokens"] += tokens
         for sequence in finished:
             self._retire(sequence)
@@ -276,18 +289,14 @@ class EngineCore:
         except ValueError as donated:
             # `update_weights` may follow, so only the requests that someone waits for fail now.
             self._is_paused, error = True, donated
-            failed = (sequence for sequence in failed if sequence.events.has_listeners)
-        else:
-            while self._inbox and self._runner.devices.spans_processes:  # its all-gather may fail
-                _fail_message(self._inbox.popleft(), error)
+            failed = (sequence for sequence in failed if sequence.events.has_waiter)
         failed = list(failed)
         for sequence in failed:
             self._retire(sequence)
-        try:
+        with contextlib.suppress(Exception):  # a broken device fails again, and `error` says why
             self._drop_device_state()
-        finally:
-            for sequence in failed:
-                sequence.events.end(error)
+        for sequence in failed:
+            sequence.events.end(error)
 
     def _drop_device_state(self) -> None:
         self._preempt_all()
@@ -319,6 +328,12 @@ class EngineCore:
 def _fail_message(message: _Message, error: BaseException) -> None:
     for events in (message.events, *(sequence.events for sequence in message.sequences)):
         events.end(error)
+
+
+def _end_as_cancelled(sequences: list[Sequence]) -> None:
+    for sequence in sequences:
+        if not sequence.events.has_ended:
+            sequence.events.end(CancelledError("the request was cancelled"))
 
 
 def _check_agreement(plan: StepPlan, results: StepResults) -> None:

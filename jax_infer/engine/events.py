@@ -4,13 +4,19 @@ import contextlib
 import queue
 import time
 from collections.abc import Callable, Iterator
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
-Listeners: TypeAlias = list[Callable[[], object]]
+
+class Listener(NamedTuple):
+    wake: Callable[[], object]  # runs on the engine's thread, so it must be quick and never block
+    is_waiting: Callable[[], bool] = lambda: True  # whether a caller is blocked on it right now
+
+
+Listeners: TypeAlias = list[Listener]
 
 
 class Events:
-    """The progress of one request, or of one command such as `update_weights`.
+    """A future for one request, or for one command such as `update_weights`, with its listeners.
 
     There is no lock here. Ctrl-C could leave a caller holding one, and the engine would then hang.
     """
@@ -18,9 +24,8 @@ class Events:
     def __init__(self, outputs: int = 0) -> None:
         self.start_time = time.perf_counter()
         self.unfinished_outputs = outputs
-        # Listeners run on the engine's thread, so all that they may do is wake another.
-        self.on_token: Listeners = []  # which also hear of the end
-        self.on_end: Listeners = []
+        self.token_listeners: Listeners = []  # woken by each token, and by the end
+        self.end_listeners: Listeners = []
         self._outcomes: list[BaseException | None] = []  # the first counts, if two threads race
 
     @property
@@ -28,12 +33,12 @@ class Events:
         return bool(self._outcomes)
 
     @property
-    def has_listeners(self) -> bool:
-        return bool(self.on_token or self.on_end)
+    def has_waiter(self) -> bool:
+        return any(listener.is_waiting() for listener in self.token_listeners + self.end_listeners)
 
     def end(self, error: BaseException | None = None) -> None:
         self._outcomes.append(error)
-        notify(self.on_token + self.on_end)
+        notify(self.token_listeners + self.end_listeners)
 
     def raise_if_failed(self) -> None:
         if self._outcomes and (error := self._outcomes[0]):
@@ -42,12 +47,12 @@ class Events:
 
 def notify(listeners: Listeners) -> None:
     for listener in tuple(listeners):  # a copy, since callers come and go
-        listener()
+        listener.wake()
 
 
 @contextlib.contextmanager
-def listening(listeners: Listeners, listener: Callable[[], object]) -> Iterator[None]:
-    listeners.append(listener)
+def listening(listeners: Listeners, wake: Callable[[], object]) -> Iterator[None]:
+    listeners.append(listener := Listener(wake))
     try:
         yield
     finally:
@@ -58,13 +63,14 @@ def wait(
     listeners: Listeners,
     is_ready: Callable[[], bool],
     timeout: float | None = None,
-    once_listening: Callable[[], None] = lambda: None,
+    before_sleeping: Callable[[Callable[[], bool]], None] = lambda _: None,
 ) -> None:
     """Sleep until `is_ready()`, which is asked again whenever `listeners` are notified."""
     wakeups = queue.SimpleQueue[None]()
     deadline = None if timeout is None else time.monotonic() + timeout
     with listening(listeners, lambda: wakeups.put(None)):
-        once_listening()
+        if not is_ready():
+            before_sleeping(is_ready)
         while not is_ready():
             try:
                 wakeups.get(timeout=deadline and max(deadline - time.monotonic(), 0))

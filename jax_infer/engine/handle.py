@@ -10,7 +10,7 @@ from concurrent.futures import CancelledError
 from typing import Any, Self
 
 from jax_infer.engine.core import EngineCore
-from jax_infer.engine.events import Events, Listeners, listening, wait
+from jax_infer.engine.events import Events, Listener, Listeners, listening, wait
 from jax_infer.engine.outputs import CompletionOutput, CompletionUpdate, RequestOutput
 from jax_infer.engine.request import Request
 from jax_infer.engine.sequence import Sequence, StopCheck
@@ -26,25 +26,31 @@ class RequestHandle:
     """What `LLM.submit` returns. The request runs whether or not anyone is waiting for it.
 
     Wait for it with `result()` or `await`, or follow it with `for` or `async for`, which give a
-    `CompletionUpdate` for each token from the first on. Cancelling a task that is waiting for it
-    cancels the request. Leaving a loop does not. Any thread may use a handle.
+    `CompletionUpdate` for each token from the first on. The request is cancelled by `cancel()`, by
+    leaving a `with` block over the handle, and by cancelling a task that is waiting for it or
+    looping over it. Just leaving a loop does not cancel it. Any thread may use a handle.
     """
 
     def __init__(self, request: Request, core: EngineCore, tokenizer: Tokenizer | None) -> None:
-        self._request, self._core, self._tokenizer = request, core, tokenizer
+        self._request, self._tokenizer = request, tokenizer
         self._events = Events(request.params.n)
         self._sequences = [
             Sequence(request, index, self._events, _stop_check(request, tokenizer))
             for index in range(request.params.n)
         ]
+        # A handle keeps the engine, and so its weights and caches, only until its request ends.
+        self._core: EngineCore | None = core
+        release = functools.partial(_release_core, weakref.ref(self))
+        self._events.end_listeners.append(Listener(release, is_waiting=lambda: False))
 
     def done(self) -> bool:
         """Whether the request has finished, failed or been cancelled."""
+        self._resume(lambda: True)  # or a loop that polls a paused engine would never end
         return self._events.has_ended
 
     def cancel(self) -> None:
         """Free the request's row and pages. If it is done already, nothing happens."""
-        self._core.cancel(self._sequences)
+        cancel_all([self])
 
     def result(self, timeout: float | None = None) -> RequestOutput:
         """Wait for the request, for at most `timeout` seconds.
@@ -52,30 +58,50 @@ class RequestHandle:
         Raises `TimeoutError`, which leaves it running; `concurrent.futures.CancelledError` if it
         was cancelled; or the error that ended it.
         """
-        timeout = None if timeout is None else NOT_NEGATIVE.scalar("timeout", timeout)
-        if not self.done():
-            wait(self._events.on_end, self.done, timeout, self._core.resume)
+        if timeout is not None:
+            timeout = NOT_NEGATIVE.scalar("timeout", timeout)
+            if (core := self._core) and core.is_lockstep:
+                raise refuse("timeout", "None on several processes, whose clocks differ", timeout)
+        if not self._has_ended():
+            wait(self._events.end_listeners, self._has_ended, timeout, self._resume)
         self._events.raise_if_failed()
         return self._result
 
     def __await__(self) -> Generator[Any, None, RequestOutput]:
-        yield from self._wait_async(self._events.on_end, self.done).__await__()
+        yield from self._wait_async(self._events.end_listeners, self._has_ended).__await__()
         return self.result()
 
     def __iter__(self) -> Iterator[CompletionUpdate]:
         reader = _UpdateReader(self._sequences, self._tokenizer)
         while not reader.is_exhausted:
-            wait(self._events.on_token, reader.has_news, None, self._core.resume)
+            wait(self._events.token_listeners, reader.has_news, None, self._resume)
             yield from reader.read()
         self._events.raise_if_failed()
 
     async def __aiter__(self) -> AsyncIterator[CompletionUpdate]:
-        reader = _UpdateReader(self._sequences, self._tokenizer)
-        while not reader.is_exhausted:
-            await self._wait_async(self._events.on_token, reader.has_news)
-            for update in reader.read():
-                yield update
+        reader, task = _UpdateReader(self._sequences, self._tokenizer), asyncio.current_task()
+        try:
+            while not reader.is_exhausted:
+                await self._wait_async(self._events.token_listeners, reader.has_news)
+                for update in reader.read():
+                    yield update
+        finally:
+            if task and task.cancelling():  # while it was awaiting something in the loop's body
+                self.cancel()
         self._events.raise_if_failed()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+    def _has_ended(self) -> bool:
+        return self._events.has_ended
+
+    def _resume(self, is_ready: Callable[[], bool]) -> None:
+        if core := self._core:
+            core.resume(is_ready)
 
     async def _wait_async(self, listeners: Listeners, is_ready: Callable[[], bool]) -> None:
         loop, woken = asyncio.get_running_loop(), asyncio.Event()
@@ -86,7 +112,8 @@ class RequestHandle:
 
         try:
             with listening(listeners, wake):
-                self._core.resume()
+                if not is_ready():
+                    self._resume(is_ready)
                 while not is_ready():
                     await woken.wait()
                     woken.clear()
@@ -104,6 +131,11 @@ class RequestHandle:
         )
 
 
+def _release_core(handle: "weakref.ref[RequestHandle]") -> None:
+    if alive := handle():
+        alive._core = None
+
+
 def submit(
     requests: Iterable[Request], core: EngineCore, tokenizer: Tokenizer | None
 ) -> list[RequestHandle]:
@@ -118,10 +150,11 @@ def submit(
 
 
 def cancel_all(handles: Iterable[RequestHandle]) -> None:
-    """In one message, where they share an engine."""
+    """Cancel the requests with one message to each of their engines."""
     by_core: dict[EngineCore, list[Sequence]] = {}
     for handle in handles:
-        by_core.setdefault(handle._core, []).extend(handle._sequences)
+        if core := handle._core:
+            by_core.setdefault(core, []).extend(handle._sequences)
     for core, sequences in by_core.items():
         core.cancel(sequences)
 
@@ -129,26 +162,36 @@ def cancel_all(handles: Iterable[RequestHandle]) -> None:
 def as_completed(handles: Iterable[RequestHandle]) -> Iterator[RequestHandle]:
     """Yield each handle once, as soon as it is done. They may come from several `LLM`s."""
     ended = queue.SimpleQueue[RequestHandle]()
-    listeners: dict[RequestHandle, Callable[[], None]] = {}
+    listeners: dict[RequestHandle, Listener] = {}
+    cores: dict[EngineCore, None] = {}
+    is_waiting = False  # not while the caller's loop body runs
     try:
         for handle in handles:
             if not isinstance(handle, RequestHandle):
                 raise refuse("each of handles", "what LLM.submit returns", handle)
             if handle not in listeners:
-                listeners[handle] = functools.partial(ended.put, handle)
-                handle._events.on_end.append(listeners[handle])
-                handle._core.resume()
-                if handle.done():
-                    ended.put(handle)
+                wake = functools.partial(ended.put, handle)
+                listeners[handle] = Listener(wake, lambda: is_waiting)
+                handle._events.end_listeners.append(listeners[handle])
+                if core := handle._core:
+                    cores[core] = None
+                if handle._has_ended():
+                    wake()
         del handles  # so that a result can be freed once the caller has used it
         while listeners:
-            if listener := listeners.pop(handle := ended.get(), None):  # it may be there twice
-                handle._events.on_end.remove(listener)
+            is_waiting = True
+            for core in cores:
+                if ended.empty():
+                    core.resume(lambda: not ended.empty())
+            handle = ended.get()
+            is_waiting = False
+            if listener := listeners.pop(handle, None):  # it may be in the queue twice
+                handle._events.end_listeners.remove(listener)
                 yield handle
     finally:
         for handle, listener in listeners.items():
             with contextlib.suppress(ValueError):  # Ctrl-C came before it was added
-                handle._events.on_end.remove(listener)
+                handle._events.end_listeners.remove(listener)
 
 
 class Stream:
@@ -175,12 +218,25 @@ class Stream:
     def __iter__(self) -> Iterator[str]:
         # Leaving a loop drops this generator, which closes the stream.
         try:
-            while (piece := next(self, None)) is not None:
+            piece = next(self, None)  # which raises if the stream was closed before this loop
+            while piece is not None:
                 yield piece
+                piece = self._next_piece()
         finally:
             self.close()
 
     def __next__(self) -> str:
+        if (piece := self._next_piece()) is not None:
+            return piece
+        if self._result:
+            raise StopIteration
+        raise ValueError(
+            "this stream was cancelled, by close() or by leaving a loop over it: to stop and go on "
+            "later, take pieces with next()"
+        )
+
+    def _next_piece(self) -> str | None:
+        """None once the request has finished or been cancelled."""
         try:
             while self._cancel.alive:
                 if (update := next(self._updates, None)) is None:
@@ -192,12 +248,7 @@ class Stream:
             self.close()
             if not isinstance(error, CancelledError):
                 raise
-        if self._result:
-            raise StopIteration
-        raise ValueError(
-            "this stream was cancelled, by close() or by leaving a loop over it: to stop and go on "
-            "later, take pieces with next()"
-        )
+        return None
 
     def __enter__(self) -> Self:
         return self

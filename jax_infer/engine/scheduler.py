@@ -38,7 +38,7 @@ class StepPlan:
     # What the runner has to do before the forward pass, in this order:
     moves: dict[int, int] = dataclasses.field(default_factory=dict)  # from old row to new
     started: list[Sequence] = dataclasses.field(default_factory=list)
-    repaged: list[Sequence] = dataclasses.field(default_factory=list)  # new row or new page
+    with_new_pages: list[Sequence] = dataclasses.field(default_factory=list)  # new row or new page
     preempted: int = 0
 
 
@@ -108,7 +108,7 @@ class Scheduler:
                 plan.preempted += 1
             if sequence in self.running:
                 sequence.pages.append(self.free_pages.pop())
-                plan.repaged.append(sequence)
+                plan.with_new_pages.append(sequence)
 
     def _admit(self, plan: StepPlan) -> None:
         most_rows = self._row_buckets[-1]
@@ -137,7 +137,7 @@ class Scheduler:
             if sequence.row >= 0:
                 plan.moves[sequence.row] = row
             sequence.row = row
-        plan.repaged += outside
+        plan.with_new_pages += outside
 
     def _chunk_prefills(self, plan: StepPlan) -> None:
         """Share out the tokens that the decodes leave. Only the youngest prefill can be cut."""

@@ -48,6 +48,8 @@ class Engine(Protocol):
 
     def step(self) -> None: ...
 
+    def stop(self) -> None: ...
+
 
 class EngineThread(threading.Thread):
     """Steps an engine until it has no work, or has been dropped.
@@ -68,6 +70,8 @@ class EngineThread(threading.Thread):
                     self._step()
             finally:
                 self._running.release()
+        if is_exiting.is_set() and (engine := self._engine()) is not None:
+            engine.stop()
 
     def _has_work(self) -> bool:
         engine = self._engine()

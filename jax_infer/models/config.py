@@ -25,20 +25,23 @@ def checked_by(check: Callable[..., Any], **bounds: Any) -> Any:
 
 
 def _flag(name: str, value: Any) -> bool:
-    if value not in (True, False):
+    if value not in (True, False, None):
         raise refuse(name, "true or false", value)
     return bool(value)
 
 
 Size = Annotated[int, checked_by(integer, low=1, high=INT32_MAX)]
-Count = Annotated[int, checked_by(integer, low=0)]
+Integer = Annotated[int, checked_by(integer, low=-INT32_MAX)]
 Positive = Annotated[float, checked_by(POSITIVE.scalar)]
 NotNegative = Annotated[float, checked_by(NOT_NEGATIVE.scalar)]
 Flag = Annotated[bool, checked_by(_flag)]
 
 
 class DecoderConfig(pydantic.BaseModel, frozen=True, extra="allow"):
-    """Defaults are transformers'. A null counts as left out, unless the key's type admits None."""
+    """Defaults are transformers'.
+
+    A null counts as left out, except that a `Flag` is then false, and a type with None takes it.
+    """
 
     MODEL_TYPE: ClassVar[str]
     ARCHITECTURE: ClassVar[str]
@@ -55,7 +58,11 @@ class DecoderConfig(pydantic.BaseModel, frozen=True, extra="allow"):
         """Refuses whatever the model could not honour."""
         identify(config, among=[cls])
         _check_supported(config)
-        nullable = {k for k, f in cls.model_fields.items() if type(None) in get_args(f.annotation)}
+        nullable = {
+            field.alias or name
+            for name, field in cls.model_fields.items()
+            if field.annotation is bool or type(None) in get_args(field.annotation)
+        }
         given = {k: value for k, value in config.items() if value is not None or k in nullable}
         try:
             return cls.model_validate(given | {"model_type": cls.MODEL_TYPE})
@@ -75,8 +82,14 @@ class DecoderConfig(pydantic.BaseModel, frozen=True, extra="allow"):
         """The config with its defaults filled in, and without nulls."""
         return {key: value for key, value in self if value is not None}
 
+    def _compared(self) -> list[Any]:
+        return [getattr(self, name) for name in type(self).model_fields]
+
+    def __eq__(self, other: Any) -> bool:
+        """Flax compares a module's attributes, and keys such as `_name_or_path` must not count."""
+        return type(other) is type(self) and self._compared() == other._compared()
+
     def __hash__(self) -> int:
-        """Flax hashes a module's attributes, and the keys that we do not read may hold lists."""
         return hash((type(self), self.vocab_size, self.hidden_size, self.num_hidden_layers))
 
 
@@ -90,7 +103,7 @@ class AttentionConfig(DecoderConfig, frozen=True):
     num_key_value_heads: Size | None = None  # None is as many as num_attention_heads
     head_dim: Size | None = None  # None is hidden_size / num_attention_heads
     max_position_embeddings: Size
-    is_causal: Flag = True
+    is_causal: Flag | None = True
 
     @property
     def has_attention(self) -> bool:
@@ -111,6 +124,9 @@ class AttentionConfig(DecoderConfig, frozen=True):
     def lengths(self) -> Lengths:
         return lengths(self.rope) if self.has_attention else UNLIMITED
 
+    def _compared(self) -> list[Any]:
+        return [*super()._compared(), self.rope if self.has_attention else None]
+
     @pydantic.model_validator(mode="after")
     def _check_attention(self) -> Self:
         if not self.has_attention:
@@ -118,7 +134,7 @@ class AttentionConfig(DecoderConfig, frozen=True):
         (heads, kv_heads, head_dim), width = self.heads, self.rope.width
         if heads % kv_heads:
             raise refuse("num_key_value_heads", f"a divisor of the {heads} heads", kv_heads)
-        if not self.is_causal:
+        if self.is_causal is False:
             raise ValueError("attention that is not causal (is_causal) is not supported")
         if width > head_dim or (width < head_dim and not self.PARTIAL_ROTARY):
             raise ValueError(
@@ -137,7 +153,7 @@ class FullAttentionConfig(AttentionConfig, frozen=True):
 
     use_sliding_window: Flag = True
     sliding_window: object | None = None
-    max_window_layers: Count = 0  # the window applies from this layer on
+    max_window_layers: Integer = 0  # the window applies from this layer on
     layer_types: Any = None
 
     @pydantic.model_validator(mode="after")

@@ -4,9 +4,9 @@ from jax_infer.layers.factory import LayerFactory
 from jax_infer.layers.mlp import GatedMLP
 from jax_infer.layers.self_attention import SelfAttention
 from jax_infer.models.config import (
-    Count,
     Flag,
     FullAttentionConfig,
+    Integer,
     Size,
 )
 from jax_infer.models.decoder import Decoder, DecoderLayer
@@ -20,7 +20,7 @@ class Qwen2Config(FullAttentionConfig, frozen=True):
     # Qwen's configs name a window even where no layer uses it.
     use_sliding_window: Flag = False
     sliding_window: object | None = 4096
-    max_window_layers: Count = 28
+    max_window_layers: Integer = 28
 
 
 class Qwen2(Decoder):

@@ -75,10 +75,14 @@ def stepped_by_hand(llm):
         for _ in range(count):
             core.step()
 
+    def read_inbox():
+        while core._inbox:
+            core._handle_next_message()
+
     core = llm._core
-    with core._thread_is_running, mock.patch.object(core, "_wake", core._read_inbox):
+    with core._thread_is_running, mock.patch.object(core, "_wake", read_inbox):
         yield step
-    core.resume()
+    core.resume(lambda: True)
 
 
 @contextlib.contextmanager

@@ -18,7 +18,8 @@ import jax
 import pytest
 from flax import nnx
 
-from jax_infer import SamplingParams
+from jax_infer import SamplingParams, as_completed
+from jax_infer.engine.events import Listener
 from jax_infer.engine.scheduler import Scheduler
 from jax_infer.models import from_pretrained
 from tests.engine.fakes import (
@@ -165,10 +166,62 @@ def test_donated_weights_fail_only_the_requests_that_someone_waits_for():
     unattended = llm.submit([1], SEEDED)
     with pytest.raises(ValueError, match=r"has been deleted.* pass the new one to update_weights"):
         llm.generate([2], SEEDED)
-    assert not unattended.done()
+    assert llm.stats.waiting == 1
     llm.update_weights(nnx.state(model))
     assert_idle(llm)
     assert tokens(unattended) == fake_tokens([1], 1, 30)
+
+
+def test_polling_a_request_resumes_it_after_release_cache(fake):
+    with stepped_by_hand(fake):
+        handle = fake.submit([1], SEEDED)
+        fake.release_cache()
+        assert not fake._core.has_work
+        assert not handle.done()
+        assert fake._core.has_work
+    assert tokens(handle) == fake_tokens([1], 1, 30)
+
+
+def test_a_trainer_can_donate_and_release_inside_an_as_completed_loop():
+    llm, model = fake_llm(), from_pretrained(TINY_LLAMA, dtype="float32")
+    with stepped_by_hand(llm) as step:
+        short, long = llm.submit_all([[1], [1]], [SamplingParams(max_tokens=1), SEEDED])
+        step(3)
+        assert next(ended := as_completed([long, short])) is short
+        llm._core._runner.weights.arrays[0].delete()
+        step()
+        llm.update_weights(nnx.state(model))
+        llm.release_cache()
+        assert not llm._core.has_work
+    assert list(ended) == [long]
+    assert tokens(long) == fake_tokens([1], 1, 30)
+
+
+def test_in_lockstep_steps_run_only_while_the_caller_waits():
+    llm = fake_llm()
+    llm._core.is_lockstep = True
+    short, long = llm.submit_all([[1], [1]], [SamplingParams(max_tokens=5), SEEDED])
+
+    def steps():
+        assert not llm._core.has_work
+        return llm.stats.steps
+
+    assert steps() == 0
+    next(iter(long))
+    assert steps() == 2  # the host reads results one step late
+    assert (long.done(), steps()) == (False, 3)
+    assert (next(as_completed([long, short])), steps()) == (short, 6)
+    with pytest.raises(ValueError, match="timeout must be None on several processes"):
+        long.result(timeout=1)
+    assert long.result().outputs[0].token_ids == fake_tokens([1], 1, 30)
+
+
+def test_steps_run_on_the_meshs_device_whatever_the_callers_default():
+    seen, device = set(), jax.devices("cpu")[1]
+    llm = fake_llm(mesh=jax.make_mesh((1,), ("model",), devices=[device]))
+    llm._core._runner.before_launch = lambda _: seen.add(jax.default_device.value)
+    llm.generate([1], SEEDED)
+    assert seen == {device}
 
 
 def test_steps_run_under_the_callers_jax_settings(fake):
@@ -230,9 +283,9 @@ def test_ctrl_c_in_generate_cancels_its_requests_and_no_jax_runs_on_that_thread(
     def interrupt_the_third_step(plan):
         threads.add(threading.current_thread())
         if plan.lengths == [3]:
-            while not plan.drawing[0].events.has_listeners:
+            while not plan.drawing[0].events.has_waiter:
                 pass
-            plan.drawing[0].events.on_end.append(cancelled.set)
+            plan.drawing[0].events.end_listeners.append(Listener(cancelled.set))
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
             cancelled.wait(60)
 
@@ -249,7 +302,7 @@ def test_ctrl_c_in_generate_cancels_its_requests_and_no_jax_runs_on_that_thread(
     assert threading.current_thread() not in threads
 
 
-def test_a_dropped_llm_frees_its_thread_and_its_memory_but_a_handle_keeps_them():
+def test_a_dropped_llm_frees_its_thread_and_its_memory_once_its_handles_are_done_or_dropped():
     llm = fake_llm()
     runner, gate = weakref.ref(llm._core._runner), threading.Semaphore(0)
     runner().before_launch = lambda _: gate.acquire()
@@ -264,7 +317,6 @@ def test_a_dropped_llm_frees_its_thread_and_its_memory_but_a_handle_keeps_them()
         del llm, _
         gate.release(2)
         assert len(tokens(kept)) == 1
-        del kept
         gate.release()
         thread.join(60)
         assert (thread.is_alive(), runner()) == (False, None)
@@ -274,18 +326,27 @@ def test_a_dropped_llm_frees_its_thread_and_its_memory_but_a_handle_keeps_them()
 
 def test_the_process_exits_with_requests_under_way():
     program = """
-import time
+import atexit, time
+
+@atexit.register  # before jax_infer's, so it runs after that
+def wait_for_it():
+    try:
+        handle.result()
+    except RuntimeError as error:
+        print(error)
+
 from jax_infer import SamplingParams
 from tests.engine.fakes import fake_llm
 
 llm = fake_llm(max_num_seqs=1)
 llm._core._runner.before_launch = lambda _: time.sleep(0.1)
-next(iter(llm.submit([1], SamplingParams(max_tokens=200, n=1000))))
+next(iter(handle := llm.submit([1], SamplingParams(max_tokens=200, n=1000))))
 """
     done = subprocess.run(
         [sys.executable, "-c", program], cwd=ROOT, capture_output=True, timeout=120
     )
     assert (done.returncode, done.stderr) == (0, b"")
+    assert b"Python is exiting" in done.stdout
 
 
 def test_the_hosts_work_and_memory_grow_linearly():

@@ -105,15 +105,18 @@ def test_awaiting(fake):
     assert text == second.outputs[0].text
 
 
-@pytest.mark.parametrize("how", ["await", "async for"])
+@pytest.mark.parametrize("how", ["await", "async for", "in the body of async for"])
 def test_cancelling_a_waiting_task_frees_its_request(fake, how):
     async def wait_for(handle):
-        return await handle if how == "await" else [update async for update in handle]
+        if how == "await":
+            await handle
+        async for _ in handle:
+            await asyncio.sleep(60 if "body" in how else 0)
 
     async def main():
         handle = fake.submit("x", SEEDED)
         with pytest.raises(TimeoutError):
-            await asyncio.wait_for(wait_for(handle), 0.02)  # so the loop was never blocked
+            await asyncio.wait_for(asyncio.create_task(wait_for(handle)), 0.05)
         return handle
 
     steps = fake.stats.steps
@@ -121,6 +124,14 @@ def test_cancelling_a_waiting_task_frees_its_request(fake, how):
         handle = asyncio.run(main())
     assert_idle(fake)
     assert fake.stats.steps - steps <= 3
+    with pytest.raises(CancelledError):
+        handle.result()
+
+
+def test_leaving_a_with_block_cancels(fake):
+    with held_after(fake, 2), fake.submit("x", SEEDED) as handle:
+        assert not handle.done()
+    assert_idle(fake)
     with pytest.raises(CancelledError):
         handle.result()
 
@@ -133,7 +144,7 @@ def test_as_completed_gives_each_handle_once_in_the_order_they_end(fake):
         ended = as_completed([*handles, early, handles[0]])
         assert next(ended) is early
     assert list(ended) == [handles[1], handles[2], handles[0]]
-    assert not any(handle._events.has_listeners for handle in handles)
+    assert all(len(handle._events.end_listeners) == 1 for handle in handles)  # each one's own
 
 
 def test_as_completed_lets_go_of_the_handles_that_it_has_given(fake):

@@ -65,7 +65,7 @@ def test_a_device_that_follows_the_steps_sees_each_request_whole(shapes):
     while step := scheduler.schedule():
         rows |= {new: rows[old] for old, new in step.moves.items()}
         rows |= {request.row: request for request in step.started}
-        table |= {request.row: list(request.pages) for request in step.repaged}
+        table |= {request.row: list(request.pages) for request in step.with_new_pages}
         started += step.started
         assert not set(step.started) & set(drew.values())  # the host does not have that token yet
         assert step.size == min(size for size in SIZES if size >= len(spans(step)))

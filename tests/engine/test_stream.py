@@ -79,7 +79,7 @@ def test_another_thread_can_close_a_stream_that_is_being_waited_for(fake):
     with held_after(fake, 2), ThreadPoolExecutor(1) as pool:
         next(stream := fake.stream("x", LONG))
         waiting = pool.submit(next, stream)
-        while not stream._handle._events.has_listeners:
+        while not stream._handle._events.has_waiter:
             time.sleep(0.001)
         stream.close()
         with pytest.raises(ValueError, match="this stream was cancelled"):

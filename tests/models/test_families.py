@@ -8,7 +8,7 @@ from flax import nnx
 
 from jax_infer import LLM
 from jax_infer.engine.loading import load
-from jax_infer.models import Llama, Qwen2, Qwen3
+from jax_infer.models import Llama, Mamba2, Qwen2, Qwen3
 from jax_infer.ops import rope_cache
 from tests.support import TINY, assert_is_tiny, edited, read_json
 
@@ -34,6 +34,20 @@ def test_what_a_config_leaves_out(kind, head_dim, positions, biases):
     assert [path[-2] for path in paths if path[-1] == "bias"] == biases
 
 
+def test_models_have_one_structure_unless_a_key_that_is_read_differs():
+    def graph(**keys):
+        return nnx.graphdef(nnx.eval_shape(lambda: Llama(SMALL | keys, rngs=nnx.Rngs(0))))
+
+    assert graph(_name_or_path="policy") == graph(_name_or_path="reference", unread=[1])
+    assert graph() != graph(rms_norm_eps=0.1)
+
+
+def test_a_null_flag_is_false_as_in_transformers():
+    config = read_json(TINY / "mamba2" / "config.json") | {"use_conv_bias": None}
+    model = nnx.eval_shape(lambda: Mamba2(config, rngs=nnx.Rngs(0)))
+    assert model.layers[0].mamba.conv1d.bias is None
+
+
 def test_a_model_refuses_another_familys_config():
     with pytest.raises(ValueError, match="model_type must be 'llama', got 'qwen3'"):
         Llama(read_json(TINY / "qwen3" / "config.json"), rngs=nnx.Rngs(0))
@@ -46,6 +60,7 @@ def test_a_model_refuses_another_familys_config():
         {"architectures": None},
         {"attention_bias": False, "mlp_bias": True, "quantization_config": None},
         WINDOW | {"use_sliding_window": False, "max_window_layers": 1},
+        WINDOW | {"use_sliding_window": None, "max_window_layers": -1},
         WINDOW | {"max_window_layers": 3},
         WINDOW | {"max_window_layers": 1, "sliding_window": None},
         WINDOW | {"max_window_layers": 1, "sliding_window": 256},

@@ -58,8 +58,8 @@ def test_is_one_kernel_for_cuda(as_if_on_hopper, heads, kv_heads, head_dim, rota
     args = inputs(9, heads, kv_heads, head_dim, rotary_dim, dtype)
     assert lowered_kernels(op("pallas", heads, kv_heads), *args) == 1
     cache = KVCache.create(2, kv_heads, head_dim, dtype=dtype)
-    static = QkvSpec(heads, kv_heads, 1e-6)
-    writing = functools.partial(split_into_cache, static=static, choice="pallas")
+    spec = QkvSpec(heads, kv_heads, 1e-6)
+    writing = functools.partial(split_into_cache, spec=spec, choice="pallas")
     assert lowered_kernels(writing, args, np.arange(9), cache) == 1
 
 

@@ -119,7 +119,7 @@ class ModelRunner:
         for first in range(0, len(plan.started), most):
             started = plan.started[first : first + most]
             self._insert(*self._new_rows(started, self._insert_buckets.fit(len(started))))
-        for sequence in plan.repaged:
+        for sequence in plan.with_new_pages:
             self._page_table[sequence.row, : len(sequence.pages)] = sequence.pages
 
         shape, packed, scored = self._prepare_inputs(plan, order)
@@ -131,7 +131,7 @@ class ModelRunner:
     def read(self, launched: LaunchedStep) -> StepResults:
         """Wait for a step's results."""
         table = np.asarray(launched.results)
-        self._programs.pinned.release_through(launched.results)
+        self._programs.pinned.release_up_to(launched.results)
         return StepResults.unpack(table)
 
     def _prepare_inputs(

@@ -31,7 +31,7 @@ class PinnedArrays:
         self._held.append(outputs := program(*arguments))
         return outputs
 
-    def release_through(self, output: jax.Array) -> None:
+    def release_up_to(self, output: jax.Array) -> None:
         """Call this once `output` has been read. The device has then run every earlier program."""
         for index, held in enumerate(self._held):
             if isinstance(held, tuple) and held[-1] is output:
