@@ -7,7 +7,7 @@ import pytest
 from benchmarks.report import pages as report
 from tests.support import ROOT, SMOLLM2
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))]
 SNIPPETS = [
     pytest.param(code, id=f"{page.name}-{index}", marks=[pytest.mark.hub] * (SMOLLM2 in code))
     for page in PAGES
@@ -36,5 +36,6 @@ def test_links_lead_somewhere(page):
         assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-def test_the_performance_page_is_made_from_the_results():
-    assert report.PAGE.read_text("utf-8") == report.page()
+def test_the_performance_pages_are_made_from_the_results():
+    for path, template in report.TEMPLATES.items():
+        assert path.read_text("utf-8") == report.page(template)

@@ -1,4 +1,4 @@
-"""Make docs/performance.md from the JSON in benchmarks/results."""
+"""Make docs/performance.md and benchmarks/README.md from the JSON in benchmarks/results."""
 
 import collections
 import json
@@ -10,8 +10,11 @@ from typing import Any
 from benchmarks.support.record import RESULTS
 from benchmarks.support.steps import GAPS, PHASES
 
-PAGE = Path(__file__).parents[2] / "docs" / "performance.md"
-TEMPLATE = Path(__file__).with_name("performance.template.md")
+DOCS = Path(__file__).parents[2] / "docs"
+TEMPLATES = {
+    DOCS / "performance.md": Path(__file__).with_name("performance.template.md"),
+    RESULTS.with_name("README.md"): Path(__file__).with_name("tables.template.md"),
+}
 
 OF_OPS = "sampling", "ops", "rope", "mamba2"
 OF_MODELS = "versus_vllm", "generate", "serving", "agreement", "smollm2", "qwen3", "bamba"
@@ -222,7 +225,7 @@ def op_table(rows: list[dict[str, Any]], figure: str = "warm_us") -> str:
     return table(["", *(f"{size:,}" for size in sizes), "launches"], lines)
 
 
-def page() -> str:
+def page(template: Path) -> str:
     records = {n: json.loads((RESULTS / f"{n}.json").read_text()) for n in OF_OPS + OF_MODELS}
     tables = collections.defaultdict(list)
     for row in (row for name in OF_OPS for row in records[name]["results"]):
@@ -235,7 +238,7 @@ def page() -> str:
         for row in tables[name]
     ]
     qwen3 = records["qwen3"]["results"]
-    return TEMPLATE.read_text("utf-8").format(
+    return template.read_text("utf-8").format(
         provenance=provenance(records),
         generation=generation(records["generate"]["results"]),
         agreement=agreement(records["agreement"]["results"]),
@@ -255,4 +258,5 @@ def page() -> str:
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page(), "utf-8")
+    for path, template in TEMPLATES.items():
+        path.write_text(page(template), "utf-8")

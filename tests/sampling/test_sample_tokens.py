@@ -163,7 +163,7 @@ def test_frequencies_under_the_filters(scale, step, settings):
 )
 def test_filters_keep_exactly_the_oracles_set(logits, temperature, top_k, top_p, min_p):
     x = np.float32(logits)
-    row = draw.Row(None, None, temperature, top_k, top_p, min_p)
+    row = draw.DrawSettings(None, None, temperature, top_k, top_p, min_p)
     cutoff, last_tie = jax.device_get(jitted_cutoffs(x, row))
     kept = (x > cutoff) | ((x == cutoff) & (np.arange(12) <= last_tie))
     chex.assert_trees_all_equal(kept, oracle.probabilities(x, temperature, top_k, top_p, min_p) > 0)
