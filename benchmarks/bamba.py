@@ -41,7 +41,14 @@ def serve(cache: str) -> dict[str, Any]:
     model = Bamba(
         bamba_9b.CONFIG, rngs=nnx.Rngs(0), dtype=jnp.bfloat16, max_positions=MAX_MODEL_LEN
     )
-    llm = LLM(model, seed=0, max_num_seqs=ROWS, kv_cache_bytes=CACHE_BYTES, compilation_cache=cache)
+    llm = LLM(
+        model,
+        seed=0,
+        enable_prefix_caching=False,
+        max_num_seqs=ROWS,
+        kv_cache_bytes=CACHE_BYTES,
+        compilation_cache=cache,
+    )
     resting = (memory := jax.devices()[0].memory_stats)()["bytes_in_use"]
     llm.warmup(progress=False)
     ins, outs = workloads.lognormal_lengths(TOKENS_IN, TOKENS_OUT)

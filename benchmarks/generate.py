@@ -36,7 +36,7 @@ def wall_seconds(generate: Callable[[], int], runs: int) -> list[float]:
 def time_jax_infer(
     folder: Path, reference: Any, prompts: list[list[int]], implementation: Implementation | None
 ) -> dict[str, Any]:
-    llm = LLM(folder, seed=0, implementation=implementation)
+    llm = LLM(folder, seed=0, enable_prefix_caching=False, implementation=implementation)
     params = SamplingParams(
         repetition_penalty=REPETITION_PENALTY, max_tokens=NEW_TOKENS, ignore_eos=True
     )

@@ -49,7 +49,7 @@ VARIANTS: dict[str, Callable[..., Any]] = {
 
 
 def decode_steps(model: Qwen3, variant: str) -> dict[str, Any]:
-    llm = LLM(model, seed=0, max_model_len=1024, kv_cache_bytes=2**33)
+    llm = LLM(model, seed=0, enable_prefix_caching=False, max_model_len=1024, kv_cache_bytes=2**33)
     with mock.patch.object(self_attention, "split_into_cache", VARIANTS[variant]):
         llm.warmup(progress=False)
         row = {"single": serving.uniform(llm, 1, 256), "batch": serving.uniform(llm, 256, 128)}

@@ -33,7 +33,7 @@ LONG_PROMPTS = 3277, 32_768
 
 def load(cache: str, **limits: Any) -> LLM:
     model = Llama(llama_1b.CONFIG, rngs=nnx.Rngs(0), dtype=jnp.bfloat16)
-    return LLM(model, seed=0, compilation_cache=cache, **limits)
+    return LLM(model, seed=0, enable_prefix_caching=False, compilation_cache=cache, **limits)
 
 
 def asking(tokens: int, **settings: Any) -> SamplingParams:

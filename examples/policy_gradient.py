@@ -1,7 +1,9 @@
-"""Reinforcement learning in one process: `LLM` makes the rollouts, and optax trains the same model.
+"""GRPO with a tool turn, in one process: `LLM` makes the rollouts, and optax trains the same model.
 
-A tiny Llama learns to count on from its prompt. It is rewarded for each token that is one more than
-the token before.
+A tiny Llama is asked for the value of a key. The values change with every question, so it has to
+call a tool that looks the key up, and then answer with the result. An episode is four tokens:
+
+    question (the key), the model's call (a key), the tool's result, the model's answer
 """
 
 import functools
@@ -13,67 +15,82 @@ import numpy as np
 import optax
 from flax import nnx
 
-from jax_infer import LLM, SamplingParams
+from jax_infer import LLM, SamplingParams, as_completed
 from jax_infer.models import Batch, Llama
 
-VOCAB, NEW_TOKENS, SAMPLES, STEPS = 10, 4, 16, 40
+KEYS, GROUP, STEPS, CLIP = 6, 16, 60, 0.2
+MODEL_TURNS = np.array([1, 3])  # the positions of the tokens that the model draws
 CONFIG = {
-    "vocab_size": VOCAB,
+    "vocab_size": KEYS,
     "hidden_size": 32,
     "intermediate_size": 64,
     "num_hidden_layers": 1,
     "num_attention_heads": 2,
 }
-PROMPTS = [[token] for token in range(VOCAB)]
 # Processed logprobs are those of the distribution that each token was drawn from.
-PARAMS = SamplingParams(n=SAMPLES, max_tokens=NEW_TOKENS, logprobs=0, logprobs_mode="processed")
+turn = functools.partial(SamplingParams, max_tokens=1, logprobs=0, logprobs_mode="processed")
 
-model = Llama(CONFIG, rngs=nnx.Rngs(0), max_positions=1 + NEW_TOKENS)
-llm = LLM(model, seed=0, max_num_seqs=len(PROMPTS) * SAMPLES)
+model = Llama(CONFIG, rngs=nnx.Rngs(0), max_positions=4)
+llm = LLM(model, seed=0, max_num_seqs=GROUP)
+llm.warmup(progress=False)
 graph, weights, *tables = nnx.split(model, nnx.Param, ...)
-optimiser = optax.adam(0.01)
+optimiser, rng = optax.adam(0.01), np.random.default_rng(0)
 
 
-def rollouts() -> tuple[np.ndarray, np.ndarray]:
-    """Each sequence with its prompt, and the logprobs of its new tokens."""
-    pairs = [(r, output) for r in llm.generate(PROMPTS, PARAMS) for output in r.outputs]
-    sequences = [result.prompt_token_ids + output.token_ids for result, output in pairs]
-    drawn = [[c.logprob for step in out.logprobs or () for c in step.values()] for _, out in pairs]
-    return np.array(sequences), np.array(drawn)
+def rollouts() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each question, a group of episodes: their tokens, logprobs and rewards."""
+    values = rng.integers(0, KEYS, (KEYS, KEYS)).tolist()  # a table for each question
+    seeds = rng.integers(0, 2**32, (KEYS, 1 + GROUP)).tolist()
+    calls = {llm.submit([key], turn(n=GROUP, seed=seeds[key][-1])): key for key in range(KEYS)}
+    answers = {}
+    for handle in as_completed(calls):  # a group's second turn starts while others still run
+        key = calls[handle]
+        for call in handle.result().outputs:
+            # The next prompt is made of the sampled ids, so nothing is tokenised twice.
+            prompt = [key, *call.token_ids, values[key][call.token_ids[0]]]
+            answers[key, call.index] = call, llm.submit(prompt, turn(seed=seeds[key][call.index]))
+
+    tokens, drawn = np.zeros((KEYS, GROUP, 4), int), np.zeros((KEYS, GROUP, 2))
+    for place, (call, handle) in answers.items():
+        result = handle.result()
+        answer = result.outputs[0]
+        tokens[place] = result.prompt_token_ids + answer.token_ids
+        drawn[place] = call.cumulative_logprob, answer.cumulative_logprob
+    return tokens, drawn, tokens[..., -1] == np.diagonal(values)[:, None]
 
 
-def logprobs(weights: Any, sequences: jax.Array) -> jax.Array:
-    """The same, from the forward pass that trains. It needs no cache."""
-    policy, (count, length) = nnx.merge(graph, weights, *tables), sequences.shape
-    hidden, _ = policy(Batch.pack(sequences.ravel(), jnp.full(count, length)))
-    every = jax.nn.log_softmax(policy.logits(hidden)).reshape(count, length, VOCAB)
-    return jnp.take_along_axis(every[:, :-1], sequences[:, 1:, None], axis=2)[..., 0]
+def logprobs(weights: Any, tokens: jax.Array) -> jax.Array:
+    """Of the model's own tokens, from the forward pass that trains. It needs no cache."""
+    policy, lengths = nnx.merge(graph, weights, *tables), jnp.full(KEYS * GROUP, 4)
+    hidden, _ = policy(Batch.pack(tokens.ravel(), lengths))
+    every = jax.nn.log_softmax(policy.logits(hidden)).reshape(*tokens.shape, KEYS)
+    chosen = tokens[..., MODEL_TURNS, None]
+    return jnp.take_along_axis(every[:, :, MODEL_TURNS - 1], chosen, axis=-1)[..., 0]
 
 
 @functools.partial(jax.jit, donate_argnums=(0, 1))
-def train(weights: Any, moments: Any, sequences: jax.Array, advantages: jax.Array) -> Any:
-    def loss(weights: Any) -> tuple[jax.Array, jax.Array]:
-        own = logprobs(weights, sequences)
-        return -(advantages * own).mean(), own
+def train(weights: Any, moments: Any, tokens: Any, drawn: jax.Array, rewards: jax.Array) -> Any:
+    # GRPO: an episode's advantage is how much better it did than the rest of its group.
+    advantages = jax.nn.standardize(rewards.astype(jnp.float32), axis=1)[..., None]
 
-    gradients, own = jax.grad(loss, has_aux=True)(weights)
+    def loss(weights: Any) -> tuple[jax.Array, jax.Array]:
+        ratios = jnp.exp(gaps := logprobs(weights, tokens) - drawn)
+        clipped = jnp.clip(ratios, 1 - CLIP, 1 + CLIP)
+        return -jnp.minimum(ratios * advantages, clipped * advantages).mean(), gaps
+
+    gradients, gaps = jax.grad(loss, has_aux=True)(weights)
     updates, moments = optimiser.update(gradients, moments)
-    return optax.apply_updates(weights, updates), moments, own
+    return optax.apply_updates(weights, updates), moments, jnp.abs(gaps).max()
 
 
 moments, history = optimiser.init(weights), []
 for step in range(STEPS):
-    sequences, drawn = rollouts()
+    tokens, drawn, rewards = rollouts()
     llm.release_cache()  # a large model's trainer would need the memory
-    rewards = np.diff(sequences) % VOCAB == 1
-    weights, moments, own = train(weights, moments, sequences, rewards - rewards.mean())
+    weights, moments, gap = train(weights, moments, tokens, drawn, rewards)
     llm.update_weights(weights)
 
-    gap = float(np.abs(own - drawn).max())
-    history.append((rewards.mean(), gap, llm.stats.compilations))
-    if step % 5 == 0 or step == STEPS - 1:
-        print(
-            "step {:2}: reward {:.2f}, logprob gap {:.0e}, {} compilations".format(
-                step, *history[-1]
-            )
-        )
+    history.append((rewards.mean(), float(gap), llm.stats.compilations))
+    if step % 10 == 0 or step == STEPS - 1:
+        line = "step {:2}: reward {:.2f}, logprob gap {:.0e}, {} compilations"
+        print(line.format(step, *history[-1]))

@@ -6,7 +6,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from jax_infer import ops
     from jax_infer.buckets import Buckets
-    from jax_infer.engine import LLM, as_completed
+    from jax_infer.engine import (
+        LLM,
+        CompletionOutput,
+        RequestOutput,
+        TextPrompt,
+        TokensPrompt,
+        as_completed,
+    )
     from jax_infer.sampling import (
         BatchState,
         FinishReason,
@@ -21,8 +28,9 @@ else:
     def __getattr__(name: str) -> Any:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        homes = {"LLM": "engine", "as_completed": "engine", "Buckets": "buckets", "ops": "ops"}
-        home = homes.get(name, "sampling")
+        of_sampling = "BatchState", "FinishReason", "Limits", "SampleOutput", "SamplingParams"
+        homes = dict.fromkeys((*of_sampling, "sample"), "sampling")
+        home = (homes | {"Buckets": "buckets", "ops": "ops"}).get(name, "engine")
         module = importlib.import_module(f"{__name__}.{home}")
         globals()[name] = module if name == home else getattr(module, name)
         return globals()[name]
@@ -31,14 +39,19 @@ else:
         return sorted({*globals(), *__all__})
 
 
+__version__ = "0.2.0.dev0"
 __all__ = [
     "LLM",
     "BatchState",
     "Buckets",
+    "CompletionOutput",
     "FinishReason",
     "Limits",
+    "RequestOutput",
     "SampleOutput",
     "SamplingParams",
+    "TextPrompt",
+    "TokensPrompt",
     "as_completed",
     "ops",
     "sample",

@@ -25,7 +25,7 @@ def generated(index):
         llm = LLM(TINY / name, mesh=mesh, max_num_seqs=1, max_num_batched_tokens=64)
         report[name] = greedy(llm, name)
 
-    arrays = llm._core._runner.weights.arrays
+    arrays = core_of(llm)._runner.weights.arrays
     held = sum(shard.data.nbytes for x in arrays for shard in x.addressable_shards)
     report["share"] = held / sum(x.nbytes for x in arrays)
     report["unseeded"] = (

@@ -107,6 +107,11 @@ def collectives(compiled):
         yield kind, max(math.prod(map(int, shape)) for shape in shapes)
 
 
+def core_of(llm):
+    (core,) = llm._replicas.cores
+    return core
+
+
 def shaped(shape, dtype):
     return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
 

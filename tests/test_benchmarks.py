@@ -41,6 +41,8 @@ def start_fake(shape, missing):
 
     def generate(prompts, settings):
         assert seen.isdisjoint(map(tuple, prompts))
+        is_later_turn = len(prompts) == 64 and len(prompts[0]) > 256
+        assert not is_later_turn or tuple(prompts[0][: -256 - 64]) in seen
         seen.update(map(tuple, prompts))
         outputs = (
             [types.SimpleNamespace(token_ids=[0] * (s["max_tokens"] - missing))] * s.get("n", 1)
@@ -58,5 +60,6 @@ def test_engines_get_fresh_prompts_and_must_give_every_token():
             engine.wait_until_started()
         seconds = versus_vllm.compare({"jax_infer": good}, "rollouts", budget=float("inf"))
         assert len(seconds["jax_infer"]) == 9
+        assert good.time("conversations", 0) > 0
         with pytest.raises(RuntimeError, match="an engine has failed"):
             bad.time("single", 0)

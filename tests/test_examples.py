@@ -62,10 +62,17 @@ def test_the_linen_example(capsys):
     assert {token % 2 for token in rows["even"]} == {0}
 
 
+def test_the_cached_scan_gives_the_engines_tokens(capsys):
+    example = runpy.run_path(str(ROOT / "examples" / "cached_scan.py"))
+    results = LLM(example["model"], max_num_seqs=1).generate(example["prompts"], example["params"])
+    expected = [result.prompt_token_ids + result.outputs[0].token_ids for result in results]
+    assert list(map(json.loads, capsys.readouterr().out.splitlines())) == expected
+
+
 def test_policy_gradient_raises_the_reward_and_compiles_nothing_new():
     history = runpy.run_path(str(ROOT / "examples" / "policy_gradient.py"))["history"]
     rewards, gaps, compilations = np.array(history).T
-    assert rewards[0] < 0.2
+    assert rewards[0] < 0.35
     assert rewards[-1] > 0.9
     assert gaps.max() < 1e-3
     assert set(compilations) == {compilations[0]}

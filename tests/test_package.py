@@ -15,7 +15,7 @@ from tests.support import ROOT
 # A module may import from its own layer and those below. Those on one line are independent.
 LAYERS = [
     ["pallas_kernels"],
-    ["jax_infer.ops", "jax_infer.progress"],
+    ["jax_infer.ops", "jax_infer.keywords", "jax_infer.progress"],
     ["jax_infer.buckets", "jax_infer.sampling", "jax_infer.parallel"],
     ["jax_infer.layers"],
     ["jax_infer.checkpoint"],
@@ -23,7 +23,9 @@ LAYERS = [
     ["jax_infer.engine"],
     ["jax_infer.cli", "jax_infer.testing"],
 ]
-MADE_BY_THE_LIBRARY = models.Model, engine.Stream, engine.RequestHandle
+MADE_BY_THE_LIBRARY = models.Model, engine.Stream, engine.RequestHandle, engine.UserTokenizer
+IN_BOTH = set(jax_infer.__all__) & set(engine.__all__)
+OF_THE_ENGINE = IN_BOTH - {"LLM", "as_completed"}  # and those two are listed as jax_infer's
 SOURCES = [
     path
     for package in ("jax_infer", "pallas_kernels")
@@ -55,7 +57,7 @@ def test_imports_run_one_way(path):
     for module in imports(path):
         assert not module.startswith(("jax._src", "torch", "transformers"))
         assert own[1] in ("jax_infer.ops", "pallas_kernels") or "pallas_kernels" not in module
-        if module.startswith(("jax_infer", "pallas_kernels")):
+        if module.startswith(("jax_infer", "pallas_kernels")) and module != "jax_infer.__version__":
             assert layer(module) == own or layer(module)[0] < own[0], module
 
 
@@ -82,7 +84,7 @@ def describe(name, thing):
     if inspect.isfunction(thing):
         yield f"{name}{signature(thing)}"
         return
-    if not inspect.isclass(thing):
+    if not inspect.isclass(thing) or issubclass(thing, dict):
         yield name
         return
     fields = [f.name for f in dataclasses.fields(thing)] if dataclasses.is_dataclass(thing) else []
@@ -107,7 +109,7 @@ def test_the_public_interface_is_the_pinned_one():
         line
         for module in (jax_infer, ops, models, engine, testing)
         for name in module.__all__
-        if (module, name) not in ((engine, "LLM"), (engine, "as_completed"))
+        if (module is engine) == (name in OF_THE_ENGINE) or name not in IN_BOTH
         for line in describe(f"{module.__name__}.{name}", getattr(module, name))
     ]
     assert lines == (ROOT / "tests" / "public_interface.txt").read_text().splitlines()

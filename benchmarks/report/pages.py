@@ -10,9 +10,10 @@ from typing import Any
 from benchmarks.support.record import RESULTS
 from benchmarks.support.steps import GAPS, PHASES
 
-DOCS = Path(__file__).parents[2] / "docs"
 TEMPLATES = {
-    DOCS / "performance.md": Path(__file__).with_name("performance.template.md"),
+    RESULTS.parents[1] / "docs" / "performance.md": Path(__file__).with_name(
+        "performance.template.md"
+    ),
     RESULTS.with_name("README.md"): Path(__file__).with_name("tables.template.md"),
 }
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 
-from benchmarks.report.pages import DOCS
 from benchmarks.support.record import RESULTS
 
 BATCHES = (1, 32, 256)
@@ -49,7 +48,7 @@ def main() -> None:
     legend = panels[0].get_legend_handles_labels()
     figure.legend(*legend, loc="outside lower center", ncols=3, frameon=False)
     figure.suptitle(f"Drawing from 151,936 logits a row: mean device time on an {record['gpu']}")
-    figure.savefig(DOCS / "sampling.svg", metadata={"Date": None, "Creator": None})
+    figure.savefig(RESULTS / "sampling.svg", metadata={"Date": None, "Creator": None})
 
 
 if __name__ == "__main__":

@@ -125,16 +125,25 @@ def _serve(
             name, run = pipe.recv()
         except EOFError:
             return
-        workload = WORKLOADS[name]
-        prompts = workload.prompts(shape.config["vocab_size"], [run, *name.encode()])
-        lengths = workload.output_lengths
-        settings = [workload.settings | {"max_tokens": n, "ignore_eos": True} for n in lengths]
-        gc.collect()  # so that no run pays for the garbage of those before it
+        pipe.send(_time(generate, shape, name, run))
+
+
+def _time(generate: Generate, shape: Shape, name: str, run: int) -> float:
+    workload, seconds = WORKLOADS[name], 0.0
+    lengths = workload.output_lengths
+    settings = [workload.settings | {"max_tokens": n, "ignore_eos": True} for n in lengths]
+    histories: list[list[int]] = [[] for _ in lengths]
+    for turn in range(workload.turns):
+        new = workload.prompts(shape.config["vocab_size"], [run, turn, *name.encode()])
+        prompts = [history + own for history, own in zip(histories, new, strict=True)]
+        if not turn:
+            gc.collect()  # so that no run pays for the garbage of those before it
         began = time.perf_counter()
         results = generate(prompts, settings)
-        seconds = time.perf_counter() - began
+        seconds += time.perf_counter() - began
         got = [[len(output.token_ids) for output in result.outputs] for result in results]
         if got != [[n] * workload.samples for n in lengths]:
             raise AssertionError(f"a request of {name} did not get its max_tokens")
-        del results  # or freeing them would count towards the next run
-        pipe.send(seconds)
+        histories = [[*p, *r.outputs[0].token_ids] for p, r in zip(prompts, results, strict=True)]
+        del results  # or freeing them would count towards the next turn
+    return seconds

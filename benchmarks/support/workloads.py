@@ -44,11 +44,16 @@ class Shape(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """Requests that arrive together. Each ignores end-of-sequence, so it gets all its tokens."""
+    """Requests that arrive together. Each ignores end-of-sequence, so it gets all its tokens.
+
+    With several `turns`, each is one call, whose prompts are the last turn's prompts, its outputs,
+    and `prompt_lengths` new tokens.
+    """
 
     prompt_lengths: Sequence[int]
     output_lengths: Sequence[int]
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # as both engines name them
+    turns: int = 1
 
     @property
     def samples(self) -> int:
@@ -94,6 +99,7 @@ WORKLOADS = {
     "batch": Workload([256] * 256, [256] * 256, _PENALTY),
     "filters": Workload([256] * 256, [256] * 256, _PENALTY | _FILTERS),
     "rollouts": Workload([1024] * 16, [256] * 16, {"n": 8, "logprobs": 0}),
+    "conversations": Workload([256] * 64, [64] * 64, turns=8),
     "prefill": Workload([4000] * 16, [1] * 16),
     "mixed": Workload(*lognormal_lengths(198_000, 196_000)),
 }
@@ -101,12 +107,21 @@ WORKLOADS = {
 
 def floor_seconds(shape: Shape, workload: Workload, ceilings: Ceilings) -> float:
     """Prefill is arithmetic. A decode step reads the KV cache, and either reads the weights or
-    multiplies by them, whichever takes longer. Samples of one prompt share its cache."""
+    multiplies by them, whichever takes longer. Samples of one prompt share its cache, and no turn
+    reads an earlier one again."""
+    each = np.array(workload.prompt_lengths) + workload.output_lengths
+    return sum(_floor_of_turn(shape, workload, t * each, ceilings) for t in range(workload.turns))
+
+
+def _floor_of_turn(
+    shape: Shape, workload: Workload, before: np.ndarray, ceilings: Ceilings
+) -> float:
     config, samples = shape.config, workload.samples
-    prompts, decodes = np.array(workload.prompt_lengths), np.array(workload.output_lengths) - 1
+    new, decodes = np.array(workload.prompt_lengths), np.array(workload.output_lengths) - 1
+    prompts = before + new
     per_head = config["num_hidden_layers"] * config["head_dim"]
-    attention = 2 * per_head * config["num_attention_heads"] * (prompts**2).sum()  # it is causal
-    prefill = (2 * shape.layer_parameters * prompts.sum() + attention) / ceilings.flops
+    attention = 2 * per_head * config["num_attention_heads"] * (prompts**2 - before**2).sum()
+    prefill = (2 * shape.layer_parameters * new.sum() + attention) / ceilings.flops
 
     parameters, tokens = shape.layer_parameters + shape.head_parameters, samples * decodes.sum()
     steps = max(decodes.max(), tokens / LIMITS["max_num_seqs"])

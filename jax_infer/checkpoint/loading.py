@@ -23,24 +23,30 @@ class _Source(NamedTuple):
     transposed: bool = False
 
 
-def fill(
-    model: nnx.Module, tensors: Tensors, stored_name: Callable[[str], str], tp: TensorParallel
-) -> None:
-    """`stored_name` gives the checkpoint's name for a module, from its dotted path in the model.
+def stored_parameters(model: nnx.Module, stored_name: Callable[[str], str]) -> dict[str, _Source]:
+    """The tensors that make each parameter, by its dotted path in the model.
 
-    Every tensor is checked before any is read, and the host holds one parameter's at a time.
+    `stored_name` gives the checkpoint's name for a module, from its path.
     """
     paths = {id(node): ".".join(map(str, path)) for path, node in nnx.iter_graph(model)}
     modules = (module for _, module in nnx.iter_modules(model))
-    sources = [source for m in modules for source in _sources(m, stored_name(paths[id(m)]))]
-    for source in sources:
+    sources = (source for m in modules for source in _sources(m, stored_name(paths[id(m)])))
+    return {paths[id(source.parameter)]: source for source in sources}
+
+
+def fill(
+    model: nnx.Module, tensors: Tensors, stored_name: Callable[[str], str], tp: TensorParallel
+) -> None:
+    """Every tensor is checked before any is read, and the host holds one parameter's at a time."""
+    sources = stored_parameters(model, stored_name)
+    for source in sources.values():
         for name, shape in source.shapes.items():
             tensors.check(name, shape)
-    _warn_of_unused(tensors, {name for source in sources for name in source.shapes})
+    _warn_of_unused(tensors, {name for source in sources.values() for name in source.shapes})
     sharded_axes = layout.sharded_axes_of(model, tp)
-    for source in sources:
+    for path, source in sources.items():
         parameter, names, transposed = source
-        if sharded := sharded_axes.get(paths[id(parameter)]):
+        if sharded := sharded_axes.get(path):
             read = functools.partial(_read_span, tensors, source, sharded.axis)
             value = layout.from_host(read, parameter, sharded, tp)
         else:

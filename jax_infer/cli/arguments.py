@@ -4,9 +4,9 @@ import argparse
 import contextlib
 import json
 from collections.abc import Sequence
-from importlib import metadata
 from typing import Any, NoReturn
 
+from jax_infer import __version__
 from jax_infer.engine.options import FLAG_FIELDS
 
 PLAIN_MAX_TOKENS = 128
@@ -39,7 +39,7 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="jax-infer", description="LLM inference in JAX.", allow_abbrev=False)
-    parser.add_argument("--version", action="version", version=f"jax-infer {_version()}")
+    parser.add_argument("--version", action="version", version=f"jax-infer {__version__}")
     generate = parser.add_subparsers(dest="command", required=True).add_parser(
         "generate",
         help="continue prompts",
@@ -102,13 +102,6 @@ def _json_object(text: str) -> dict[str, Any]:
         if isinstance(value := json.loads(text), dict):
             return value
     raise argparse.ArgumentTypeError(f"expected a JSON object, got {text!r}")
-
-
-def _version() -> str:
-    try:
-        return metadata.version("jax-infer")
-    except metadata.PackageNotFoundError:
-        return "(not installed)"
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:

@@ -11,7 +11,7 @@ from pathlib import Path
 import jax
 
 from jax_infer.engine import LLM
-from jax_infer.engine.capacity import ACCELERATOR_SEQS, CPU_SEQS
+from jax_infer.engine.cache.capacity import ACCELERATOR_SEQS, CPU_SEQS
 from jax_infer.engine.options import FLAG_FIELDS
 from jax_infer.engine.runner.compilation_cache import use_cache
 from jax_infer.ops.checks import refuse
@@ -24,17 +24,15 @@ def start(args: argparse.Namespace, outputs: int, commit: str | None = None) -> 
     """An engine with rows for `outputs` outputs. A batch job gives `commit` to pin the revision."""
     on_cpu = default_device().platform == "cpu"
     fewest, most = (1, CPU_SEQS) if on_cpu else (_FEWEST_ROWS_ON_A_GPU, ACCELERATOR_SEQS)
-    mesh, devices = None, jax.local_devices()
+    devices = jax.local_devices()
     if not 1 <= args.devices <= len(devices):
         raise refuse("--devices", f"from 1 to the {len(devices)} that JAX finds", args.devices)
-    if args.devices > 1:
-        mesh = jax.make_mesh((args.devices,), ("model",), devices=devices[: args.devices])
     _keep_compilations(args)
     options = {field.name: getattr(args, field.name) for field in FLAG_FIELDS}
     options["revision"] = commit or args.revision
     if args.max_num_seqs is None:
         options["max_num_seqs"] = min(max(outputs, fewest), most)
-    return LLM(args.model, mesh=mesh, **options)
+    return LLM(args.model, tensor_parallel_size=args.devices, **options)
 
 
 @contextlib.contextmanager

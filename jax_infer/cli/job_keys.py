@@ -29,14 +29,13 @@ _FOREIGN = {
     "repetition_penalty": "repeat_penalty",
     "messages": "system system_prompt system_message",
     "chat_template_kwargs": "tools documents enable_thinking reasoning_effort "
-    "add_generation_prompt",
+    "add_generation_prompt continue_final_message",
     None: "model best_of num_beams use_beam_search length_penalty no_repeat_ngram_size typical_p "
     "top_a epsilon_cutoff eta_cutoff mirostat echo suffix stream response_format tool_choice "
     "functions function_call structured_outputs guided_json guided_regex guided_choice "
     "guided_grammar grammar json_schema sampling_params generation_config extra_body "
-    "chat_template continue_final_message add_special_tokens skip_special_tokens "
-    "include_stop_str_in_output truncate_prompt_tokens lora_request generation_kwargs parameters "
-    "logits_processors cache_salt detokenize",
+    "chat_template add_special_tokens truncate_prompt_tokens lora_request generation_kwargs "
+    "parameters logits_processors cache_salt",
 }
 _OURS = {theirs: ours for ours, names in _FOREIGN.items() for theirs in names.split()}
 
@@ -49,7 +48,7 @@ def fault_of(key: str) -> str | None:
     plain = key.strip().lower().replace("-", "_")
     names = [*SETTINGS, "chat_template_kwargs", *_OURS]
     # Short names of other engines' settings are too like ordinary words to be matched loosely.
-    loose = [name for name in names if name not in _OURS or len(name) > 13]
+    loose = [name for name in names if name not in (*_OURS, "detokenize") or len(name) > 13]
     near = [plain] if plain in names else difflib.get_close_matches(plain, loose, 1, cutoff=0.8)
     if not near or plain in _ORDINARY:
         return None

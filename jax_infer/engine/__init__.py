@@ -7,8 +7,11 @@ from jax_infer.engine.outputs import (
     CompletionUpdate,
     Logprob,
     RequestOutput,
+    Score,
     Stats,
 )
+from jax_infer.engine.request import TextPrompt, TokensPrompt
+from jax_infer.text.user_tokenizer import UserTokenizer
 
 __all__ = [
     "LLM",
@@ -17,7 +20,11 @@ __all__ = [
     "Logprob",
     "RequestHandle",
     "RequestOutput",
+    "Score",
     "Stats",
     "Stream",
+    "TextPrompt",
+    "TokensPrompt",
+    "UserTokenizer",
     "as_completed",
 ]

@@ -4,7 +4,6 @@ import collections
 import contextlib
 import dataclasses
 import hashlib
-import random
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -14,16 +13,17 @@ from typing import Any
 import jax
 
 from jax_infer.engine import thread
-from jax_infer.engine.capacity import Capacity
-from jax_infer.engine.events import Events, notify, wait
+from jax_infer.engine.cache.capacity import Capacity
+from jax_infer.engine.cache.manager import CacheManager
+from jax_infer.engine.events import Events, notify, wait_for_commands
 from jax_infer.engine.outputs import Stats
 from jax_infer.engine.runner.compilation import CompilationMeter, warm_up
 from jax_infer.engine.runner.model_runner import LaunchedStep, ModelRunner
 from jax_infer.engine.runner.step import StepResults
 from jax_infer.engine.scheduler import Scheduler, StepPlan
 from jax_infer.engine.sequence import Sequence
+from jax_infer.ops.attention.kv_cache import PAGE_SIZE
 from jax_infer.sampling import FinishReason
-from jax_infer.sampling.params import reseeded
 
 _STOP, _LENGTH, _ERROR = (FinishReason[name].value for name in ("STOP", "LENGTH", "ERROR"))
 
@@ -46,7 +46,7 @@ class EngineCore:
     """Owns the scheduler, the runner and the steps in flight.
 
     Only `step` touches those, and only the engine's thread calls it. Every other public method is
-    for any thread, and works by leaving a message in the inbox.
+    for any thread, and works by leaving a message in the inbox. A command returns its `Events`.
 
     On a mesh of several processes, each one schedules for itself, and all must launch the same
     collectives in the same order, the caller's own included. So there the engine runs in lockstep
@@ -54,9 +54,10 @@ class EngineCore:
     the wait, which is the same step in every process.
     """
 
-    def __init__(self, runner: ModelRunner, capacity: Capacity, seed: int) -> None:
+    def __init__(self, runner: ModelRunner, capacity: Capacity) -> None:
         self.is_lockstep = runner.devices.spans_processes
-        self._runner, self._capacity, self._seeds = runner, capacity, random.Random(seed)
+        self.weight_version = 0
+        self._runner, self._capacity = runner, capacity
         self._inbox = collections.deque[_Message]()
         self._thread_is_running = threading.Lock()
         self._jax_settings: thread.JaxSettings = []  # those of the latest request's caller
@@ -91,14 +92,23 @@ class EngineCore:
         if self.has_work:
             self._wake()
 
-    def warm_up(self, *, progress: bool) -> None:
-        self._call(_Message(EngineCore._warm_up, argument=progress))
+    def warm_up(self, *, progress: bool) -> Events:
+        return self._post(_Message(EngineCore._warm_up, argument=progress))
 
-    def update_weights(self, state: Any) -> None:
-        self._call(_Message(EngineCore._update_weights, argument=state))
+    def update_weights(self, state: Any) -> Events:
+        return self._post(_Message(EngineCore._update_weights, argument=state))
 
-    def release_cache(self) -> None:
-        self._call(_Message(EngineCore._release_cache))
+    def release_cache(self) -> Events:
+        return self._post(_Message(EngineCore._release_cache))
+
+    def reset_prefix_cache(self) -> Events:
+        return self._post(_Message(EngineCore._reset_prefix_cache))
+
+    @property
+    def load(self) -> int:
+        """Roughly, how many sequences are unfinished."""
+        queued = (message for message in list(self._inbox) if message.handler is EngineCore._add)
+        return len(self._unfinished) + sum(len(message.sequences) for message in queued)
 
     def stats(self) -> Stats:
         """A request that was just submitted or cancelled counts as if the engine had seen that."""
@@ -106,14 +116,13 @@ class EngineCore:
         sequences = {*queued, *list(self._unfinished)}
         live = [s for s in sequences if not (s.is_retired or s.events.has_ended)]
         running = [sequence for sequence in live if sequence.row >= 0]
-        has_pages = self._capacity.has_kv_cache
         return Stats(
             compilations=self._meter.compilations,
             compile_seconds=self._meter.seconds,
             running=len(running),
             waiting=len(live) - len(running),
-            used_pages=sum(len(sequence.pages) for sequence in running) if has_pages else 0,
-            total_pages=self._capacity.num_pages if has_pages else 0,
+            used_pages=len({page for sequence in running for page in sequence.pages}),
+            total_pages=self._capacity.num_pages,
             **dict(self._counts),
         )
 
@@ -125,19 +134,13 @@ class EngineCore:
         for sequence in list(self._unfinished):
             sequence.events.end(error)
 
-    def _post(self, message: _Message) -> None:
+    def _post(self, message: _Message) -> Events:
         self._inbox.append(message)
         self._wake()
+        return message.events
 
     def _call(self, message: _Message) -> None:
-        """Post a message, and wait until it has been handled."""
-        try:
-            self._post(message)
-            wait(message.events.end_listeners, lambda: message.events.has_ended)
-        except BaseException:  # such as Ctrl-C: the engine then skips the message, or stops early
-            message.events.end(CancelledError())
-            raise
-        message.events.raise_if_failed()
+        wait_for_commands(map(self._post, [message]))
 
     def _wake(self) -> None:
         if thread.is_exiting.is_set():
@@ -178,16 +181,14 @@ class EngineCore:
             self._check_processes_agree(message.sequences)
         self._jax_settings, self._is_paused = message.jax_settings, False
         for sequence in message.sequences:
-            # With a seed of its own, a sequence draws the same tokens however it is scheduled.
-            if sequence.row_params.seed is None:
-                sequence.row_params = reseeded(sequence.row_params, self._seeds.getrandbits(64))
             self._unfinished[sequence] = None
             self._scheduler.add(sequence)
 
     def _check_processes_agree(self, sequences: list[Sequence]) -> None:
         digest = hashlib.sha256(repr((self._capacity, self._runner.row_format)).encode())
         for request in (sequence.request for sequence in sequences):
-            digest.update(request.prompt.tobytes() + repr(request.params).encode())
+            settings = request.params, request.salt, request.fork_position
+            digest.update(request.prompt.tobytes() + repr(settings).encode())
         if len(set(self._runner.devices.all_gather(int.from_bytes(digest.digest()[:8])))) > 1:
             raise ValueError(
                 "the processes of this mesh differ in their prompts, settings or limits: each has "
@@ -210,16 +211,35 @@ class EngineCore:
     def _warm_up(self, message: _Message) -> None:
         self._runner.weights.check_alive()
         try:
-            tasks = list(self._runner.warmup_tasks())
+            longest = max((sequence.length for sequence in self._scheduler.running), default=0)
+            tasks = list(self._runner.warmup_tasks(longest))
             warm_up(tasks, self._meter, message.is_abandoned, progress=message.argument)
         except BaseException:
             self._drop_device_state()
             raise
 
     def _update_weights(self, message: _Message) -> None:
+        self._finish_with_old_weights()
         self._runner.weights.update(message.argument)
-        self._preempt_all()  # what they have in the caches came from the old weights
+        self.weight_version += 1
+        for sequence in self._scheduler.running:
+            sequence.restarted_at = len(sequence.token_ids)
+        self._preempt_all()  # all that the caches hold came from the old weights
         self._is_paused = False
+
+    def _finish_with_old_weights(self) -> None:
+        """Let the sequences that the last update preempted draw a token, so that none starves."""
+        while any(s.restarted_at == len(s.token_ids) for s in self._unfinished):
+            if self._is_paused or not self._runner.weights.are_alive:
+                break
+            self._generate_or_recover()
+            if not (self._in_flight and self._in_flight.plan.chunks):
+                break  # the others are waiting for room, which could take long
+        if self._in_flight:
+            self._generate_or_recover(launch=False)
+
+    def _reset_prefix_cache(self, _: _Message) -> None:
+        self._scheduler.cache.forget_prefixes()
 
     def _release_cache(self, _: _Message) -> None:
         self._drop_device_state()
@@ -229,16 +249,16 @@ class EngineCore:
         if any(sequence.events.has_waiter for sequence in self._unfinished):
             self._is_paused = False
 
-    def _generate_or_recover(self) -> None:
+    def _generate_or_recover(self, *, launch: bool = True) -> None:
         try:
             with thread.applied(self._jax_settings), self._runner.devices.scope():
-                self._generate()
+                self._generate(launch)
         except BaseException as error:
             self._recover(error)
 
-    def _generate(self) -> None:
+    def _generate(self, launch: bool) -> None:
         with jax.profiler.TraceAnnotation("schedule"):
-            plan = self._scheduler.schedule()
+            plan = self._scheduler.schedule() if launch else None
         earlier, self._in_flight = self._in_flight, None
         if plan:
             with jax.profiler.TraceAnnotation("launch"), self._meter.watching():
@@ -259,7 +279,7 @@ class EngineCore:
         for sequence, row in zip(plan.drawing, plan.rows, strict=True):
             if sequence.is_retired:  # while this step was in flight
                 continue
-            sequence.append(results, row, now)
+            sequence.append(results, row, now, self.weight_version)
             tokens += results.token_ids[row] >= 0
             if sequence.finish_reason:
                 finished.append(sequence)
@@ -279,6 +299,7 @@ class EngineCore:
         for sequence in plan.started:
             if not sequence.has_started:
                 self._counts["prompt_tokens"] += len(sequence.request.prompt)
+                self._counts["cached_tokens"] += sequence.num_cached or 0
             sequence.has_started = True
 
     def _recover(self, error: BaseException) -> None:
@@ -317,12 +338,12 @@ class EngineCore:
             self._in_flight = None
 
     def _new_scheduler(self) -> Scheduler:
-        return Scheduler(
-            row_buckets=self._capacity.row_buckets().sizes,
-            step_tokens=self._capacity.max_num_batched_tokens,
-            pages=self._capacity.num_pages,
-            page_size=self._capacity.page_size,
+        capacity = self._capacity
+        cache = CacheManager(
+            pages=capacity.num_pages, state_slots=capacity.num_state_slots, page_size=PAGE_SIZE
         )
+        rows, tokens = capacity.row_buckets().sizes, capacity.max_num_batched_tokens
+        return Scheduler(cache, row_buckets=rows, step_tokens=tokens)
 
 
 def _fail_message(message: _Message, error: BaseException) -> None:

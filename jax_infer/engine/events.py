@@ -3,7 +3,8 @@
 import contextlib
 import queue
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError
 from typing import NamedTuple, TypeAlias
 
 
@@ -76,3 +77,21 @@ def wait(
                 wakeups.get(timeout=deadline and max(deadline - time.monotonic(), 0))
             except queue.Empty:
                 raise TimeoutError(f"the request is not done after {timeout} s") from None
+
+
+def wait_for_commands(commands: Iterable[Events], *, interruptible: bool = True) -> None:
+    """Raises the first one's error, once all have ended.
+
+    On Ctrl-C, an engine skips an `interruptible` command, or stops it early.
+    """
+    posted: list[Events] = []
+    try:
+        posted.extend(commands)
+        for events in posted:
+            wait(events.end_listeners, lambda: events.has_ended)  # noqa: B023 (it is called at once)
+    except BaseException:
+        for events in posted if interruptible else ():
+            events.end(CancelledError())
+        raise
+    for events in posted:
+        events.raise_if_failed()

@@ -12,6 +12,7 @@ from typing import Any, Self
 from jax_infer.engine.core import EngineCore
 from jax_infer.engine.events import Events, Listener, Listeners, listening, wait
 from jax_infer.engine.outputs import CompletionOutput, CompletionUpdate, RequestOutput
+from jax_infer.engine.replicas import Replicas
 from jax_infer.engine.request import Request
 from jax_infer.engine.sequence import Sequence, StopCheck
 from jax_infer.ops.checks import NOT_NEGATIVE, refuse
@@ -32,10 +33,14 @@ class RequestHandle:
     """
 
     def __init__(self, request: Request, core: EngineCore, tokenizer: Tokenizer | None) -> None:
+        tokenizer = tokenizer if request.params.detokenize else None
         self._request, self._tokenizer = request, tokenizer
-        self._events = Events(request.params.n)
+        self._events, token_text = (
+            Events(request.params.n),
+            tokenizer.token_text if tokenizer else None,
+        )
         self._sequences = [
-            Sequence(request, index, self._events, _stop_check(request, tokenizer))
+            Sequence(request, index, self._events, _stop_check(request, tokenizer), token_text)
             for index in range(request.params.n)
         ]
         # A handle keeps the engine, and so its weights and caches, only until its request ends.
@@ -126,8 +131,10 @@ class RequestHandle:
         return RequestOutput(
             prompt=self._request.text,
             prompt_token_ids=self._request.prompt.tolist(),
-            outputs=[_output(sequence, self._tokenizer) for sequence in self._sequences],
+            outputs=[_output(s, index, self._tokenizer) for index, s in enumerate(self._sequences)],
             prompt_logprobs=self._sequences[0].prompt_logprobs,
+            request_id=str(self._request.id),
+            num_cached_tokens=self._sequences[0].num_cached or 0,
         )
 
 
@@ -137,26 +144,32 @@ def _release_core(handle: "weakref.ref[RequestHandle]") -> None:
 
 
 def submit(
-    requests: Iterable[Request], core: EngineCore, tokenizer: Tokenizer | None
+    requests: list[Request], replicas: Replicas, tokenizer: Tokenizer | None
 ) -> list[RequestHandle]:
-    handles = [RequestHandle(request, core, tokenizer) for request in requests]
-    sequences = [sequence for handle in handles for sequence in handle._sequences]
+    routed = zip(requests, replicas.route(requests), strict=True)
+    handles = [RequestHandle(request, core, tokenizer) for request, core in routed]
+    replicas.give_seeds(sequence for handle in handles for sequence in handle._sequences)
     try:
-        core.add(sequences)
+        for core, sequences in _by_core(handles).items():
+            core.add(sequences)
     except BaseException:  # as by Ctrl-C, which leaves the caller no handle to cancel
-        core.cancel(sequences)
+        cancel_all(handles)
         raise
     return handles
 
 
 def cancel_all(handles: Iterable[RequestHandle]) -> None:
     """Cancel the requests with one message to each of their engines."""
+    for core, sequences in _by_core(handles).items():
+        core.cancel(sequences)
+
+
+def _by_core(handles: Iterable[RequestHandle]) -> dict[EngineCore, list[Sequence]]:
     by_core: dict[EngineCore, list[Sequence]] = {}
     for handle in handles:
         if core := handle._core:
             by_core.setdefault(core, []).extend(handle._sequences)
-    for core, sequences in by_core.items():
-        core.cancel(sequences)
+    return by_core
 
 
 def as_completed(handles: Iterable[RequestHandle]) -> Iterator[RequestHandle]:
@@ -303,8 +316,15 @@ class _UpdateReader:
 def _detokenizer(request: Request, tokenizer: Tokenizer | None) -> Detokenizer | None:
     if tokenizer is None:
         return None
-    stop, min_tokens = request.params.stop or (), request.params.min_tokens
-    return Detokenizer(tokenizer, request.prompt.tolist(), stop, min_tokens)
+    params = request.params
+    return Detokenizer(
+        tokenizer,
+        request.prompt.tolist(),
+        params.stop or (),
+        params.min_tokens,
+        skip_special=params.skip_special_tokens,
+        include_stop=params.include_stop_str_in_output,
+    )
 
 
 def _stop_check(request: Request, tokenizer: Tokenizer | None) -> StopCheck | None:
@@ -313,7 +333,7 @@ def _stop_check(request: Request, tokenizer: Tokenizer | None) -> StopCheck | No
     return detokenizer.reaches_stop if detokenizer else None
 
 
-def _output(sequence: Sequence, tokenizer: Tokenizer | None) -> CompletionOutput:
+def _output(sequence: Sequence, index: int, tokenizer: Tokenizer | None) -> CompletionOutput:
     request, tokens = sequence.request, sequence.token_ids
     text, stop_reason = "", None
     if request.params.stop and (detokenizer := _detokenizer(request, tokenizer)):
@@ -321,8 +341,12 @@ def _output(sequence: Sequence, tokenizer: Tokenizer | None) -> CompletionOutput
         pieces += [detokenizer.add(token, sequence.ends_in_stop_token) for token in tokens[-1:]]
         text, stop_reason = "".join(pieces) + detokenizer.finish(), detokenizer.stopped_by
     elif tokenizer:
-        shown = tokens[:-1] if sequence.ends_in_stop_token else tokens
-        text = whole_text(tokenizer, request.prompt.tolist(), shown)
+        drops_last = sequence.ends_in_stop_token and not request.params.include_stop_str_in_output
+        shown, skip_special = (
+            tokens[:-1] if drops_last else tokens,
+            request.params.skip_special_tokens,
+        )
+        text = whole_text(tokenizer, request.prompt.tolist(), shown, skip_special=skip_special)
     by_token = sequence.ends_in_stop_token and tokens[-1] in (request.params.stop_token_ids or ())
     return CompletionOutput(
         text=text,
@@ -331,4 +355,6 @@ def _output(sequence: Sequence, tokenizer: Tokenizer | None) -> CompletionOutput
         logprobs=sequence.logprobs,
         stop_reason=tokens[-1] if by_token else stop_reason,
         token_seconds=sequence.token_seconds,
+        weight_versions=sequence.weight_versions,
+        index=index,
     )

@@ -11,29 +11,38 @@ from jax.typing import DTypeLike
 
 from jax_infer.checkpoint.files import Checkpoint
 from jax_infer.engine import defaults
-from jax_infer.engine.capacity import Capacity
+from jax_infer.engine.cache.capacity import Capacity
 from jax_infer.engine.core import EngineCore
 from jax_infer.engine.handle import RequestHandle, Stream, as_completed, cancel_all, submit
-from jax_infer.engine.loading import load
+from jax_infer.engine.loading import Loaded, load_replicas
 from jax_infer.engine.options import EngineOptions
-from jax_infer.engine.outputs import RequestOutput, Stats
-from jax_infer.engine.request import Request, RequestBuilder, is_conversation
+from jax_infer.engine.outputs import RequestOutput, Score, Stats
+from jax_infer.engine.replicas import Replicas
+from jax_infer.engine.request import (
+    Request,
+    RequestBuilder,
+    TextPrompt,
+    TokensPrompt,
+    is_conversation,
+)
 from jax_infer.engine.runner.compilation_cache import use_cache
 from jax_infer.engine.runner.implementations import choose_all
 from jax_infer.engine.runner.model_runner import ModelRunner
 from jax_infer.engine.runner.weights import Weights
+from jax_infer.keywords import explaining_keywords
 from jax_infer.models.interface import Model
 from jax_infer.ops.checks import length, on_host, refuse, token_id_set
 from jax_infer.ops.implementation import Implementation
 from jax_infer.progress import Bar
 from jax_infer.sampling import Limits, SamplingParams
-from jax_infer.sampling.params import one_each
+from jax_infer.sampling.params import EditableSamplingParams, one_each
 from jax_infer.sampling.row_format import RowFormat
-from jax_infer.text.chat import Variables
-from jax_infer.text.messages import Conversation
+from jax_infer.text.chat import Variables, with_variables
+from jax_infer.text.messages import Conversation, are_several
 from jax_infer.text.tokenizer import Tokenizer
+from jax_infer.text.user_tokenizer import UserTokenizer
 
-Prompt: TypeAlias = str | Sequence[int]
+Prompt: TypeAlias = str | Sequence[int] | TextPrompt | TokensPrompt
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
 
 _PROGRESS_AFTER_SECONDS = 2
@@ -51,15 +60,21 @@ class LLM:
         dtype: "auto" is the checkpoint's on a GPU and float32 on a CPU.
         state_dtype: Of the states that Mamba2 layers keep: float32 by default.
         max_model_len: The most tokens of a prompt and its output together. By default, the
-            model's own limit or 8,192, whichever is less.
+            model's own limit, as far as the cache can hold it.
         max_num_seqs: The most requests that run at once: 256 on a GPU, 16 on a CPU.
         max_num_batched_tokens: The most tokens in a step: 8,192 on a GPU, 2,048 on a CPU. A longer
             prompt is read in chunks.
         kv_cache_bytes: The most memory for the KV cache and Mamba2's states together: half of what
             is free on a GPU, 1 GiB on a CPU. Fewer requests run at once if their states need more.
+        gpu_memory_utilization: In its place, the share of JAX's memory on a GPU that the weights
+            and the caches may take together. It has no effect on a CPU.
+        enable_prefix_caching: Reuse what earlier requests computed for the start of a prompt.
+        data_parallel_size: Run so many replicas of the model, each on local devices of its own. The
+            limits above are for each replica.
+        tensor_parallel_size: Each replica is divided over so many local devices.
         tokenizer: A name or folder to take the tokenizer from, in place of the model's.
-        mesh: Its devices share the model's weights, heads and caches. `kv_cache_bytes` is then
-            for each device.
+        mesh: In place of those two, the devices to divide one replica over. `kv_cache_bytes` is for
+            each device.
         seed: Makes requests without a seed of their own repeat from run to run.
         limits: How much one request's settings may hold.
         implementation: "pallas" and "interpret" use each kernel that admits the model's shapes.
@@ -67,6 +82,7 @@ class LLM:
             start sooner. JAX has one for the whole process, and this sets it.
     """
 
+    @explaining_keywords
     def __init__(
         self,
         model: str | os.PathLike[str] | Model,
@@ -84,6 +100,10 @@ class LLM:
         limits: Limits = Limits(),  # noqa: B008 (it is frozen)
         implementation: Implementation | None = None,
         compilation_cache: str | os.PathLike[str] | None = None,
+        gpu_memory_utilization: float | None = None,
+        enable_prefix_caching: bool = True,
+        data_parallel_size: int = 1,
+        tensor_parallel_size: int = 1,
     ) -> None:
         options = EngineOptions(
             revision=revision,
@@ -99,31 +119,44 @@ class LLM:
             mesh=mesh,
             seed=seed,
             limits=limits,
+            gpu_memory_utilization=gpu_memory_utilization,
+            enable_prefix_caching=enable_prefix_caching,
+            data_parallel_size=data_parallel_size,
+            tensor_parallel_size=tensor_parallel_size,
         )
         if compilation_cache is not None:
             use_cache(compilation_cache)
-        loaded = load(model, dtype, max_model_len, revision, mesh)
+        replicas = load_replicas(model, options)
+        weights = list(map(_weights_of, replicas))
+        first, devices = replicas[0], [replica.devices for replica in replicas]
+        with first.devices.scope():
+            capacity = Capacity.plan(first.model, devices, first.max_model_len, options)
+            chosen = choose_all(implementation, first.model, first.info.vocab_size, capacity)
 
-        info, devices, longest = loaded.info, loaded.devices, loaded.max_model_len
-        self._checkpoint, self._generation_config = loaded.checkpoint, loaded.generation_config
+        info, longest = first.info, capacity.max_model_len
+        self._checkpoint, self._generation_config = first.checkpoint, first.generation_config
         self._tokenizer = None
         if tokenizer is not None:
             self._tokenizer = Tokenizer(Checkpoint(tokenizer), longest)
-        elif loaded.checkpoint and loaded.checkpoint.has("tokenizer.json"):
-            self._tokenizer = Tokenizer(loaded.checkpoint, longest)
+        elif first.checkpoint and first.checkpoint.has("tokenizer.json"):
+            self._tokenizer = Tokenizer(first.checkpoint, longest)
         # Tuning a base model often changes the tokenizer's end of sequence and not the config's.
         more_eos = self._tokenizer.eos_token_ids() if self._tokenizer else ()
         eos = *info.eos_token_ids, *(token for token in more_eos if token < info.vocab_size)
         eos = token_id_set("eos_token_ids", eos, info.vocab_size)
         self._row_format = row_format = RowFormat(info.vocab_size, longest, limits, eos)
-        with devices.scope():
-            weights = Weights(loaded.model, devices, is_laid_out=loaded.checkpoint is not None)
-            capacity = Capacity.plan(loaded.model, devices, longest, options)
-            chosen = choose_all(implementation, loaded.model, info.vocab_size, capacity)
-            runner = ModelRunner(weights, info, devices, chosen, capacity, row_format)
-        seeds = devices.all_gather(secrets.randbits(64) if options.seed is None else options.seed)
-        self._builder = RequestBuilder(capacity, row_format, self._tokenizer)
-        self._implementations, self._core = chosen, EngineCore(runner, capacity, seeds[0])
+        self._builder = RequestBuilder(
+            capacity, row_format, self._tokenizer, caches_prefixes=enable_prefix_caching
+        )
+
+        cores = []
+        for own_weights, own_devices in zip(weights, devices, strict=True):
+            with own_devices.scope():
+                runner = ModelRunner(own_weights, info, own_devices, chosen, capacity, row_format)
+            cores.append(EngineCore(runner, capacity))
+        seed = secrets.randbits(64) if options.seed is None else options.seed
+        self._replicas = Replicas(cores, first.devices.all_gather(seed)[0])
+        self._implementations = chosen
 
     @functools.cached_property
     def default_params(self) -> SamplingParams:
@@ -146,8 +179,22 @@ class LLM:
 
     @property
     def stats(self) -> Stats:
-        return self._core.stats()
+        """Added up over the replicas."""
+        return self._replicas.stats()
 
+    @property
+    def weight_version(self) -> int:
+        """How often `update_weights` has succeeded."""
+        return self._replicas.cores[0].weight_version
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """As in vLLM: a copy of `default_params` that can be assigned to, for a plain prompt."""
+        return EditableSamplingParams(**vars(defaults.for_plain_prompts(self.default_params)))
+
+    def get_tokenizer(self) -> UserTokenizer:
+        return self._user_tokenizer
+
+    @explaining_keywords
     def submit(
         self,
         prompt: Prompt | Conversation,
@@ -170,7 +217,7 @@ class LLM:
 
         So they are batched the same way in every run, whereas separate calls race with the engine.
         """
-        if isinstance(prompts, str):
+        if isinstance(prompts, str | Mapping):
             raise refuse("prompts", "a list of prompts", prompts)
         length("prompts", prompts, "a list of prompts")
         return self._submit(self._requests(_as_list(prompts), params, chat_template_kwargs))
@@ -186,20 +233,27 @@ class LLM:
         (request,) = self._one_request(prompt, params, chat_template_kwargs)
         return list(request.prompt.tolist())
 
+    @explaining_keywords
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], params: Params = None, *, progress: bool = True
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: Params = None,
+        *,
+        progress: bool = True,
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """Continue each prompt, a text or a list of token ids. Results come in the same order.
 
         `params` is one `SamplingParams` or one a prompt. Every prompt is checked before any work
         starts. With `progress`, long work shows a bar if standard error is a terminal.
+        `sampling_params` and `use_tqdm` are vLLM's names for those two.
         """
-        length("prompts", prompts, "a text, a list of token ids, or a list of those")
-        listed: list[Any] = [prompts] if isinstance(prompts, str) else list(_as_list(prompts))
-        if listed and (isinstance(listed[0], int) or getattr(listed[0], "ndim", None) == 0):
-            listed = [listed]
-        return _results(self._submit(self._requests(listed, params, None)), progress)
+        params = _either(params, sampling_params)
+        requests = self._requests(_one_or_more("prompts", prompts), params, None)
+        return _results(self._submit(requests), progress and use_tqdm)
 
+    @explaining_keywords
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
@@ -207,18 +261,68 @@ class LLM:
         *,
         chat_template_kwargs: Variables = None,
         progress: bool = True,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template: str | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool | None = None,
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """Answer a conversation, or each of a list of them, through the model's chat template.
 
-        A conversation is a list of `{"role": ..., "content": ...}`. `chat_template_kwargs` sets
-        variables of the template, such as Qwen3's `{"enable_thinking": False}`.
-        """
-        several = isinstance(messages, Sequence) and not isinstance(messages, str)
-        several = several and (not messages or any(isinstance(m, list | tuple) for m in messages))
-        conversations: Sequence[Any] = messages if several else [messages]
-        requests = self._requests(conversations, params, chat_template_kwargs, are_chats=True)
-        return _results(self._submit(requests), progress)
+        A conversation is a list of `{"role": ..., "content": ...}`. Other arguments are as for
+        `generate`, or:
 
+        Args:
+            chat_template_kwargs: The template's variables, such as `{"enable_thinking": False}`.
+            tools: The JSON schemas of functions that the model may call.
+            chat_template: The text of a Jinja template, in place of the model's.
+            add_generation_prompt: End the prompt with the start of an assistant's turn. This is the
+                default, unless the next is set.
+            continue_final_message: Go on from the end of the last message's content.
+        """
+        variables = with_variables(
+            chat_template_kwargs,
+            tools=tools,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+        )
+        conversations: Sequence[Any] = messages if are_several(messages) else [messages]
+        params = _either(params, sampling_params)
+        requests = self._requests(
+            conversations, params, variables, are_chats=True, template=chat_template
+        )
+        return _results(self._submit(requests), progress and use_tqdm)
+
+    @explaining_keywords
+    def score(
+        self,
+        contexts: Prompt | Sequence[Prompt | Conversation],
+        continuations: str | Sequence[int] | Sequence[str | Sequence[int]],
+        *,
+        progress: bool = True,
+    ) -> list[Score]:
+        """How likely each continuation is after its context. One context may serve them all.
+
+        A pair may fill `max_model_len`. Logits are computed only for the continuation's tokens, and
+        pairs that have the same context read it once.
+        """
+        before, after = (
+            _one_or_more("contexts", contexts),
+            _one_or_more("continuations", continuations),
+        )
+        if before and isinstance(before[0], Mapping) and "role" in before[0]:
+            before = [before]  # one conversation
+        before = before * len(after) if len(before) == 1 else before
+        if len(before) != len(after):
+            raise ValueError(
+                f"contexts must be one, or one for each of {len(after)} continuations, "
+                f"got {len(before)}"
+            )
+        requests = self._builder.build_for_scoring(before, after)
+        return list(map(_score_of, _results(self._submit(requests), progress)))
+
+    @explaining_keywords
     def stream(
         self,
         prompt: Prompt | Conversation,
@@ -241,25 +345,39 @@ class LLM:
         """Compile every program now, so that no later call compiles any.
 
         Without it, each is compiled when it is first needed. With `progress`, a bar shows if
-        standard error is a terminal.
+        standard error is a terminal. Unless `max_model_len` was given, a sequence that passes 8,192
+        tokens needs further programs.
         """
-        self._core.warm_up(progress=progress)
+        self._replicas.warm_up(progress=progress)
 
     def update_weights(self, state: Mapping[Any, Any] | Model) -> None:
         """Generate with other weights from now on. No step is compiled again.
 
-        `state` is an `nnx.State` with all of the model's parameters, its pure dict, or a model. If
-        any name, shape or dtype differs, nothing is updated. Its arrays are never donated, and stay
-        on the devices. Requests that are under way go on as if they had been preempted.
+        `state` is an `nnx.State` with some or all of the model's arrays, its pure dict, or a model.
+        If any name, shape or dtype differs, nothing is updated. Its arrays are never donated, and
+        stay on the devices. Requests that are under way read their tokens again. If the last update
+        made them do so too, this one waits until they have drawn a token.
         """
-        self._core.update_weights(state)
+        self._replicas.update_weights(state)
 
     def release_cache(self) -> None:
         """Free the device's memory of all but the weights, until a call needs it again.
 
         Requests that are under way go on as if preempted, once someone waits for one.
         """
-        self._core.release_cache()
+        self._replicas.release_cache()
+
+    @explaining_keywords
+    def reset_prefix_cache(self) -> bool:
+        """Forget every cached prefix. Requests that are under way go on. Always gives True."""
+        self._replicas.reset_prefix_cache()
+        return True
+
+    @functools.cached_property
+    def _user_tokenizer(self) -> UserTokenizer:
+        if self._tokenizer is None:
+            raise ValueError("this model has no tokenizer.json: give LLM a tokenizer")
+        return UserTokenizer(self._tokenizer)
 
     def _one_request(self, prompt: Any, params: Any, variables: Variables) -> list[Request]:
         if not isinstance(params, SamplingParams | None):
@@ -281,7 +399,7 @@ class LLM:
         return self._builder.build(prompts, one_each(params, len(prompts)), variables, **options)
 
     def _submit(self, requests: list[Request]) -> list[RequestHandle]:
-        return submit(requests, self._core, self._tokenizer)
+        return submit(requests, self._replicas, self._tokenizer)
 
 
 def _results(handles: list[RequestHandle], progress: bool) -> list[RequestOutput]:
@@ -300,6 +418,36 @@ def _results(handles: list[RequestHandle], progress: bool) -> list[RequestOutput
         cancel_all(handles)
         raise
     return [handle.result() for handle in handles]
+
+
+def _weights_of(replica: Loaded) -> Weights:
+    with replica.devices.scope():
+        return Weights(replica.model, replica.devices, is_laid_out=replica.checkpoint is not None)
+
+
+def _score_of(result: RequestOutput) -> Score:
+    """Each entry starts with its own token. The context's tokens have none."""
+    own = [next(iter(entry.items())) for entry in result.prompt_logprobs or () if entry]
+    return Score(
+        token_ids=[token for token, _ in own],
+        token_logprobs=[scored.logprob for _, scored in own],
+        is_greedy=all(scored.rank == 1 for _, scored in own),
+    )
+
+
+def _either(params: Params, sampling_params: Params) -> Params:
+    if params is not None and sampling_params is not None:
+        raise TypeError("params and sampling_params are one argument: give only one of them")
+    return sampling_params if params is None else params
+
+
+def _one_or_more(name: str, prompts: Any) -> list[Any]:
+    if isinstance(prompts, str | Mapping):
+        return [prompts]
+    length(name, prompts, "a text, a list of token ids, or a list of those")
+    listed = list(_as_list(prompts))
+    is_one = listed and (isinstance(listed[0], int) or getattr(listed[0], "ndim", None) == 0)
+    return [listed] if is_one else listed
 
 
 def _as_list(prompts: Any) -> Any:

@@ -11,11 +11,13 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jax_infer.checkpoint.files import GENERATION, Checkpoint
-from jax_infer.engine.capacity import model_len
+from jax_infer.engine.cache.capacity import model_len
+from jax_infer.engine.options import EngineOptions
 from jax_infer.engine.runner.model_info import ModelInfo, model_info_of
 from jax_infer.models.decoder import Decoder, check_vocabulary
 from jax_infer.models.pretrained import read_model, wanted_dtype
 from jax_infer.ops.checks import refuse
+from jax_infer.ops.implementation import default_device
 from jax_infer.ops.rope.scalings import Lengths
 from jax_infer.parallel.devices import Devices
 from jax_infer.parallel.layout import check_divides
@@ -31,18 +33,45 @@ class Loaded:
     generation_config: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
+def load_replicas(source: Any, options: EngineOptions) -> list[Loaded]:
+    replicas, revision = [], options.revision
+    for mesh, device in _placements(options):
+        replicas.append(load(source, options.dtype, options.max_model_len, revision, mesh, device))
+        if checkpoint := replicas[0].checkpoint:  # in case a branch moves meanwhile
+            revision = checkpoint.commit
+    return replicas
+
+
+def _placements(options: EngineOptions) -> list[tuple[Mesh | None, Any]]:
+    """For each replica, a mesh or a device."""
+    replicas, each = options.data_parallel_size, options.tensor_parallel_size
+    if replicas == each == 1:
+        return [(options.mesh, None)]
+    devices = jax.local_devices(backend=default_device().platform)
+    if replicas * each > len(devices):
+        raise ValueError(
+            f"data_parallel_size={replicas} with tensor_parallel_size={each} needs "
+            f"{replicas * each} devices, and JAX finds {len(devices)}"
+        )
+    if each == 1:
+        return [(None, device) for device in devices[:replicas]]
+    return [(Mesh(devices[i * each :][:each], ("model",)), None) for i in range(replicas)]
+
+
 def load(
     source: Any,
     dtype: DTypeLike,
     max_model_len: int | None,
     revision: str | None = None,
     mesh: Mesh | None = None,
+    device: Any = None,
 ) -> Loaded:
+    """Without a mesh or a device, a built model stays where it is."""
     wanted = wanted_dtype(dtype)
     if isinstance(source, nnx.Module):
         if revision is not None:
             raise refuse("revision", "None for a model that is already built", revision)
-        devices = Devices(mesh, None if mesh else _device_of(source))
+        devices = Devices(mesh, None if mesh else device or _device_of(source))
         if isinstance(source, Decoder):
             check_vocabulary(source)
         check_divides(source, devices.tp)
@@ -57,7 +86,7 @@ def load(
     if not isinstance(source, str | os.PathLike):
         raise refuse("model", "a hub name, a folder or an nnx.Module", source)
 
-    devices, checkpoint = Devices(mesh), Checkpoint(source, revision)
+    devices, checkpoint = Devices(mesh, device), Checkpoint(source, revision)
 
     length = functools.partial(model_len, max_model_len)
     with jax.set_mesh(None), jax.default_device(devices.local):

@@ -1,5 +1,6 @@
 """The options of an `LLM`. The command makes its engine flags from these fields."""
 
+import argparse
 import dataclasses
 import os
 from typing import Any, get_args
@@ -7,7 +8,7 @@ from typing import Any, get_args
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jax_infer.ops.checks import float_dtype, integer, refuse
+from jax_infer.ops.checks import TOP_P, flag, float_dtype, integer, refuse
 from jax_infer.ops.implementation import Implementation, choose
 from jax_infer.sampling import Limits
 from jax_infer.sampling.limits import checked_limits
@@ -47,6 +48,15 @@ class EngineOptions:
     max_num_seqs: int | None = _count("most requests that run at once")
     max_num_batched_tokens: int | None = _count("most tokens in a step")
     kv_cache_bytes: int | None = _count("most memory for the KV cache and states")
+    gpu_memory_utilization: float | None = _flag(
+        "share of JAX's GPU memory for the weights and the caches", type=float, metavar="X"
+    )
+    enable_prefix_caching: bool = _flag(
+        "reuse the prefixes of earlier prompts; default: on",
+        True,
+        action=argparse.BooleanOptionalAction,
+    )
+    data_parallel_size: int = _count("replicas of the model, on devices of their own", default=1)
     implementation: Implementation | None = _flag(
         "default: the fastest here", choices=get_args(Implementation)
     )
@@ -54,6 +64,7 @@ class EngineOptions:
         "keep compiled programs here; default: jax_infer in your cache folder", metavar="FOLDER"
     )
     tokenizer: str | os.PathLike[str] | None = None
+    tensor_parallel_size: int = 1
     mesh: Mesh | None = None
     seed: int | None = None
     limits: Limits = Limits()
@@ -67,11 +78,18 @@ class EngineOptions:
             "state_dtype": float_dtype,
             "max_num_seqs": lambda name, value: integer(name, value, low=1),
             "max_num_batched_tokens": lambda name, value: integer(name, value, low=1),
+            "gpu_memory_utilization": TOP_P.scalar,
             "seed": lambda name, value: integer(name, value, low=0, high=2**64 - 1),
         }
         for name, check in checks.items():
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, check(name, value))
+        flag("enable_prefix_caching", self.enable_prefix_caching)
+        for name in ("data_parallel_size", "tensor_parallel_size"):
+            if integer(name, size := getattr(self, name), low=1) > 1 and self.mesh is not None:
+                raise refuse(name, "1 beside a mesh, which is one replica's devices", size)
+        if self.kv_cache_bytes is not None and self.gpu_memory_utilization is not None:
+            raise ValueError("give kv_cache_bytes or gpu_memory_utilization, not both")
 
 
 FLAG_FIELDS = [field for field in dataclasses.fields(EngineOptions) if "flag" in field.metadata]

@@ -1,22 +1,48 @@
 """From a call's prompts and settings to checked requests."""
 
 import dataclasses
-import functools
 import hashlib
+import itertools
 import struct
-import threading
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 
-from jax_infer.engine.capacity import Capacity
+from jax_infer.engine.cache.capacity import Capacity
+from jax_infer.ops import checks
 from jax_infer.ops.checks import length, prefixed, refuse
 from jax_infer.sampling import Limits, SamplingParams
-from jax_infer.sampling.params import reseeded
+from jax_infer.sampling.params import frozen, reseeded
 from jax_infer.sampling.row_format import RowFormat
-from jax_infer.text.chat import ChatTemplate, Variables
+from jax_infer.text.chat import ChatEncoder, Variables
 from jax_infer.text.tokenizer import Tokenizer
+
+# A scored request draws one token too, which is dropped.
+_SCORING = SamplingParams(temperature=0, seed=0, max_tokens=1, prompt_logprobs=1, detokenize=False)
+
+
+class TextPrompt(TypedDict):
+    """A prompt shares cached prefixes only with those that have the same `cache_salt`."""
+
+    prompt: str
+    cache_salt: NotRequired[str]
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: Sequence[int]
+    cache_salt: NotRequired[str]
+
+
+class ScoredTokens(NamedTuple):
+    """`token_ids[start:]` get logprobs. They are the prompt's, and may go one token past it."""
+
+    token_ids: np.ndarray
+    start: int
+
+    @property
+    def stop(self) -> int:
+        return len(self.token_ids)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -28,6 +54,16 @@ class Request:
     params: SamplingParams  # as the user gave them
     row_params: list[SamplingParams]  # what the sampler gets for each output
     max_tokens: int  # within the model's length and the KV cache
+    id: int = 0
+    salt: bytes | None = None  # the root of its keys in the prefix cache, or None to stay out of it
+    fork_position: int = 0  # other sequences are likely to share exactly this many tokens
+    scored: ScoredTokens | None = None
+
+
+class _Encoded(NamedTuple):
+    text: str | None
+    token_ids: Any  # not checked yet
+    cache_salt: str | None = None
 
 
 def is_conversation(prompt: Any) -> bool:
@@ -38,10 +74,16 @@ class RequestBuilder:
     """Tokenises and checks, on the caller's thread."""
 
     def __init__(
-        self, capacity: Capacity, row_format: RowFormat, tokenizer: Tokenizer | None
+        self,
+        capacity: Capacity,
+        row_format: RowFormat,
+        tokenizer: Tokenizer | None,
+        *,
+        caches_prefixes: bool,
     ) -> None:
         self._capacity, self._row_format, self._tokenizer = capacity, row_format, tokenizer
-        self._chat_lock = threading.Lock()  # encoding a chat changes its tokenizer's settings
+        self._chats = ChatEncoder(tokenizer) if tokenizer else None
+        self._caches_prefixes, self._ids = caches_prefixes, itertools.count()
 
     def build(
         self,
@@ -50,10 +92,11 @@ class RequestBuilder:
         variables: Variables,
         *,
         are_chats: bool = False,
+        template: str | None = None,
         name: str | None = None,
     ) -> list[Request]:
         """An error calls a prompt by its index, or by `name`."""
-        rows: dict[int, list[SamplingParams]] = {}  # by identity, as one often serves them all
+        settings: dict[int, Any] = {}  # by identity, as one often serves them all
         requests = []
         for index, (prompt, own) in enumerate(zip(prompts, params, strict=True)):
             is_chat = are_chats or is_conversation(prompt)
@@ -61,39 +104,106 @@ class RequestBuilder:
             if variables is not None and not is_chat:
                 raise refuse(called, "a conversation, to go with chat_template_kwargs", prompt)
             with prefixed(called):
-                text, token_ids = self._encode(prompt, is_chat, variables)
-            if id(own) not in rows:
-                rows[id(own)] = row_settings(own, self._tokenizer, self._row_format.limits)
-            requests.append(self._checked(called, text, token_ids, own, rows[id(own)]))
+                encoded = self._encode(prompt, is_chat, variables, template)
+            if id(own) not in settings:
+                kept = frozen(own)
+                settings[id(own)] = (
+                    kept,
+                    row_settings(kept, self._tokenizer, self._row_format.limits),
+                )
+            requests.append(self._checked(called, encoded, *settings[id(own)]))
         return requests
 
-    def _encode(self, prompt: Any, is_chat: bool, variables: Variables) -> tuple[str | None, Any]:
+    def build_for_scoring(
+        self, contexts: Sequence[Any], continuations: Sequence[Any]
+    ) -> list[Request]:
+        rows, requests = row_settings(_SCORING, None, self._row_format.limits), []
+        encoded: dict[int, _Encoded] = {}  # by identity, as one context often serves them all
+        for index, (context, continuation) in enumerate(zip(contexts, continuations, strict=True)):
+            with prefixed(name := f"pair {index}"):
+                if id(context) not in encoded:
+                    encoded[id(context)] = self._encode(context, is_conversation(context))
+                scored = self._joined(context, encoded[id(context)], continuation)
+            fed = _Encoded(None, scored.token_ids[:-1], encoded[id(context)].cache_salt)
+            request = self._checked(name, fed, _SCORING, rows)
+            fork = scored.start - 1 if request.salt else 0
+            requests.append(dataclasses.replace(request, scored=scored, fork_position=fork))
+        return requests
+
+    def _encode(
+        self, prompt: Any, is_chat: bool, variables: Variables = None, template: str | None = None
+    ) -> _Encoded:
         if is_chat:
-            with self._chat_lock:
-                return self._chat_template.encode(prompt, variables)
+            self._needs_tokenizer()
+            assert self._chats
+            return _Encoded(*self._chats.encode(prompt, variables, template))
+        if isinstance(prompt, Mapping):
+            return self._encode_mapping(prompt)
         if isinstance(prompt, str):
-            return prompt, self._needs_tokenizer().encode(prompt)
-        return None, prompt
+            return _Encoded(prompt, self._needs_tokenizer().encode(prompt))
+        return _Encoded(None, prompt)
+
+    def _encode_mapping(self, prompt: Mapping[Any, Any]) -> _Encoded:
+        """As in vLLM, ids count for more than a text that comes with them."""
+        text, ids, salt = map(prompt.get, keys := ("prompt", "prompt_token_ids", "cache_salt"))
+        if prompt.keys() - set(keys) or (text is None and ids is None):
+            expected = "'prompt' or 'prompt_token_ids', and perhaps 'cache_salt'"
+            raise refuse("its keys", expected, list(prompt))
+        if not isinstance(text, str | None):
+            raise refuse("'prompt'", "a text", text)
+        ids = self._needs_tokenizer().encode(text or "") if ids is None else ids
+        return _Encoded(text, ids, None if salt is None else checks.text("cache_salt", salt))
+
+    def _joined(self, context: Any, encoded: _Encoded, continuation: Any) -> ScoredTokens:
+        """Two texts are tokenised as one. A token that spans both counts as the continuation's."""
+        vocab_size, longest = self._row_format.vocab_size, self._row_format.max_len
+        start = length("the context", before := encoded.token_ids, "a text or a list of token ids")
+        if not length("the continuation", continuation, "a text or a list of token ids"):
+            raise ValueError("the continuation is empty")
+        is_plain_text = isinstance(context, str) or (
+            isinstance(context, Mapping) and context.get("prompt_token_ids") is None
+        )
+        if isinstance(continuation, str) and is_plain_text:
+            whole = self._needs_tokenizer().encode(f"{encoded.text}{continuation}")
+            same = itertools.takewhile(
+                lambda pair: pair[0] == pair[1], zip(before, whole, strict=False)
+            )
+            start = sum(1 for _ in same)
+            before, continuation = whole[:start], whole[start:]
+        elif isinstance(continuation, str):
+            continuation = self._needs_tokenizer().encode(continuation, add_special=False)
+        if not start:
+            raise ValueError("the context has no token of its own: start it with the BOS or EOS")
+        if (total := start + len(continuation)) > longest:
+            raise ValueError(f"its {total} tokens are more than max_model_len={longest}")
+        parts = ("the context", before), ("the continuation", continuation)
+        ids = [checks.token_ids(name, part, vocab_size) for name, part in parts]
+        return ScoredTokens(np.array(ids[0] + ids[1], np.int32), start)
 
     def _checked(
-        self,
-        name: str,
-        text: str | None,
-        token_ids: Any,
-        params: SamplingParams,
-        rows: list[SamplingParams],
+        self, name: str, encoded: _Encoded, params: SamplingParams, rows: list[SamplingParams]
     ) -> Request:
-        tokens = length(name, token_ids, "a text or a list of token ids")
+        tokens = length(name, encoded.token_ids, "a text or a list of token ids")
         max_tokens = self._capacity.max_tokens(name, tokens, params.max_tokens, params.min_tokens)
-        prompt = self._row_format.check(name, token_ids, rows[0])
+        prompt = self._row_format.check(name, encoded.token_ids, rows[0])
         if params.max_tokens is None and tokens + max_tokens < self._row_format.max_len:
             # The KV cache is what limits this output, so the sampler gets that limit as max_tokens.
             rows = [dataclasses.replace(row, max_tokens=max_tokens) for row in rows]
-        return Request(text, prompt, params, rows, max_tokens)
-
-    @functools.cached_property
-    def _chat_template(self) -> ChatTemplate:
-        return ChatTemplate(self._needs_tokenizer())
+        number, salt = next(self._ids), None
+        if self._caches_prefixes or params.n > 1:  # a request's own outputs always share
+            owner = encoded.cache_salt if self._caches_prefixes else number
+            salt = hashlib.sha256(repr(owner).encode()).digest()
+        return Request(
+            encoded.text,
+            prompt,
+            params,
+            rows,
+            max_tokens,
+            id=number,
+            salt=salt,
+            fork_position=tokens - 1 if params.n > 1 else 0,
+            scored=None if params.prompt_logprobs is None else ScoredTokens(prompt, 1),
+        )
 
     def _needs_tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:

@@ -1,11 +1,12 @@
 """One output of a request: its tokens so far, and its place in the batch."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from jax_infer.engine.events import Events
-from jax_infer.engine.outputs import Logprobs, logprobs_of
+from jax_infer.engine.outputs import Logprobs, TokenText, logprobs_of
 from jax_infer.engine.request import Request
 from jax_infer.engine.runner.step import StepResults
 from jax_infer.sampling import FinishReason
@@ -20,20 +21,31 @@ class Sequence:
     """Only the engine's thread writes to a sequence. Callers may read its outputs at any time."""
 
     def __init__(
-        self, request: Request, index: int, events: Events, stop_check: StopCheck | None = None
+        self,
+        request: Request,
+        index: int,
+        events: Events,
+        stop_check: StopCheck | None = None,
+        token_text: TokenText | None = None,
     ) -> None:
         self.request, self.events, self._stop_check = request, events, stop_check
-        self.row_params = request.row_params[index]  # the engine adds a seed if there is none
+        self.token_text = token_text
+        self.row_params = request.row_params[index]  # which gets a seed if it has none
 
         self.token_ids: list[int] = []
         self.logprobs: list[Logprobs] | None = None if request.params.logprobs is None else []
-        scores_prompt = request.params.prompt_logprobs is not None and index == 0
-        self.prompt_logprobs: list[Logprobs | None] | None = [None] if scores_prompt else None
+        self.prompt_logprobs: list[Logprobs | None] | None = None
+        if request.scored and index == 0:
+            self.prompt_logprobs = [None] * request.scored.start
+        self.weight_versions: list[int] = []
         self.finish_reason: int = FinishReason.RUNNING
         self.ends_in_stop_token = False
         self.token_seconds: list[float] = []
 
         self.has_started = False
+        self.num_cached: int | None = None  # of its prompt's tokens, when it first started
+        self.restarted_at = -1  # how many tokens it had when new weights last preempted it
+        self.page_keys: list[bytes] = []  # of its first pages, as far as they have been hashed
         self.is_retired = False  # finished, cancelled or failed
         self.max_length = len(request.prompt) + request.max_tokens
         self.unschedule()
@@ -45,6 +57,27 @@ class Sequence:
         self.num_uncomputed = 0  # tokens that it has yet to prefill, once it is running
         self.row = -1
         self.pages: list[int] = []
+        self.num_published_pages = 0
+        self.state_slot = -1
+        self.checkpoints: list[int] = []  # the positions at which it has yet to publish
+
+    @property
+    def num_computed(self) -> int:
+        """How many of a running sequence's tokens are in the caches, and known to the host."""
+        known = len(self.request.prompt) + len(self.token_ids)
+        return min(self.length - (self.num_uncomputed or 1), known)
+
+    @property
+    def is_scoring_prompt(self) -> bool:
+        scored, so_far = self.request.scored, self.prompt_logprobs
+        return scored is not None and so_far is not None and len(so_far) < scored.stop
+
+    @property
+    def most_cached(self) -> int:
+        """How many tokens it may take from the cache. Logits need a token to be computed."""
+        if self.request.scored and self.is_scoring_prompt:
+            return self.request.scored.start - 1
+        return self.length - 1
 
     def progress(self) -> tuple[int, bool]:
         """For other threads: how many tokens they may read, and whether that is all of them."""
@@ -57,15 +90,18 @@ class Sequence:
         first, last = (max(i - len(prompt), 0) for i in (start, stop))
         return np.concatenate([prompt[start:stop], np.array(self.token_ids[first:last], np.int32)])
 
-    def append(self, results: StepResults, row: int, now: float) -> None:
+    def append(self, results: StepResults, row: int, now: float, weight_version: int) -> None:
         token, reason = results.token_ids[row], results.finish_reason[row]
         if token < 0:
             self.finish_reason = reason
             return
         self.token_ids.append(token)
+        self.weight_versions.append(weight_version)
         if self.logprobs is not None:
-            top = results.top_token_ids[row].tolist(), results.top_logprobs[row].tolist()
-            self.logprobs.append(logprobs_of(token, results.logprobs[row], *top))
+            top: tuple[list[Any], ...] = ()
+            if self.request.params.logprobs:
+                top = results.top_token_ids[row].tolist(), results.top_logprobs[row].tolist()
+            self.logprobs.append(logprobs_of(self.token_text, token, results.logprobs[row], *top))
         self.ends_in_stop_token = reason == _STOP
         if self._stop_check and self._stop_check(token, self.ends_in_stop_token):
             reason = _STOP

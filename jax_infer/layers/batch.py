@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int, Int32
 
 from jax_infer import ops
+from jax_infer.ops.attention.kv_cache import PAGE_SIZE
 from jax_infer.ops.batch.packing import checked_lengths
 from jax_infer.ops.checks import Arguments
 from jax_infer.ops.implementation import Implementation
@@ -83,6 +84,32 @@ class Batch:
             )
             raise ValueError(f"a layer's cache must be {wanted}, got {type(cache).__name__}")
         return self._cache_indices
+
+
+def cached_batch(
+    token_ids: Int32[Array, "tokens"],
+    query_lens: Int32[Array, "rows"] | None,
+    seq_lens: Int32[Array, "rows"],
+    page_table: Int32[Array, "rows max_pages"],
+    state_slots: Int32[Array, "rows"],
+    execution: ExecutionConfig,
+) -> Batch:
+    """The last `query_lens` tokens of each row, whose earlier ones are in the caches.
+
+    Without `query_lens` it is a decode step, and token i is row i's. An idle row has length 0.
+    """
+    if query_lens is None:
+        positions = cached = seq_lens - 1
+        rows = jnp.arange(len(seq_lens), dtype=jnp.int32)
+    else:
+        cached, total, using = seq_lens - query_lens, len(token_ids), execution.using("segment_ids")
+        rows = ops.segment_ids(query_lens, total, implementation=using)
+        positions = ops.segment_positions(query_lens, total, cached=cached, implementation=using)
+    page, offset = jnp.divmod(positions, PAGE_SIZE)
+    slots = jnp.where(positions < 0, -1, page_table[rows, page] * PAGE_SIZE + offset)
+    indices = CacheIndices(slots, page_table, seq_lens, state_slots, cached > 0)
+    segments = jnp.where(positions < 0, -1, rows)
+    return Batch(jnp.maximum(token_ids, 0), positions, segments, query_lens, indices, execution)
 
 
 def check_batch(batch: object) -> None:

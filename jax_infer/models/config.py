@@ -1,5 +1,6 @@
 """The keys of config.json that the families share. Each family's file adds its own."""
 
+import copy
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Self, get_args
 
@@ -52,6 +53,7 @@ class DecoderConfig(pydantic.BaseModel, frozen=True, extra="allow"):
     rms_norm_eps: Positive = 1e-6
     initializer_range: NotNegative = 0.02
     tie_word_embeddings: Flag = False
+    _given: dict[str, Any] = pydantic.PrivateAttr(default_factory=dict)
 
     @classmethod
     def parse(cls, config: Mapping[str, Any]) -> Self:
@@ -65,13 +67,22 @@ class DecoderConfig(pydantic.BaseModel, frozen=True, extra="allow"):
         }
         given = {k: value for k, value in config.items() if value is not None or k in nullable}
         try:
-            return cls.model_validate(given | {"model_type": cls.MODEL_TYPE})
+            parsed = cls.model_validate(given | {"model_type": cls.MODEL_TYPE})
         except pydantic.ValidationError as errors:
             error = errors.errors()[0]
             key = str(error["loc"][0]) if error["loc"] else ""
             fault = str(error.get("ctx", {}).get("error", f"{_KEY}: {error['msg']}"))
             fault = f"{_KEY} is missing" if error["type"] == "missing" else fault
             raise ValueError(fault.replace(_KEY, key)) from None
+        parsed._given.update(copy.deepcopy(dict(config)))
+        return parsed
+
+    @property
+    def stored(self) -> dict[str, Any]:
+        """What a saved model's config.json holds: every key that was given, read here or not."""
+        family = {"model_type": self.MODEL_TYPE, "architectures": [self.ARCHITECTURE]}
+        of_the_old_files = "transformers_weights", "auto_map"
+        return {k: v for k, v in self._given.items() if k not in of_the_old_files} | family
 
     @property
     def lengths(self) -> Lengths:

@@ -49,7 +49,9 @@ def from_pretrained(
 
 
 def wanted_dtype(dtype: DTypeLike) -> np.dtype | None:
-    return None if isinstance(dtype, str) and dtype == "auto" else float_dtype("dtype", dtype)
+    if isinstance(dtype, str) and dtype in ("auto", "float"):  # as vLLM reads them
+        return None if dtype == "auto" else np.dtype(np.float32)
+    return float_dtype("dtype", dtype)
 
 
 def read_model(
@@ -69,34 +71,34 @@ def read_model(
         more_eos = eos_token_ids(generation, parsed.vocab_size)
     build = functools.partial(family, dtype=dtype, max_positions=max_positions(lengths))
     with checkpoint.reading("config.json"):
-        model = _without_weights(build, config)
+        model = without_weights(build, config)
     check_divides(model, tp)
     with contextlib.ExitStack() as closing:
         tensors = Tensors(checkpoint, closing, family._stored_names.get("model", "model"))
         embedding = _embedding_name(model, tensors)
         if model.lm_head is None and _stores_another_head(model, tensors, embedding):
-            model = _without_weights(build, config | {"tie_word_embeddings": False})
+            model = without_weights(build, config | {"tie_word_embeddings": False})
         outside = {"embed_tokens": embedding, "lm_head": HEAD}
-        fill(model, tensors, lambda path: outside.get(path) or _stored_name(model, path), tp)
+        fill(model, tensors, lambda path: outside.get(path) or stored_name(model, path), tp)
     model.eos_token_ids += more_eos
     return model
 
 
-def _stored_name(model: Decoder, path: str) -> str:
+def stored_name(model: Decoder, path: str) -> str:
     names = {"final_norm": "norm", **model._stored_names}
     parts = "model", *("final_norm" if path == "norm" else path).split(".")
     return ".".join(names.get(part, part) for part in parts)
 
 
 def _embedding_name(model: Decoder, tensors: Tensors) -> str:
-    usual = _stored_name(model, "embed_tokens")
+    usual = stored_name(model, "embed_tokens")
     # Early Mamba2 conversions keep mamba_ssm's singular. Of two tensors that are tied, some tools
     # save the one and some the other.
     names = [usual, usual.replace("embeddings", "embedding"), *[HEAD] * (model.lm_head is None)]
     return next((name for name in names if f"{name}.weight" in tensors), usual)
 
 
-def _without_weights(build: Callable[..., Decoder], config: dict[str, Any]) -> Decoder:
+def without_weights(build: Callable[..., Decoder], config: dict[str, Any]) -> Decoder:
     """Its parameters are only shapes, but its RoPE table is real."""
     tables = []
 

@@ -8,6 +8,7 @@ from typing import Any, Literal, NoReturn
 
 import numpy as np
 
+from jax_infer.keywords import explaining_keywords
 from jax_infer.ops import checks
 
 MOST_SAMPLES = 16_384
@@ -21,6 +22,7 @@ _REALS = {
     "frequency_penalty": _PENALTY,
     "presence_penalty": _PENALTY,
 }
+_FLAGS = "ignore_eos", "detokenize", "skip_special_tokens", "include_stop_str_in_output"
 _INTEGERS = {"n": (1, MOST_SAMPLES), "top_k": (-1, None), "min_tokens": (0, None)}
 _OPTIONAL_INTEGERS = {
     "seed": (0, 2**64 - 1),
@@ -57,8 +59,11 @@ class SamplingParams:
         logit_bias: A finite number to add to the logit of each of these token ids.
         allowed_token_ids: Ban every other token.
         bad_words: Runs of tokens that the output must not hold, as texts or lists of token ids.
+        detokenize: False leaves the output's text empty.
+        skip_special_tokens: Leave special tokens out of the text.
+        include_stop_str_in_output: Keep the stop string, or the stop token, in the text.
 
-    `n`, `stop`, `prompt_logprobs` and bad words as text need `LLM`.
+    `n`, `stop`, `prompt_logprobs` and bad words as text need `LLM`, and only `LLM` makes text.
     """
 
     n: int = 1
@@ -81,6 +86,9 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = None
     allowed_token_ids: Sequence[int] | None = None
     bad_words: Sequence[str | Sequence[int]] | None = None
+    detokenize: bool = True
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
 
     def __post_init__(self) -> None:
         # What is stored is plain and immutable, whatever kind of number or list was given.
@@ -93,13 +101,33 @@ class SamplingParams:
         for name, convert in _COLLECTIONS.items():
             if (value := getattr(self, name)) is not None:
                 store(name, convert(name, value) or None)
-        store("ignore_eos", checks.flag("ignore_eos", self.ignore_eos))
+        for name in _FLAGS:
+            store(name, checks.flag(name, getattr(self, name)))
+        if self.stop and not self.detokenize:
+            raise checks.refuse("detokenize", "True, for stop to be matched", self.detokenize)
         if not (isinstance(self.logprobs_mode, str) and self.logprobs_mode in ("raw", "processed")):
             raise checks.refuse("logprobs_mode", "'raw' or 'processed'", self.logprobs_mode)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise checks.refuse(
                 "min_tokens", f"at most max_tokens={self.max_tokens}", self.min_tokens
             )
+
+
+SamplingParams.__init__ = explaining_keywords(SamplingParams.__init__)  # type: ignore[method-assign]
+
+
+class EditableSamplingParams(SamplingParams):
+    """Settings that can be assigned to, as vLLM's can. Each assignment is checked."""
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        vars(self).update(vars(dataclasses.replace(frozen(self), **{name: value})))
+
+
+def frozen(params: SamplingParams) -> SamplingParams:
+    """The settings as they are now, whatever is assigned to them later."""
+    return SamplingParams(**vars(params)) if isinstance(params, EditableSamplingParams) else params
 
 
 class _FrozenDict(dict[int, float]):

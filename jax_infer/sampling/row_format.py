@@ -87,8 +87,13 @@ class RowFormat:
         params: Sequence[SamplingParams],
         size: int,
         outputs: Sequence[Sequence[int]] = (),
+        *,
+        width: int | None = None,
     ) -> Rows:
-        """Rows for checked prompts, then empty rows up to `size`. Resumed rows have `outputs`."""
+        """Rows for checked prompts, then empty rows up to `size`. Resumed rows have `outputs`.
+
+        With a `width` below `max_len`, the caller has to widen the rows before they fill up.
+        """
         batch = _Padded(size)
 
         def setting(name: str, dtype: type = np.float32, empty: float = 0) -> np.ndarray:
@@ -106,7 +111,7 @@ class RowFormat:
             for p in params
         ]
         words = [_bad_word_entries(p.bad_words or ()) for p in params]
-        token_ids = batch.table(prompts, self.max_len)
+        token_ids = batch.table(prompts, width or self.max_len)
         for row, start, output in zip(token_ids, lengths, outputs, strict=False):
             row[start : start + len(output)] = output
         return Rows.pack(

@@ -186,6 +186,16 @@ def with_rows(state: BatchState, index: jax.Array, new: Rows) -> BatchState:
     return dataclasses.replace(state, _rows=rows, _key=key)
 
 
+def with_max_len(max_len: int, state: BatchState) -> BatchState:
+    """The state with longer or shorter rows. Only rows that will not draw again may be cut."""
+    rows, padding = state._rows, max(max_len - state._format.max_len, 0)
+    token_ids = jnp.pad(rows.token_ids[:, :max_len], ((0, 0), (0, padding)), constant_values=-1)
+    rows = dataclasses.replace(rows, token_ids=token_ids).with_integers(
+        seq_len=jnp.minimum(rows.seq_len, max_len), prompt_len=jnp.minimum(rows.prompt_len, max_len)
+    )
+    return BatchState(rows, state._key, dataclasses.replace(state._format, max_len=max_len))
+
+
 # Both of these move every array of `Rows`, whichever there are. Only the history is long enough to
 # deserve a kernel, and XLA drops the move of whole rows that this replaces.
 @jax.jit

@@ -5,6 +5,7 @@ import datetime
 import functools
 import json
 import re
+import threading
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeAlias
@@ -25,12 +26,28 @@ _DEFAULTS = {"add_generation_prompt": True, "tools": None, "documents": None}
 _SAMPLE_ROLES = ("user",), ("system", "user"), ("user", "assistant", "tool")
 
 
+class ChatEncoder:
+    """The checkpoint's template or a caller's, for any thread. Each is compiled on first use."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._template = functools.lru_cache(8)(functools.partial(ChatTemplate, tokenizer))
+        self._lock = threading.Lock()  # encoding a chat changes its tokenizer's settings
+
+    def encode(
+        self, messages: Conversation, variables: Variables, template: str | None
+    ) -> tuple[str, list[int]]:
+        if not (template is None or (isinstance(template, str) and re.search("{[{%]", template))):
+            raise refuse("chat_template", "the text of a Jinja template, not a path", template)
+        with self._lock:
+            return self._template(template).encode(messages, variables)
+
+
 class ChatTemplate:
     """Turns conversations into prompts, in which what people and tools wrote stays text."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, source: str | None = None) -> None:
         self._tokenizer, checkpoint = tokenizer, tokenizer.checkpoint
-        sources = _sources(checkpoint)
+        sources = _sources(checkpoint) if source is None else {"default": source}
         self._default = self._for_tools = _Template(sources.get("default"), checkpoint)
         if "tool_use" in sources:
             self._for_tools = _Template(sources["tool_use"], checkpoint)
@@ -46,7 +63,9 @@ class ChatTemplate:
 
         The assistant's own turns keep the tokens that are not special, such as <think>.
         """
-        variables = _DEFAULTS | _checked(variables)
+        variables = _checked(variables)
+        continues = variables.pop("continue_final_message", False)
+        variables = _DEFAULTS | {"add_generation_prompt": not continues} | variables
         template = self._default if variables["tools"] is None else self._for_tools
         for name in ("tools", "documents"):
             if variables[name] and name not in template.variables:
@@ -82,7 +101,9 @@ class ChatTemplate:
             ]
         except RecursionError:
             raise ValueError("the messages or variables are nested too deeply") from None
-        text = _render_with_calls(template, context)
+        text = (
+            _render_open(template, context) if continues else _render_with_calls(template, context)
+        )
         if not hidden:
             return text, self._tokenizer.encode(text, add_special=False)
         self._tokenizer.check_length(shown := reveal(text))
@@ -124,6 +145,17 @@ class _Template:
                 yield self.render(_DEFAULTS | {"messages": messages})
 
 
+def _render_open(template: _Template, context: dict[str, Any]) -> str:
+    """The prompt up to the end of the last message's content, for the model to go on from there."""
+    (*earlier, last), marker = context["messages"], uuid.uuid4().hex
+    marked = last | {"content": f"{last['content']}{marker} "}
+    text = _render_with_calls(template, context | {"messages": [*earlier, marked]})
+    before, found, after = text.rpartition(marker)
+    if not found:
+        raise ValueError("continue_final_message needs a template that writes the last message")
+    return before if after.startswith(" ") else before.rstrip()  # as the template would trim it
+
+
 def _render_with_calls(template: _Template, context: dict[str, Any]) -> str:
     """Most templates need a text as content, but DeepSeek's write tool calls only beside None."""
     text, messages = template.render(context), context["messages"]
@@ -149,14 +181,22 @@ def _sources(checkpoint: Checkpoint) -> dict[str, Any]:
     return sources
 
 
+def with_variables(variables: Variables, **others: Any) -> dict[str, Any]:
+    """`chat_template_kwargs`, and those of the others that are not None."""
+    variables, given = _checked(variables), {k: v for k, v in others.items() if v is not None}
+    if twice := [name for name, value in given.items() if variables.get(name, value) != value]:
+        raise ValueError(f"{twice[0]} differs between its keyword and chat_template_kwargs")
+    return variables | given
+
+
 def _checked(variables: Any) -> dict[str, Any]:
     variables = {} if variables is None else variables
     if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
         raise refuse("chat_template_kwargs", "a mapping from names to values", variables)
     if "messages" in variables:
         raise ValueError("chat_template_kwargs cannot set 'messages'")
-    if variables.get("continue_final_message"):  # an option of transformers, not of templates
-        raise ValueError("continue_final_message in chat_template_kwargs is not supported")
+    if variables.get("continue_final_message") and variables.get("add_generation_prompt"):
+        raise ValueError("continue_final_message and add_generation_prompt cannot both be true")
     return dict(variables)
 
 

@@ -7,13 +7,15 @@ from typing import NamedTuple
 from jax_infer.text.tokenizer import REPLACEMENT, Tokenizer
 
 
-def whole_text(tokenizer: Tokenizer, prompt: Sequence[int], output: Sequence[int]) -> str:
+def whole_text(
+    tokenizer: Tokenizer, prompt: Sequence[int], output: Sequence[int], *, skip_special: bool = True
+) -> str:
     """What a `Detokenizer` with no stop strings gives, usually in one go."""
-    text = tokenizer.continuation(prompt, output)
+    text = tokenizer.continuation(prompt, output, skip_special=skip_special)
     if REPLACEMENT not in text:
         return text
     # Some tokenizers replace a whole run of byte tokens if it ends inside a character.
-    stream = Detokenizer(tokenizer, prompt, ())
+    stream = Detokenizer(tokenizer, prompt, (), skip_special=skip_special)
     return "".join(map(stream.add, output)) + stream.finish()
 
 
@@ -55,13 +57,22 @@ class Detokenizer:
     The first stop string to be complete ends the text, so the result does not depend on how the
     text is cut into tokens. Those complete within the first `min_tokens` tokens do not count.
 
-    The text leaves out special tokens. A stop string that spells one, or its start or end, is also
-    matched against the text with them.
+    With `skip_special`, the text leaves out special tokens. A stop string that spells one, or its
+    start or end, is also matched against the text with them. With `include_stop`, the text keeps
+    the stop string or the stop token, so nothing has to be held back for it.
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str], min_tokens: int = 0
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        stop: Sequence[str],
+        min_tokens: int = 0,
+        *,
+        skip_special: bool = True,
+        include_stop: bool = False,
     ) -> None:
+        self._skip_special, self._include_stop = skip_special, include_stop
         self.stopped_by: str | None = None
         self._tokenizer, self._tokens_to_overlook = tokenizer, min_tokens
         self._without_special = _StopFinder(stop)
@@ -73,14 +84,15 @@ class Detokenizer:
 
     def add(self, token: int, is_stop_token: bool = False) -> str:
         """The text that this token settles. Add none once `stopped_by` is set."""
-        # A stop token is not part of the text, but a special one may complete a stop string.
-        if is_stop_token and token not in self._tokenizer.special_tokens:
+        special = self._tokenizer.special_tokens.get(token)
+        is_dropped = is_stop_token and not self._include_stop
+        if is_dropped and not special:  # a special one may still complete a stop string
             return ""
         end = self._given + len(self._held)
-        if special := self._tokenizer.special_tokens.get(token):
+        if special and (self._skip_special or is_dropped):
             # It may come in the middle of a character, which a later token can still complete.
             unfinished = self._utf8.getstate()[0].decode(errors="replace")
-            text = self._held + unfinished
+            text, new = self._held + unfinished, unfinished
             offsets = [end] * len(unfinished) + [end + len(unfinished)] * len(special)
             matches = self._with_special.add(unfinished + special, offsets)
         else:
@@ -89,9 +101,13 @@ class Detokenizer:
             matches = self._with_special.add(new, span) + self._without_special.add(new, span)
         self._tokens_to_overlook -= 1
         if matches and self._tokens_to_overlook < 0:
-            _, start, self.stopped_by = min(matches)
-            return text[: start - self._given]
+            end_in_new, start, self.stopped_by = min(matches)
+            length = (
+                len(text) - len(new) + end_in_new if self._include_stop else start - self._given
+            )
+            return text[:length]
         starts = self._with_special.offsets[:1] + self._without_special.offsets[:1]
+        starts = [] if self._include_stop else starts
         count = min([len(self._held), *(start - self._given for start in starts)])
         settled, self._held = self._held[:count], self._held[count:]
         self._given += count
@@ -113,7 +129,9 @@ class Detokenizer:
         data = self._tokenizer.raw_bytes(token)
         if data is None:
             ending = self._utf8.decode(b"", final=True)
-            text = ending + self._tokenizer.continuation(self._context, [token])
+            text = ending + self._tokenizer.continuation(
+                self._context, [token], skip_special=self._skip_special
+            )
         else:
             text = self._utf8.decode(data)
         if data != b"":

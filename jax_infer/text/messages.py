@@ -25,6 +25,12 @@ class ToolArguments(dict[str, Any]):
         return other + str(self)
 
 
+def are_several(messages: Any) -> bool:
+    """Whether this is a list of conversations, rather than one."""
+    is_list = isinstance(messages, Sequence) and not isinstance(messages, str)
+    return is_list and (not messages or any(isinstance(m, list | tuple) for m in messages))
+
+
 def normalised(messages: Any) -> list[dict[str, Any]]:
     """Each `content` is one string, and each tool call's `arguments` an object."""
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:

@@ -1,11 +1,12 @@
 """Text to token ids and back, with either API of the `tokenizers` package."""
 
+import copy
 import functools
 import json
 import re
 import uuid
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import tokenizers
 
@@ -38,8 +39,30 @@ class Tokenizer:
         special = [token["content"] for token in spec["added_tokens"] if token.get("special")]
         self.special_tokens: dict[int, str] = {self._backend.token_to_id(s): s for s in special}
         self._any_special = any_of(special)
+        self._token_texts: dict[int, str] = {}
         self._special_starts = tuple({s[:n] for s in special for n in range(2, len(s))})
         self._special_ends = tuple({s[-n:] for s in special for n in range(2, len(s))})
+
+    def without_limit(self) -> Self:
+        unlimited = copy.copy(self)
+        unlimited._max_tokens = INT32_MAX
+        return unlimited
+
+    def token_id(self, token: str) -> int | None:
+        return self._backend.token_to_id(token)
+
+    def token(self, token_id: int) -> str | None:
+        """As the vocabulary spells it."""
+        return self._backend.id_to_token(token_id)
+
+    def decode(self, ids: Sequence[int], *, skip_special: bool = True) -> str:
+        return self._backend.decode(list(ids), skip_special_tokens=skip_special)
+
+    def token_text(self, token: int) -> str:
+        """What a token adds in the middle of a text."""
+        if token not in self._token_texts:
+            self._token_texts[token] = self.continuation(self._letter, [token], skip_special=False)
+        return self._token_texts[token]
 
     def encode(self, text: str, *, add_special: bool = True) -> list[int]:
         """`add_special` adds BOS and the like, but no second BOS to a text that starts with one."""
@@ -73,16 +96,19 @@ class Tokenizer:
             spellings.append(ids[len(line_end) :] if within else encode(form))
         return [ids for ids in spellings if ids]
 
-    def continuation(self, prompt: Sequence[int], output: Sequence[int]) -> str:
+    def continuation(
+        self, prompt: Sequence[int], output: Sequence[int], *, skip_special: bool = True
+    ) -> str:
         """The output's text. Decoded without its prompt, it could lose a leading space."""
-        before, whole = self._decode(prompt), self._decode([*prompt, *output])
-        return whole[len(before) :] if whole.startswith(before) else self._decode(output)
+        decode = functools.partial(self.decode, skip_special=skip_special)
+        before, whole = decode(prompt), decode([*prompt, *output])
+        return whole[len(before) :] if whole.startswith(before) else decode(output)
 
     def raw_bytes(self, token: int) -> bytes | None:
         """The bytes of a token that may be part of a character, and None for a token of text."""
         if (piece := self._backend.id_to_token(token)) is None:
             return b""  # a model may have more rows than its tokenizer has tokens
-        text = self._decode([token])
+        text = self.decode([token])
         if (byte := _BYTE_FALLBACK.fullmatch(piece)) and text != piece:
             return bytes.fromhex(byte[1])
         if REPLACEMENT in text and all(character in _BYTE_LEVEL for character in piece):
@@ -99,13 +125,14 @@ class Tokenizer:
         return tuple(token for token, text in self.special_tokens.items() if text == eos)
 
     @functools.cached_property
+    def _letter(self) -> list[int]:
+        return self.encode("a", add_special=False)
+
+    @functools.cached_property
     def _bos(self) -> list[int]:
         """The token that goes before every text, if there is one."""
         first = self._backend.encode("a", add_special_tokens=True).ids[:1]
         return [token for token in first if token in self.special_tokens]
-
-    def _decode(self, ids: Sequence[int]) -> str:
-        return self._backend.decode(list(ids), skip_special_tokens=True)
 
     def _spec(self) -> dict[str, Any]:
         spec = self.checkpoint.json("tokenizer.json", required=True)

@@ -115,7 +115,8 @@ def test_the_decay_is_not_rounded_with_the_weights():
 
 def test_a_model_without_attention_has_no_positions_to_run_out_of():
     config = read_json(TINY / "mamba2" / "config.json")
-    assert load(TINY / "mamba2", "float32", None).max_model_len == 8192
+    with pytest.raises(ValueError, match="max_model_len=131072"):
+        LLM(TINY / "mamba2").check([1] * 2**17)
     assert load(Mamba2(config, rngs=nnx.Rngs(0)), "auto", 2**24).max_model_len == 2**24
     with pytest.raises(ValueError, match="max_model_len must be an integer from 2 to 16777216"):
         LLM(TINY / "mamba2", max_model_len=2**24 + 1)

@@ -90,6 +90,7 @@ def test_one_output_is_printed_as_it_comes(capsys, fake, monkeypatch):
 
 def test_each_engine_flag_reaches_the_llm(monkeypatch):
     flags = "--max-num-seqs=3", "--max-num-batched-tokens=9", "--dtype=float16", "--revision=v1"
+    flags += "--no-enable-prefix-caching", "--data-parallel-size=2", "--gpu-memory-utilization=.5"
     monkeypatch.setattr(engine, "LLM", lambda model, **options: options)
     options = engine.start(arguments.parse(["generate", "m", "hi", *flags]), outputs=1)
     given = {name: value for name, value in options.items() if value is not None}
@@ -98,6 +99,10 @@ def test_each_engine_flag_reaches_the_llm(monkeypatch):
         "max_num_batched_tokens": 9,
         "dtype": "float16",
         "revision": "v1",
+        "enable_prefix_caching": False,
+        "data_parallel_size": 2,
+        "tensor_parallel_size": 1,
+        "gpu_memory_utilization": 0.5,
     }
 
 

@@ -12,7 +12,7 @@ from jax_infer.engine import llm as llm_module
 from jax_infer.engine.runner.model_runner import LaunchedStep
 from jax_infer.engine.runner.step import StepResults
 from tests.byte_tokenizer import ids
-from tests.support import TINY_LLAMA
+from tests.support import TINY, core_of
 
 LETTERS = ids("abc")
 
@@ -26,45 +26,73 @@ def fake_tokens(prompt, seed, count, allowed=LETTERS):
 
 
 class FakeRunner:
-    """Keeps each row's history as the device does, so a wrong plan gives wrong tokens."""
+    """Keeps tokens in pages and state slots, as the device keeps what a model makes of them.
+
+    A row's history is read back from there, so a wrong plan gives wrong tokens, or fails.
+    """
 
     def __init__(self, weights, info, devices, implementations, capacity, row_format):
         self.weights, self.devices, self.row_format = weights, devices, row_format
-        self.before_launch = lambda plan: None
+        self.capacity, self.before_launch = capacity, lambda plan: None
         self.release()
 
     def release(self):
-        self.rows = {}
+        self.rows, self.places, self.last_tokens, self.pages, self.states = {}, {}, {}, {}, {}
+        self.cached_by = self.weights.arrays
 
-    def warmup_tasks(self):
+    def warmup_tasks(self, longest):
         return []
 
     def launch(self, plan):
         self.before_launch(plan)
         if self.weights.arrays[0].is_deleted():
             raise RuntimeError("Array has been deleted")
-        self.rows |= {new: self.rows[old] for old, new in plan.moves.items()}
-        self.rows |= {sequence.row: (sequence, []) for sequence in plan.started}
-        for sequence, row, start, stop in plan.chunks:
-            self.rows[row][1].extend(sequence.tokens(start, stop).tolist())
+        if self.cached_by is not self.weights.arrays:  # nothing of other weights may be read
+            self.release()
+        for by_row in (self.rows, self.last_tokens):
+            by_row |= {new: by_row.get(old) for old, new in plan.moves.items()}
+        self.rows |= {sequence.row: sequence for sequence in plan.started}
+        self.places |= {s.row: (list(s.pages), s.state_slot) for s in plan.changed}
+        for blocks, pairs in ((self.pages, plan.copies.pages), (self.states, plan.copies.states)):
+            blocks |= {destination: list(blocks[source]) for source, destination in pairs}
+
+        decodes = zip(plan.rows, plan.lengths, strict=True)
+        inputs = {row: (length - 1, [self.last_tokens.get(row)]) for row, length in decodes}
+        inputs |= {s.row: (a, s.tokens(a, b).tolist()) for s, a, b in plan.chunks}
+        assert sum(len(new) for _, new in inputs.values()) <= self.capacity.max_num_batched_tokens
+        for row, (start, tokens) in inputs.items():
+            assert start + len(tokens) <= plan.longest
+            self._write(*self.places[row], start, tokens)
         table = np.zeros((plan.size, 4), np.int32)
-        for row in plan.rows:
-            sequence, history = self.rows[row]
+        for row, length in zip(plan.rows, plan.lengths, strict=True):
+            sequence, history = self.rows[row], self._history(*self.places[row], length)
             params = sequence.row_params
             (token,) = fake_tokens(history, params.seed, 1, params.allowed_token_ids or LETTERS)
-            history.append(token)
-            reason = FinishReason.LENGTH * (len(history) == sequence.max_length)
+            reason = FinishReason.LENGTH * (len(history) + 1 == sequence.max_length)
             reason = FinishReason.STOP if token in (params.stop_token_ids or ()) else reason
-            table[row, :3] = token, reason, len(history)
+            self.last_tokens[row], table[row, :3] = token, (token, reason, len(history) + 1)
         return LaunchedStep(plan, table, None)
+
+    def _write(self, pages, slot, start, tokens):
+        for position, token in enumerate(tokens if self.capacity.num_pages else (), start):
+            self.pages.setdefault(pages[position // 64], [None] * 64)[position % 64] = token
+        if self.capacity.num_state_slots:
+            self.states[slot] = (self.states[slot] if start else []) + tokens
+
+    def _history(self, pages, slot, length):
+        if not self.capacity.num_pages:
+            return self.states[slot]
+        history = [token for page in pages for token in self.pages[page]][:length]
+        assert not self.capacity.num_state_slots or history == self.states[slot]
+        return history
 
     def read(self, launched):
         return StepResults.unpack(launched.results)
 
 
-def fake_llm(**options):
+def fake_llm(name="llama", **options):
     with mock.patch.object(llm_module, "ModelRunner", FakeRunner):
-        return LLM(TINY_LLAMA, **options)
+        return LLM(TINY / name, **options)
 
 
 @contextlib.contextmanager
@@ -74,12 +102,13 @@ def stepped_by_hand(llm):
     def step(count=1):
         for _ in range(count):
             core.step()
+            core._scheduler.cache.check(core._scheduler.running)
 
     def read_inbox():
         while core._inbox:
             core._handle_next_message()
 
-    core = llm._core
+    core = core_of(llm)
     with core._thread_is_running, mock.patch.object(core, "_wake", read_inbox):
         yield step
     core.resume(lambda: True)
@@ -96,7 +125,7 @@ def held_after(llm, steps):
             release.wait()
         launched.append(plan)
 
-    with mock.patch.object(llm._core._runner, "before_launch", before_launch):
+    with mock.patch.object(core_of(llm)._runner, "before_launch", before_launch):
         try:
             yield reached
         finally:
@@ -108,7 +137,7 @@ def assert_idle(llm):
     for thread in threading.enumerate():
         if thread.name == "jax_infer engine" and thread.is_alive():
             thread.join(60)
-    scheduler, stats = llm._core._scheduler, llm.stats
-    assert not any([scheduler.running, scheduler.waiting, llm._core.has_work])
-    assert len(scheduler.free_pages) == llm._core._capacity.num_pages
-    assert (stats.running, stats.waiting, stats.used_pages) == (0, 0, 0)
+    for core in llm._replicas.cores:
+        assert not any([core._scheduler.running, core._scheduler.waiting, core.has_work])
+        core._scheduler.cache.check([])
+    assert (llm.stats.running, llm.stats.waiting, llm.stats.used_pages) == (0, 0, 0)

@@ -1,5 +1,6 @@
 """Requests come, go, wait and are preempted, and none of it changes what they write."""
 
+import dataclasses
 import functools
 import io
 import itertools
@@ -15,10 +16,19 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
 from tqdm import tqdm
 
-from jax_infer import LLM, SamplingParams
+from jax_infer import LLM, Limits, SamplingParams
+from jax_infer.engine.cache import capacity
+from jax_infer.engine.request import row_settings
 from jax_infer.progress import Bar
 from tests.engine.fakes import assert_idle, stepped_by_hand
-from tests.support import ON_HOPPER, TINY_LLAMA, TINY_PAGE_BYTES, chosen_logprobs, tiny_cases
+from tests.support import (
+    ON_HOPPER,
+    TINY_LLAMA,
+    TINY_PAGE_BYTES,
+    chosen_logprobs,
+    core_of,
+    tiny_cases,
+)
 
 SETTINGS = [
     {"temperature": 0},
@@ -26,11 +36,13 @@ SETTINGS = [
     {"seed": 1, "top_k": 20, "top_p": 0.9, "repetition_penalty": 1.3, "prompt_logprobs": 1},
     {"seed": 2, "stop": ["e", "t"], "min_tokens": 1, "logit_bias": {7: 3}},
     {"seed": 3, "allowed_token_ids": range(40), "bad_words": [[5, 6]], "stop_token_ids": [9]},
+    {"seed": 7, "n": 3, "logprobs": 0, "prompt_logprobs": 0},
 ]
 
 
 def request(length, max_tokens, kind):
-    prompt = np.random.default_rng(length).integers(0, 256, length).tolist()
+    """Prompts of odd length start alike, and so do those of even length."""
+    prompt = np.random.default_rng(length % 2).integers(0, 256, length).tolist()
     return prompt, SamplingParams(max_tokens=max_tokens, **SETTINGS[kind])
 
 
@@ -42,14 +54,22 @@ def generate(llm, shapes):
 def assert_as_alone(cramped):
     """Compares with an engine that has room, and that reads each prompt in one step."""
     roomy = LLM(TINY_LLAMA, tokenizer=cramped._tokenizer.checkpoint.folder, max_num_seqs=1)
-    alone = functools.cache(lambda shape: roomy.generate(*request(*shape))[0])
+
+    @functools.cache
+    def alone(shape):
+        """With each output in a cold run of its own."""
+        (prompt, params), results = request(*shape), []
+        for row in row_settings(params, cramped._tokenizer, Limits()):
+            roomy.reset_prefix_cache()
+            results += roomy.generate(prompt, dataclasses.replace(params, n=1, seed=row.seed))
+        return dataclasses.replace(results[0], outputs=[r.outputs[0] for r in results])
 
     def check(result, shape):
-        (actual,), (expected,) = result.outputs, alone(shape).outputs
-        for field in ("token_ids", "text", "finish_reason", "stop_reason"):
-            assert getattr(actual, field) == getattr(expected, field)
-        if expected.logprobs:
-            chex.assert_trees_all_close(*map(chosen_logprobs, (actual, expected)), atol=1e-4)
+        for actual, expected in zip(result.outputs, alone(shape).outputs, strict=True):
+            for field in ("token_ids", "text", "finish_reason", "stop_reason"):
+                assert getattr(actual, field) == getattr(expected, field)
+            if expected.logprobs:
+                chex.assert_trees_all_close(*map(chosen_logprobs, (actual, expected)), atol=1e-4)
         scores = [
             np.array(
                 [next(iter(entry.values())).logprob for entry in (r.prompt_logprobs or [])[1:]]
@@ -63,7 +83,7 @@ def assert_as_alone(cramped):
 
 def test_any_traffic_leaves_each_output_as_it_is_alone(cramped, assert_as_alone):
     lengths = st.sampled_from([60, 1, 63, 2, 64, 65, 49, 120, 127, 170])
-    shapes = st.tuples(lengths, st.sampled_from([30, 1, 2, 9, 75]), st.integers(0, 4))
+    shapes = st.tuples(lengths, st.sampled_from([30, 1, 2, 9, 75]), st.integers(0, 5))
 
     class Traffic(RuleBasedStateMachine):
         def __init__(self):
@@ -84,20 +104,27 @@ def test_any_traffic_leaves_each_output_as_it_is_alone(cramped, assert_as_alone)
         def cancel(self, which):
             self.handles.pop(which % len(self.handles))[0].cancel()
 
+        @rule()
+        def update_weights(self):
+            weights = core_of(cramped)._runner.weights
+            cramped.update_weights(weights.model(weights.arrays))
+
         def teardown(self):
-            while cramped._core.has_work:
+            while core_of(cramped).has_work:
                 step()
             for handle, shape in self.handles:
-                assert "".join(update.text for update in handle) == handle.result().outputs[0].text
+                pieces = (update.text for update in handle if update.index == 0)
+                assert "".join(pieces) == handle.result().outputs[0].text
                 assert_as_alone(handle.result(), shape)
 
-    before = cramped.stats.preemptions
+    before = cramped.stats
     with stepped_by_hand(cramped) as step:
         run_state_machine_as_test(
             Traffic, settings=settings(max_examples=15, stateful_step_count=10)
         )
     assert_idle(cramped)
-    assert cramped.stats.preemptions >= before + 10
+    assert cramped.stats.preemptions >= before.preemptions + 10
+    assert cramped.stats.cached_tokens >= before.cached_tokens + 640
 
 
 def test_a_request_is_preempted_with_a_token_in_flight(cramped, assert_as_alone):
@@ -135,7 +162,7 @@ class OnTheDevice:
 
 
 def test_no_step_waits_for_the_tokens_of_the_one_before(tiny, monkeypatch):
-    programs, events, steps = tiny._core._runner._programs, [], itertools.count()
+    programs, events, steps = core_of(tiny)._runner._programs, [], itertools.count()
 
     def hiding_its_results(program, is_draw):
         def call(*arrays, **options):
@@ -181,10 +208,23 @@ def test_nothing_compiles_after_a_warm_up(compilations):
     llm.warmup()
     for batch in (1, 3, 4, 25):
         generate(llm, [((1, 60, 127, 170, 9)[i % 5], 3 + 4 * i % 70, i % 3) for i in range(batch)])
-    llm.generate([1], SamplingParams(temperature=1, top_p=1, n=2, logprobs=0))
+    llm.generate([1, 2], SamplingParams(temperature=1, top_p=1, n=2, logprobs=0))
+    llm.score([1, 2], [[3], [4, 5]])
     llm.generate([1], SamplingParams(temperature=0.5, logprobs=20, logprobs_mode="processed"))
     assert llm.stats.preemptions > 0
     assert (compilations, llm.stats.compilations) == ([], before.compilations)
+
+
+def test_rows_widen_for_a_long_sequence_and_narrow_after_it(monkeypatch, tiny):
+    monkeypatch.setattr(capacity, "_USUAL_LEN", 64)
+    llm = LLM(TINY_LLAMA, max_num_seqs=1, max_num_batched_tokens=64)
+    widths = []
+    for length, max_tokens in ((2, 9), (55, 20), (2, 9), (170, 3)):
+        prompt, params = request(length, max_tokens, 1)
+        (actual,), (expected,) = (e.generate(prompt, params)[0].outputs for e in (llm, tiny))
+        assert actual.token_ids == expected.token_ids
+        widths.append(core_of(llm)._runner._state.token_ids.shape[1])
+    assert widths == [64, 256, 64, 256]
 
 
 def test_a_warm_up_leaves_a_running_request_as_it_was(cramped, assert_as_alone):

@@ -12,6 +12,7 @@ import os
 import subprocess
 import sys
 import threading
+import uuid
 from unittest import mock
 
 import jax
@@ -53,16 +54,24 @@ while not select.select([sys.stdin], [], [], 0)[0]:  # until the test's end of t
 
 
 def seeded_call(seed):
-    """One request or 16, which end apart, by their length or at a stop token."""
+    """A few outputs or 16, which end apart, by their length or at a stop token.
+
+    In some calls they share a prefix and fork. Each call has a salt of its own, since a hit from an
+    earlier call would change the rounding.
+    """
     rng = np.random.default_rng(seed)
     rows, longest = (1, 16)[seed % 2], rng.integers(4, 49)
-    prompts = [rng.integers(0, 128_000, rng.integers(1, 17)).tolist() for _ in range(rows)]
+    n, salt = 1 + seed // 2 % 2, uuid.uuid4().hex
+    prefix = rng.integers(0, 128_000, 64 * (n - 1)).tolist()
+    ends = [rng.integers(0, 128_000, rng.integers(1, 17)).tolist() for _ in range(-(-rows // n))]
+    prompts = [{"prompt_token_ids": prefix + end, "cache_salt": salt} for end in ends]
     stopping = {"allowed_token_ids": range(40), "stop_token_ids": [0]}
     params = [
         SamplingParams(
             seed=int(rng.integers(2**32)),
             max_tokens=int(rng.integers(longest // 2, longest + 1)),
             logprobs=0,
+            n=n,
             **(stopping if rng.random() < 0.3 else {}),
         )
         for _ in prompts

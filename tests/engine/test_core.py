@@ -30,7 +30,7 @@ from tests.engine.fakes import (
     held_after,
     stepped_by_hand,
 )
-from tests.support import ROOT, TINY_LLAMA, TINY_PAGE_BYTES
+from tests.support import ROOT, TINY_LLAMA, TINY_PAGE_BYTES, core_of
 
 SEEDED = SamplingParams(seed=1, max_tokens=30)
 
@@ -52,7 +52,7 @@ def test_a_request_advances_with_nobody_waiting(fake):
 def test_any_traffic_from_many_threads_leaves_each_output_as_it_is_alone():
     llm = fake_llm(max_num_seqs=4, max_num_batched_tokens=48, kv_cache_bytes=5 * TINY_PAGE_BYTES)
     model, shared_steps = from_pretrained(TINY_LLAMA, dtype="float32"), []
-    llm._core._runner.before_launch = lambda plan: shared_steps.append(len(plan.drawing) > 1)
+    core_of(llm)._runner.before_launch = lambda plan: shared_steps.append(len(plan.drawing) > 1)
 
     def client(seed):
         rng = random.Random(seed)
@@ -75,11 +75,12 @@ def test_any_traffic_from_many_threads_leaves_each_output_as_it_is_alone():
 def test_one_call_is_scheduled_the_same_way_every_time(fake):
     def plans():
         seen = []
+        fake.reset_prefix_cache()
 
         def record(plan):
             seen.append((plan.rows, plan.lengths, [chunk[1:] for chunk in plan.chunks]))
 
-        with mock.patch.object(fake._core._runner, "before_launch", record):
+        with mock.patch.object(core_of(fake)._runner, "before_launch", record):
             params = [SamplingParams(seed=i, max_tokens=99, stop="abca") for i in range(9)]
             results = fake.generate(["x" * (5 + 9 * i) for i in range(9)], params)
         assert "abca" in {result.outputs[0].stop_reason for result in results}
@@ -104,12 +105,12 @@ def test_a_failure_on_the_thread_reaches_every_caller(fake):
     with stepped_by_hand(fake) as step:
         handles = fake.submit_all([[1]] * 6, SEEDED)  # some running, and some waiting
         step(3)
-        fake._core._runner.before_launch = fail
+        core_of(fake)._runner.before_launch = fail
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
         for waiter in [pool.submit(tokens, handle) for handle in handles]:
             with pytest.raises(MemoryError, match="on the device"):
                 waiter.result()
-    fake._core._runner.before_launch = lambda _: None
+    core_of(fake)._runner.before_launch = lambda _: None
     assert_idle(fake)
     assert tokens(fake.submit([1], SEEDED)) == fake_tokens([1], 1, 30)
 
@@ -137,7 +138,7 @@ def test_requests_fail_if_host_and_device_disagree(fake, fault):
         return results
 
     expected = fake.generate("x", SEEDED)
-    with mock.patch.object(fake._core._runner, "read", faulty):
+    with mock.patch.object(core_of(fake)._runner, "read", faulty):
         for call in (lambda: fake.generate(["x"] * 6, SEEDED), lambda: [*fake.stream("x", SEEDED)]):
             with pytest.raises(RuntimeError, match="the host and the device disagree"):
                 call()
@@ -155,14 +156,14 @@ def test_released_memory_stays_free_until_someone_waits(fake):
         handle = fake.submit([1], SEEDED)
         step(5)
         fake.release_cache()
-        assert not fake._core.has_work
+        assert not core_of(fake).has_work
         assert (fake.stats.running, fake.stats.waiting, fake.stats.used_pages) == (0, 1, 0)
     assert tokens(handle) == fake_tokens([1], 1, 30)
 
 
 def test_donated_weights_fail_only_the_requests_that_someone_waits_for():
     llm, model = fake_llm(), from_pretrained(TINY_LLAMA, dtype="float32")
-    llm._core._runner.weights.arrays[0].delete()
+    core_of(llm)._runner.weights.arrays[0].delete()
     unattended = llm.submit([1], SEEDED)
     with pytest.raises(ValueError, match=r"has been deleted.* pass the new one to update_weights"):
         llm.generate([2], SEEDED)
@@ -176,9 +177,9 @@ def test_polling_a_request_resumes_it_after_release_cache(fake):
     with stepped_by_hand(fake):
         handle = fake.submit([1], SEEDED)
         fake.release_cache()
-        assert not fake._core.has_work
+        assert not core_of(fake).has_work
         assert not handle.done()
-        assert fake._core.has_work
+        assert core_of(fake).has_work
     assert tokens(handle) == fake_tokens([1], 1, 30)
 
 
@@ -188,22 +189,22 @@ def test_a_trainer_can_donate_and_release_inside_an_as_completed_loop():
         short, long = llm.submit_all([[1], [1]], [SamplingParams(max_tokens=1), SEEDED])
         step(3)
         assert next(ended := as_completed([long, short])) is short
-        llm._core._runner.weights.arrays[0].delete()
+        core_of(llm)._runner.weights.arrays[0].delete()
         step()
         llm.update_weights(nnx.state(model))
         llm.release_cache()
-        assert not llm._core.has_work
+        assert not core_of(llm).has_work
     assert list(ended) == [long]
     assert tokens(long) == fake_tokens([1], 1, 30)
 
 
 def test_in_lockstep_steps_run_only_while_the_caller_waits():
     llm = fake_llm()
-    llm._core.is_lockstep = True
+    core_of(llm).is_lockstep = True
     short, long = llm.submit_all([[1], [1]], [SamplingParams(max_tokens=5), SEEDED])
 
     def steps():
-        assert not llm._core.has_work
+        assert not core_of(llm).has_work
         return llm.stats.steps
 
     assert steps() == 0
@@ -219,7 +220,7 @@ def test_in_lockstep_steps_run_only_while_the_caller_waits():
 def test_steps_run_on_the_meshs_device_whatever_the_callers_default():
     seen, device = set(), jax.devices("cpu")[1]
     llm = fake_llm(mesh=jax.make_mesh((1,), ("model",), devices=[device]))
-    llm._core._runner.before_launch = lambda _: seen.add(jax.default_device.value)
+    core_of(llm)._runner.before_launch = lambda _: seen.add(jax.default_device.value)
     llm.generate([1], SEEDED)
     assert seen == {device}
 
@@ -230,7 +231,7 @@ def test_steps_run_under_the_callers_jax_settings(fake):
     def record(_):
         seen.add((jax.config.jax_default_matmul_precision, jax.config.jax_enable_x64))
 
-    with mock.patch.object(fake._core._runner, "before_launch", record):
+    with mock.patch.object(core_of(fake)._runner, "before_launch", record):
         with jax.default_matmul_precision("bfloat16"), jax.enable_x64():
             fake.generate([1], SEEDED)
         assert seen == {("bfloat16", True)}
@@ -293,7 +294,7 @@ def test_ctrl_c_in_generate_cancels_its_requests_and_no_jax_runs_on_that_thread(
     with contextlib.ExitStack() as stack:
         stack.callback(signal.signal, signal.SIGINT, previous)
         stack.enter_context(
-            mock.patch.object(fake._core._runner, "before_launch", interrupt_the_third_step)
+            mock.patch.object(core_of(fake)._runner, "before_launch", interrupt_the_third_step)
         )
         with pytest.raises(KeyboardInterrupt):
             fake.generate([1], SEEDED)
@@ -304,13 +305,13 @@ def test_ctrl_c_in_generate_cancels_its_requests_and_no_jax_runs_on_that_thread(
 
 def test_a_dropped_llm_frees_its_thread_and_its_memory_once_its_handles_are_done_or_dropped():
     llm = fake_llm()
-    runner, gate = weakref.ref(llm._core._runner), threading.Semaphore(0)
+    runner, gate = weakref.ref(core_of(llm)._runner), threading.Semaphore(0)
     runner().before_launch = lambda _: gate.acquire()
     kept, _ = llm.submit_all([[1], [2]], [SamplingParams(max_tokens=1), SEEDED])
     (thread,) = (
         t
         for t in threading.enumerate()
-        if t.name == "jax_infer engine" and t._engine() is llm._core
+        if t.name == "jax_infer engine" and t._engine() is core_of(llm)
     )
     gc.disable()
     try:
@@ -336,10 +337,10 @@ def wait_for_it():
         print(error)
 
 from jax_infer import SamplingParams
-from tests.engine.fakes import fake_llm
+from tests.engine.fakes import core_of, fake_llm
 
 llm = fake_llm(max_num_seqs=1)
-llm._core._runner.before_launch = lambda _: time.sleep(0.1)
+core_of(llm)._runner.before_launch = lambda _: time.sleep(0.1)
 next(iter(handle := llm.submit([1], SamplingParams(max_tokens=200, n=1000))))
 """
     done = subprocess.run(
@@ -360,7 +361,7 @@ def test_the_hosts_work_and_memory_grow_linearly():
             sys.setprofile(lambda *_, calls=calls: next(calls))
             try:
                 handles = llm.submit_all(prompts, SamplingParams(max_tokens=2))
-                while llm._core.has_work:
+                while core_of(llm).has_work:
                     step()
                 assert len([handle.result() for handle in handles]) == requests
             finally:

@@ -21,6 +21,7 @@ from tests.support import (
     TINY_LLAMA,
     TINY_PAGE_BYTES,
     chosen_logprobs,
+    core_of,
     edit_json,
     read_json,
     tiny_cases,
@@ -229,7 +230,7 @@ def test_the_caches_go_with_the_llm():
         llm = LLM(TINY_LLAMA)
         llm.generate([[1]], SamplingParams(max_tokens=1))
         assert_idle(llm)
-        cache = weakref.ref(jax.tree.leaves(llm._core._runner._caches)[0])
+        cache = weakref.ref(jax.tree.leaves(core_of(llm)._runner._caches)[0])
         del llm
         assert cache() is None
     finally:

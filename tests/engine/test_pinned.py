@@ -11,6 +11,7 @@ from jax_infer.engine.runner.model_runner import ModelRunner
 from jax_infer.engine.runner.pinned import PinnedArrays
 from tests.byte_tokenizer import ids
 from tests.engine.fakes import assert_idle, stepped_by_hand
+from tests.support import core_of
 
 LETTERS = SamplingParams(seed=1, max_tokens=8, allowed_token_ids=ids("abc"))
 
@@ -18,7 +19,7 @@ LETTERS = SamplingParams(seed=1, max_tokens=8, allowed_token_ids=ids("abc"))
 @pytest.fixture
 def unread(cramped, monkeypatch):
     """Weak references to the inputs and results that the device may still be using."""
-    programs, read = cramped._core._runner._programs, ModelRunner.read
+    programs, read = core_of(cramped)._runner._programs, ModelRunner.read
     stage, draw, references = programs.stage, programs.draw, []
 
     def staging(packed):
@@ -59,11 +60,13 @@ def by_a_stop_token(llm):
 
 
 def by_new_weights(llm):
-    weights = llm._core._runner.weights
+    """The update reads the step in flight, so it is the one after that which is discarded."""
+    weights = core_of(llm)._runner.weights
     with stepped_by_hand(llm) as step:
         handle = llm.submit("x", LETTERS)
         step(2)
         llm.update_weights(weights.model(weights.arrays))
+        step()
         handle.cancel()
 
 

@@ -3,6 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jax_infer import SamplingParams
+from jax_infer.engine.cache.manager import CacheManager
 from jax_infer.engine.events import Events
 from jax_infer.engine.request import Request
 from jax_infer.engine.scheduler import Scheduler
@@ -13,7 +14,8 @@ PARAMS = SamplingParams()
 
 
 def scheduler_of(*shapes):
-    scheduler = Scheduler(row_buckets=SIZES, step_tokens=STEP_TOKENS, pages=PAGES, page_size=PAGE)
+    cache = CacheManager(pages=PAGES, state_slots=0, page_size=PAGE)
+    scheduler = Scheduler(cache, row_buckets=SIZES, step_tokens=STEP_TOKENS)
     requests = [
         Sequence(Request(None, np.ones(prompt), PARAMS, [PARAMS], output), 0, Events())
         for prompt, output in shapes
@@ -27,7 +29,8 @@ def spans(step):
     """For each request, its row, the tokens that it reads, and whether it draws."""
     drawing = zip(step.drawing, step.rows, step.lengths, strict=True)
     own = {request: (row, length - 1, length, True) for request, row, length in drawing}
-    for request, row, start, stop in step.chunks:
+    for request, start, stop in step.chunks:
+        row = request.row
         assert request not in own or own[request] == (row, stop - 1, stop, True)
         own[request] = row, start, stop, request in own
     return own
@@ -65,7 +68,7 @@ def test_a_device_that_follows_the_steps_sees_each_request_whole(shapes):
     while step := scheduler.schedule():
         rows |= {new: rows[old] for old, new in step.moves.items()}
         rows |= {request.row: request for request in step.started}
-        table |= {request.row: list(request.pages) for request in step.with_new_pages}
+        table |= {request.row: list(request.pages) for request in step.changed}
         started += step.started
         assert not set(step.started) & set(drew.values())  # the host does not have that token yet
         assert step.size == min(size for size in SIZES if size >= len(spans(step)))
@@ -86,4 +89,4 @@ def test_a_device_that_follows_the_steps_sees_each_request_whole(shapes):
         drew = dict(zip(step.rows, step.drawing, strict=True))
     assert list(dict.fromkeys(started)) == requests
     assert list(drawn.values()) == [output for _, output in shapes]
-    assert sorted(scheduler.free_pages) == list(range(PAGES))
+    scheduler.cache.check([])

@@ -12,7 +12,7 @@ from jax_infer import LLM, Limits, SamplingParams
 from jax_infer.engine.request import row_settings
 from jax_infer.engine.runner import prompt_logprobs
 from tests.byte_tokenizer import EOS, ids
-from tests.support import KERNEL, TINY_LLAMA, chosen_logprobs, edit_json, tiny_cases
+from tests.support import KERNEL, TINY_LLAMA, chosen_logprobs, core_of, edit_json, tiny_cases
 
 CASE = tiny_cases()[1]
 PROMPT, TOKENS = CASE["prompt_token_ids"], CASE["token_ids"]
@@ -141,7 +141,7 @@ def test_prompt_logprobs_are_transformers(tiny):
 
 
 def test_prompt_logprobs_hold_few_logits_at_a_time(tiny, monkeypatch):
-    programs = tiny._core._runner._programs
+    programs = core_of(tiny)._runner._programs
     score, sizes = programs.score, []
 
     def watched(size, weights, hidden, *rest):

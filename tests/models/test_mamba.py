@@ -20,6 +20,7 @@ from tests.support import (
     as_in,
     assert_reference,
     chosen_logprobs,
+    core_of,
     tiny_cases,
 )
 
@@ -120,26 +121,26 @@ def test_warming_up_leaves_running_requests_alone_and_nothing_to_compile(compila
 
 
 @pytest.mark.parametrize(
-    ("budget", "rows", "pages"),
+    ("budget", "rows", "snapshots", "pages"),
     [
-        (STATE_BYTES + PAGE_BYTES, 1, 1),
-        (2 * STATE_BYTES + 4 * PAGE_BYTES - 1, 1, 4),  # enough for the longest request
-        (4 * STATE_BYTES + 4 * PAGE_BYTES, 4, 4),
-        (40 * PAGE_BYTES, 35, 5),  # an eighth
-        (10**9, 64, 64 * 4),
+        (STATE_BYTES + PAGE_BYTES, 1, 0, 1),
+        (2 * STATE_BYTES + 4 * PAGE_BYTES - 1, 1, 0, 4),  # enough for the longest request
+        (4 * STATE_BYTES + 4 * PAGE_BYTES, 4, 0, 4),
+        (40 * PAGE_BYTES, 35, 0, 5),  # an eighth
+        (10**9, 64, 64, 64 * 4),
     ],
 )
-def test_states_and_pages_share_the_memory(budget, rows, pages, caplog):
+def test_states_and_pages_share_the_memory(budget, rows, snapshots, pages, caplog):
     with caplog.at_level(logging.WARNING, "jax_infer"):
         llm = LLM(TINY / "bamba", max_num_seqs=64, kv_cache_bytes=budget)
-    held = sum(array.nbytes for array in jax.tree.leaves(llm._core._runner._caches))
-    assert held == rows * STATE_BYTES + pages * PAGE_BYTES <= budget
+    held = sum(array.nbytes for array in jax.tree.leaves(core_of(llm)._runner._caches))
+    assert held == (rows + snapshots) * STATE_BYTES + pages * PAGE_BYTES <= budget
     assert (f"running {rows} of up to 64 requests at once" in caplog.text) == (rows < 64)
 
 
 def test_states_are_float32_unless_asked_otherwise():
     def dtypes(llm):
-        return {array.dtype.name for array in jax.tree.leaves(llm._core._runner._caches)}
+        return {array.dtype.name for array in jax.tree.leaves(core_of(llm)._runner._caches)}
 
     assert dtypes(LLM(TINY / "mamba2", dtype="bfloat16")) == {"float32"}
     llm = LLM(TINY / "mamba2", dtype="bfloat16", state_dtype="bfloat16", max_num_seqs=1)

@@ -23,6 +23,7 @@ from tests.support import (
     as_in,
     assert_reference,
     collectives,
+    core_of,
     mesh_of,
     read_json,
     tiny_cases,
@@ -59,7 +60,7 @@ def on_each_device(arrays):
 @pytest.mark.parametrize("name", NAMES)
 def test_the_reference_tokens_from_a_share_on_each_device(name, size):
     assert_generates(llm := on_mesh(name, size), name)
-    runner = llm._core._runner
+    runner = core_of(llm)._runner
     whole = sum(x.nbytes for x in jax.tree.leaves(nnx.state(from_pretrained(TINY / name))))
     whole_on_each = [x for x in runner.weights.arrays if x.is_fully_replicated]
     assert all(x.ndim == 1 or x.shape[0] == 256 for x in whole_on_each)  # norms, and RoPE's table
@@ -83,9 +84,9 @@ def test_biases_and_groups_that_span_devices(name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_step_only_adds_up_hidden_states_and_gathers_logits(name):
-    runner = on_mesh(name, 4)._core._runner
+    runner = core_of(on_mesh(name, 4))._runner
     with runner.devices.scope():
-        mixed, decode, draw, *_ = (task.lower for task in runner.warmup_tasks())
+        mixed, decode, draw, *_ = (task.lower for task in runner.warmup_tasks(0))
         hidden = runner._info.hidden_size
         for lower, tokens in ((mixed, 64), (decode, 1)):
             transfers = list(collectives(lower().compile()))
@@ -165,7 +166,10 @@ def test_a_trainers_weights_are_laid_out_as_a_checkpoints(name, sharded, monkeyp
             state,
         )
     llm = LLM(TINY / name, mesh=mesh_of(4), **LIMITS)
-    expected, weights = jax.device_get(llm._core._runner.weights.arrays), llm._core._runner.weights
+    expected, weights = (
+        jax.device_get(core_of(llm)._runner.weights.arrays),
+        core_of(llm)._runner.weights,
+    )
     shardings = [x.sharding for x in weights.arrays]
     llm.update_weights(jax.tree.map(lambda x: 0 * x, state))
     assert not np.asarray(weights.arrays[0]).any()
@@ -199,7 +203,7 @@ def test_the_sharded_step_lowers_for_cuda_with_its_kernels(monkeypatch):
     monkeypatch.setattr(implementation, "device_obstacle", lambda: None)
     config = read_json(TINY / "bamba" / "config.json") | {"head_dim": 64, "mamba_d_state": 32}
     model = Bamba(config | {"num_hidden_layers": 2}, rngs=nnx.Rngs(0), dtype="bfloat16")
-    runner = LLM(model, mesh=mesh_of(4), implementation="pallas", **LIMITS)._core._runner
+    runner = core_of(LLM(model, mesh=mesh_of(4), implementation="pallas", **LIMITS))._runner
     programs, arrays, text = runner._programs, runner.weights.arrays, ""
     steps = [StepShape(1, 4, 64), StepShape(1, 4)]
     calls = [

@@ -12,7 +12,7 @@ from jax_infer import LLM, SamplingParams
 from jax_infer.engine.runner.model_info import model_info_of
 from jax_infer.models import Attention, Batch, CacheSize, Mamba2Mixer, Rotary
 from jax_infer.testing import check_model
-from tests.support import mesh_of
+from tests.support import core_of, mesh_of
 
 pytestmark = pytest.mark.usefixtures("argmax_sampler")
 
@@ -80,7 +80,7 @@ def test_a_sound_model_passes_on_a_mesh_in_its_own_sharding():
     columns = jax.NamedSharding(mesh, jax.P(None, "devices"))
     model.qkv.kernel.set_value(jax.device_put(model.qkv.kernel[...], columns))
     check_model(model, mesh=mesh)
-    arrays = LLM(model, mesh=mesh)._core._runner.weights.arrays
+    arrays = core_of(LLM(model, mesh=mesh))._runner.weights.arrays
     held = {x.addressable_shards[0].data.shape for x in arrays}
     assert {(WIDTH, 16), (2, 4, WIDTH), (VOCAB, WIDTH)} <= held  # qkv, out_proj, the embedding
 

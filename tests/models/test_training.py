@@ -20,6 +20,7 @@ from tests.support import (
     as_in,
     assert_reference,
     chosen_logprobs,
+    core_of,
     edit_json,
     tiny_cases,
 )
@@ -124,8 +125,8 @@ def test_the_trainers_arrays_are_shared_kept_and_let_go(llm, model):
     llm.generate([1])
     llm.release_cache()
     pointers = {x.unsafe_buffer_pointer() for x in jax.tree.leaves(state)}  # none was donated
-    assert pointers < {x.unsafe_buffer_pointer() for x in llm._core._runner.weights.arrays}
-    held = weakref.ref(llm._core._runner.weights.arrays[0])
+    assert pointers < {x.unsafe_buffer_pointer() for x in core_of(llm)._runner.weights.arrays}
+    held = weakref.ref(core_of(llm)._runner.weights.arrays[0])
     llm.update_weights(model)
     del state
     gc.collect()
@@ -171,7 +172,6 @@ def test_a_pretrained_model_has_the_stop_tokens_of_both_its_configs(folder):
 @pytest.mark.parametrize(
     ("norm", "message"),
     [
-        ({}, "norm.scale is missing"),
         ({"scale": np.ones(64, "float32"), "bias": np.ones(1)}, "the model has no norm.bias"),
         ({"scale": np.ones(65, "float32")}, "norm.scale must have shape [64], got [65]"),
         ({"scale": np.ones(64, jnp.bfloat16)}, "norm.scale must have dtype float32, got bfloat16"),
@@ -195,13 +195,28 @@ def test_a_request_under_way_goes_on_with_the_new_weights_alone(llm, model):
     (output,) = handle.result().outputs
     batch, generated = packed([CASE["prompt_token_ids"]], [output.token_ids])
     new = nnx.jit(every_logprob)(model, batch)[generated]
-    chex.assert_trees_all_close(chosen_logprobs(output)[0], chosen_logprobs(before)[0], atol=1e-4)
-    chex.assert_trees_all_close(chosen_logprobs(output)[1:], new[1:], atol=1e-4)
+    version = llm.weight_version  # one token had been read, and another was in flight
+    assert output.weight_versions == [version - 1] * 2 + [version] * (len(new) - 2)
+    chex.assert_trees_all_close(chosen_logprobs(output)[:2], chosen_logprobs(before)[:2], atol=1e-4)
+    chex.assert_trees_all_close(chosen_logprobs(output)[2:], new[2:], atol=1e-4)
+
+
+def test_a_part_of_the_state_updates_that_part(llm, model):
+    norm, version = {"scale": np.full(64, 3, "float32")}, llm.weight_version
+    llm.update_weights({"norm": norm})
+    model.norm.scale.set_value(jnp.asarray(norm["scale"]))
+    (output,) = llm.generate(CASE["prompt_token_ids"], LETTERS)[0].outputs
+    batch, generated = packed([CASE["prompt_token_ids"]], [output.token_ids])
+    expected = nnx.jit(every_logprob)(model, batch)[generated]
+    chex.assert_trees_all_close(chosen_logprobs(output), expected, atol=1e-4)
+    with pytest.raises(ValueError, match="holds none of the model's weights"):
+        llm.update_weights(nnx.state(model, nnx.LoRAParam))
+    assert llm.weight_version == version + 1
 
 
 def test_the_cache_is_given_back_and_a_request_outlives_that(llm):
     expected = llm.generate(CASE["prompt_token_ids"], as_in(CASE, logprobs=None))
-    runner = llm._core._runner
+    runner = core_of(llm)._runner
     with stepped_by_hand(llm) as step:
         handle = llm.submit(CASE["prompt_token_ids"], as_in(CASE, logprobs=None))
         step(5)

@@ -142,8 +142,10 @@ def test_the_work_grows_linearly_where_no_token_ends_on_a_character(
         "replacements": (byte_fallback, ids("\ufffd"), "\ufffd"),
         "unknown ids": (byte_fallback, [999], ""),
     }[kind]
-    decoded, decode = [], tokenizer._decode
-    monkeypatch.setattr(tokenizer, "_decode", lambda ids: decoded.extend(ids) or decode(ids))
+    decoded, decode = [], tokenizer.decode
+    monkeypatch.setattr(
+        tokenizer, "decode", lambda ids, **how: decoded.extend(ids) or decode(ids, **how)
+    )
     assert whole_text(tokenizer, [0], output * 2000) == text * 2000
     assert "".join(stream(tokenizer, output * 2000, ["never"])[0]) == text * 2000
     assert len(decoded) < 10 * len(output) * 2000

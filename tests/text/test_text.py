@@ -132,7 +132,7 @@ def test_variables_reach_the_template(with_tokenizer):
     list(stream := llm.stream(messages, params, chat_template_kwargs=options))
     (result,) = llm.chat(messages, params, chat_template_kwargs=options)
     assert result.prompt == stream.result.prompt == "<s>hi</s>"
-    for bad in ("a", {1: 2}, {"messages": []}, {"continue_final_message": True}):
+    for bad in ("a", {1: 2}, {"messages": []}):
         with pytest.raises(ValueError, match="chat_template_kwargs"):
             llm.chat(messages, chat_template_kwargs=bad)
     with pytest.raises(ValueError, match="the prompt must be a conversation"):

@@ -3,7 +3,7 @@
 import numpy as np
 from flax import nnx
 
-from jax_infer.engine.capacity import Capacity
+from jax_infer.engine.cache.capacity import Capacity
 from jax_infer.layers.base import Kernel, Layer
 from jax_infer.ops.batch.move_rows import kernel_limit as moving_limit
 from jax_infer.ops.batch.segment_ids import kernel_limit as segments_limit

@@ -1,5 +1,6 @@
 """The device's side of the engine: its arrays, and the launch of each scheduled step."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -9,15 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_infer.buckets import Buckets
-from jax_infer.engine.capacity import Capacity
-from jax_infer.engine.runner.model_info import ModelInfo
+from jax_infer.engine.cache.capacity import Capacity, pages_for
+from jax_infer.engine.runner.caches import cache_types
+from jax_infer.engine.runner.model_info import ModelInfo, layers_of
 from jax_infer.engine.runner.programs import Programs
 from jax_infer.engine.runner.prompt_logprobs import POSITIONS_AT_A_TIME, PromptScores, is_scored
 from jax_infer.engine.runner.step import StepCarry, StepResults, StepShape
 from jax_infer.engine.runner.weights import Weights
 from jax_infer.engine.scheduler import Chunk, StepPlan
 from jax_infer.engine.sequence import Sequence
-from jax_infer.layers.base import CacheSize
 from jax_infer.layers.mamba2 import MambaStates
 from jax_infer.ops import KVCache
 from jax_infer.ops.implementation import Implementation
@@ -27,6 +28,7 @@ from jax_infer.sampling import BatchState
 from jax_infer.sampling.row_format import RowFormat
 
 _INSERT_SIZES = 4, 32
+_COPIES_AT_A_TIME = {KVCache: 32, MambaStates: 8}  # each takes scratch memory, and states are large
 # `draw` has few buckets, since its kernels take seconds to lower and skip idle rows cheaply.
 _KERNEL_DRAW_SIZES = 16, 256
 
@@ -71,7 +73,7 @@ class ModelRunner:
             has_callbacks=info.has_callbacks,
         )
 
-        self._rows, self._pages = capacity.max_num_seqs, capacity.pages_per_row
+        self._rows, self._length_buckets = capacity.max_num_seqs, capacity.length_buckets()
         self._token_buckets, self._draw_buckets = capacity.token_buckets(), capacity.row_buckets()
         if implementations["sample_tokens"] != "xla":
             small, large = _KERNEL_DRAW_SIZES
@@ -97,7 +99,9 @@ class ModelRunner:
         """Start with an empty batch, unless there is one already."""
         if self._caches is not None:
             return
-        state = BatchState(self.row_format.build([], [], self._rows), None, self.row_format)
+        self._length = self._length_buckets.sizes[0]  # how many tokens a row has room for
+        row_format = dataclasses.replace(self.row_format, max_len=self._length)
+        state = BatchState(row_format.build([], [], self._rows), None, row_format)
         token_ids = np.full(self._rows, -1, np.int32)
         carry = StepCarry(self._hidden(self._rows), np.zeros(self._rows, bool), token_ids)
         caches = jax.tree.map(
@@ -105,22 +109,33 @@ class ModelRunner:
         )
         arrays = jax.block_until_ready((caches, *self.devices.put((state, carry))))
         self._caches, self._state, self._carry = arrays
-        self._page_table = np.zeros((self._rows, self._pages), np.int32)
-        self._state_slots = np.arange(self._rows)  # when a row moves, its slot goes with it
+        pages = self._pages_for(self._capacity.max_model_len)
+        self._page_table = np.zeros((self._rows, pages), np.int32)
+        self._state_slots = np.zeros(self._rows, np.int32)
+
+    def _pages_for(self, length: int) -> int:
+        return pages_for(length) if self._capacity.num_pages else 1
+
+    def _fit_length(self, longest: int) -> None:
+        if (length := self._length_buckets.fit(longest)) != self._length:
+            self._state, self._length = self._programs.resize(length, self._state), length
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
         self._allocate()
+        self._fit_length(plan.longest)
         order = self._order(plan.moves)
         if plan.moves:
             self._permute(order)
-            old, new = list(plan.moves), list(plan.moves.values())
-            self._state_slots[old + new] = self._state_slots[new + old]
         most = self._insert_buckets.sizes[-1]
         for first in range(0, len(plan.started), most):
             started = plan.started[first : first + most]
             self._insert(*self._new_rows(started, self._insert_buckets.fit(len(started))))
-        for sequence in plan.with_new_pages:
+        for sequence in plan.changed:
             self._page_table[sequence.row, : len(sequence.pages)] = sequence.pages
+            self._state_slots[sequence.row] = sequence.state_slot
+        for kind, pairs in ((KVCache, plan.copies.pages), (MambaStates, plan.copies.states)):
+            for first in range(0, len(pairs), most := _COPIES_AT_A_TIME[kind]):
+                self._copy(kind, _padded_pairs(kind, pairs[first : first + most]))
 
         shape, packed, scored = self._prepare_inputs(plan, order)
         hidden = self._forward(packed, shape)
@@ -143,24 +158,26 @@ class ModelRunner:
         """
         counts, rows = np.zeros(plan.size, np.int32), np.array(plan.rows, np.intp)
         counts[rows] = 1
-        for _, row, start, stop in plan.chunks:
-            counts[row] = stop - start
-        shape, offsets = StepShape(plan.size, self._pages), np.arange(plan.size)
+        for sequence, start, stop in plan.chunks:
+            counts[sequence.row] = stop - start
+        pages = self._pages_for(self._length)
+        shape, offsets = StepShape(plan.size, pages), np.arange(plan.size)
         if any(chunk.stop - chunk.start > 1 or is_scored(chunk) for chunk in plan.chunks):
-            shape = StepShape(self._rows, self._pages, self._token_buckets.fit(int(counts.sum())))
+            shape = StepShape(self._rows, pages, self._token_buckets.fit(int(counts.sum())))
             offsets = np.cumsum(counts) - counts
 
         packed, inputs = shape.idle()
         inputs.query_lens[: plan.size] = counts
         inputs.state_slots[: plan.size] = np.where(counts, self._state_slots[: plan.size], -1)
-        inputs.page_table[: plan.size] = self._page_table[: plan.size]
+        inputs.page_table[: plan.size] = self._page_table[: plan.size, :pages]
         inputs.seq_lens[rows], inputs.draws[rows] = plan.lengths, True
         inputs.source_rows[offsets[rows]] = order[rows]
         # A row that finishes its prefill also draws, but its input tokens come from the host.
-        for sequence, row, start, stop in plan.chunks:
+        for sequence, start, stop in plan.chunks:
+            row = sequence.row
             inputs.seq_lens[row], inputs.source_rows[offsets[row]] = stop, -1
             inputs.token_ids[offsets[row] :][: stop - start] = sequence.tokens(start, stop)
-        return shape, packed, [(c, offsets[c.row]) for c in plan.chunks if is_scored(c)]
+        return shape, packed, [(c, offsets[c.sequence.row]) for c in plan.chunks if is_scored(c)]
 
     def _hidden(self, tokens: int) -> np.ndarray:
         return np.zeros((tokens, self._info.hidden_size), self._info.dtype)
@@ -175,7 +192,8 @@ class ModelRunner:
         index = np.full(size, self._rows, np.int32)
         index[: len(started)] = [sequence.row for sequence in started]
         prompts, params = [r.request.prompt for r in started], [r.row_params for r in started]
-        return index, self.row_format.build(prompts, params, size, [r.token_ids for r in started])
+        outputs = [sequence.token_ids for sequence in started]
+        return index, self.row_format.build(prompts, params, size, outputs, width=self._length)
 
     def _forward(self, packed: np.ndarray, shape: StepShape) -> jax.Array:
         arrays = self.weights.arrays, self._caches, self._carry, self._programs.stage(packed)
@@ -190,6 +208,9 @@ class ModelRunner:
     def _insert(self, index: np.ndarray, rows: Rows) -> None:
         self._state = self._programs.insert(len(index), self._state, index, rows)
 
+    def _copy(self, kind: type, pairs: np.ndarray) -> None:
+        self._caches = self._programs.copy(kind, self._caches, pairs)
+
     def _permute(self, order: np.ndarray) -> None:
         self._state = self._programs.permute(len(order), self._state, order)
 
@@ -197,9 +218,13 @@ class ModelRunner:
         states = self._programs.take(len(hidden), hidden, offsets)
         return self._programs.score(len(offsets), self.weights.arrays, states, *asked)
 
-    def warmup_tasks(self) -> Iterator[WarmupTask]:
-        """One for every program that a step can launch. Lower them all, then run them in order."""
+    def warmup_tasks(self, longest: int) -> Iterator[WarmupTask]:
+        """One for every program of the length bucket that holds `longest` tokens.
+
+        Lower them all, then run them in order.
+        """
         self._allocate()
+        self._fit_length(longest)
         programs, weights, bind = self._programs, self.weights.arrays, functools.partial
         caches, state, carry = self._caches, self._state, self._carry
         zeros = np.zeros(POSITIONS_AT_A_TIME, np.int32)
@@ -208,8 +233,9 @@ class ModelRunner:
             hidden = self._forward(shape.idle()[0], shape)
             return shape.tokens and self._score(hidden, zeros, zeros, zeros)
 
-        mixed = [StepShape(self._rows, self._pages, n) for n in reversed(self._token_buckets.sizes)]
-        decode = [StepShape(n, self._pages) for n in self._capacity.row_buckets().sizes]
+        pages = self._pages_for(self._length)
+        mixed = [StepShape(self._rows, pages, n) for n in reversed(self._token_buckets.sizes)]
+        decode = [StepShape(n, pages) for n in self._capacity.row_buckets().sizes]
         for shape in mixed + decode:
             arrays = weights, caches, carry, self._programs.stage(shape.idle()[0])
             yield WarmupTask(bind(programs.forward.lower, shape, *arrays), bind(forward, shape))
@@ -228,23 +254,11 @@ class ModelRunner:
         order = self._order({})
         lower = bind(programs.permute.lower, len(order), state, order)
         yield WarmupTask(lower, bind(self._permute, order))
+        for kind in dict.fromkeys(map(type, layers_of(caches))):
+            pairs = _padded_pairs(kind, [])
+            lower = bind(programs.copy.lower, kind, caches, pairs)
+            yield WarmupTask(lower, bind(self._copy, kind, pairs))
 
 
-# The axis of heads or channels, counted from the end, since layers may be stacked.
-_AXES: dict[type, Any] = {KVCache: KVCache(-4), MambaStates: MambaStates(conv=-1, scan=-3)}  # type: ignore[arg-type]
-
-
-def cache_types(weights: Weights, devices: Devices, capacity: Capacity) -> Any:
-    """The model's pytree of caches, with a `ShapeDtypeStruct` for each array."""
-    size = CacheSize(
-        capacity.num_pages, capacity.max_num_seqs, capacity.state_dtype, devices.tp.size
-    )
-
-    def divided(x: Any, axis: int) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=devices.along(axis % x.ndim))
-
-    return jax.tree.map(
-        lambda cache: jax.tree.map(divided, cache, _AXES[type(cache)]),
-        jax.eval_shape(lambda: weights.model(weights.arrays).create_caches(size)),
-        is_leaf=lambda cache: type(cache) in _AXES,
-    )
+def _padded_pairs(kind: type, pairs: list[tuple[int, int]]) -> np.ndarray:
+    return np.array(pairs + [(0, -1)] * (_COPIES_AT_A_TIME[kind] - len(pairs)), np.int32)

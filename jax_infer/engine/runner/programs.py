@@ -13,6 +13,7 @@ from typing import Any
 import jax
 
 from jax_infer.engine.runner import step
+from jax_infer.engine.runner.caches import copy_blocks
 from jax_infer.engine.runner.pinned import PinnedArrays
 from jax_infer.engine.runner.weights import Weights
 from jax_infer.layers.batch import ExecutionConfig
@@ -22,7 +23,7 @@ from jax_infer.ops.sampling.sample_rows import Rows, Scores
 from jax_infer.parallel.devices import Devices
 from jax_infer.sampling import BatchState
 from jax_infer.sampling.row_format import RowFormat
-from jax_infer.sampling.state import permuted, with_rows
+from jax_infer.sampling.state import permuted, with_max_len, with_rows
 
 
 class Program:
@@ -114,3 +115,5 @@ class Programs:
         self.score, self.take = program(score_prompts), program(take)
         self.insert = program(insert, donate_argnums=0)
         self.permute = program(permute, donate_argnums=0)
+        self.resize = program(with_max_len)
+        self.copy = Program(copy_blocks, donate_argnums=0, out_shardings=cache_shardings)

@@ -15,12 +15,15 @@ POSITIONS_AT_A_TIME = 256
 
 def is_scored(chunk: Chunk) -> bool:
     """Whether this chunk yields prompt logprobs that its request wants and does not have yet."""
-    so_far, size = chunk.sequence.prompt_logprobs, len(chunk.sequence.request.prompt)
-    return so_far is not None and max(len(so_far), chunk.start + 1) < size
+    return chunk.sequence.is_scoring_prompt and len(_predicted(chunk)[1]) > 0
 
 
-def _predicted(chunk: Chunk) -> np.ndarray:
-    return chunk.sequence.request.prompt[chunk.start + 1 : chunk.stop + 1]
+def _predicted(chunk: Chunk) -> tuple[int, np.ndarray]:
+    """The tokens that the chunk's logits score, and the position of the first."""
+    scored = chunk.sequence.request.scored
+    assert scored is not None
+    start = max(chunk.start + 1, scored.start)
+    return start, scored.token_ids[start : chunk.stop + 1]
 
 
 class PromptScores:
@@ -42,12 +45,14 @@ class PromptScores:
             zip(*(column.tolist() for column in part), strict=True) for part in self._parts
         )
         for chunk in self._chunks:
-            entries = [logprobs_of(token, *next(scores)) for token in _predicted(chunk).tolist()]
+            (start, tokens), text = _predicted(chunk), chunk.sequence.token_text
+            entries = [logprobs_of(text, token, *next(scores)) for token in tokens.tolist()]
             if (so_far := chunk.sequence.prompt_logprobs) is not None:
-                so_far[chunk.start + 1 : chunk.stop + 1] = entries
+                so_far[start : start + len(entries)] = entries
 
 
 def _jobs(chunk: Chunk, offset: int) -> np.ndarray:
-    tokens = _predicted(chunk)
+    start, tokens = _predicted(chunk)
+    offsets = offset + start - 1 - chunk.start + np.arange(len(tokens))
     alternatives = np.full_like(tokens, chunk.sequence.request.params.prompt_logprobs)
-    return np.stack([offset + np.arange(len(tokens)), tokens, alternatives], axis=1, dtype=np.int32)
+    return np.stack([offsets, tokens, alternatives], axis=1, dtype=np.int32)

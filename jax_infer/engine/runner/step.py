@@ -15,9 +15,8 @@ import numpy as np
 from jax import lax
 
 from jax_infer import ops
-from jax_infer.layers.batch import Batch, CacheIndices, ExecutionConfig
+from jax_infer.layers.batch import Batch, ExecutionConfig, cached_batch
 from jax_infer.models.interface import Model
-from jax_infer.ops.attention.kv_cache import PAGE_SIZE
 from jax_infer.parallel.tensor_parallel import TensorParallel, all_gather_logits
 from jax_infer.sampling import BatchState
 from jax_infer.sampling.step import sample_first_rows
@@ -100,23 +99,10 @@ def batch_of(
     """
     inputs = shape.unpack(packed)
     token_ids = ops.merge_new_tokens(inputs.token_ids, new_tokens, inputs.source_rows)
-    cached = inputs.seq_lens - inputs.query_lens
-    if shape.tokens is None:
-        lengths, positions = None, inputs.seq_lens - 1
-        rows = jnp.arange(shape.rows, dtype=jnp.int32)
-    else:
-        lengths, using = inputs.query_lens, execution.using("segment_ids")
-        rows = ops.segment_ids(lengths, shape.tokens, implementation=using)
-        positions = ops.segment_positions(
-            lengths, shape.tokens, cached=cached, implementation=using
-        )
-    page, offset = jnp.divmod(positions, PAGE_SIZE)
-    slots = jnp.where(positions < 0, -1, inputs.page_table[rows, page] * PAGE_SIZE + offset)
-    indices = CacheIndices(
-        slots, inputs.page_table, inputs.seq_lens, inputs.state_slots, cached > 0
+    query_lens = None if shape.tokens is None else inputs.query_lens
+    return cached_batch(
+        token_ids, query_lens, inputs.seq_lens, inputs.page_table, inputs.state_slots, execution
     )
-    segments = jnp.where(positions < 0, -1, rows)
-    return Batch(jnp.maximum(token_ids, 0), positions, segments, lengths, indices, execution)
 
 
 def forward(

@@ -1,6 +1,5 @@
 """A model as the engine holds it: a graph, and a flat list of arrays that can be replaced."""
 
-import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,7 +23,6 @@ class Weights:
         self._graph, variables = nnx.split(model)
         self._tree, arrays = jax.tree.structure(variables), _named(variables)
         _check_real(arrays)
-        self._parameters = _named(nnx.filter_state(variables, nnx.Param)).keys()
         self._tables = _named(nnx.filter_state(variables, RotaryTable)).keys()
         self._sharded_axes = layout.sharded_axes_of(model, devices.tp)
         self._types = {name: self._type(name, x) for name, x in arrays.items()}
@@ -34,11 +32,16 @@ class Weights:
     def model(self, arrays: list[Any]) -> Any:
         return nnx.merge(self._graph, jax.tree.unflatten(self._tree, arrays))
 
+    @property
+    def are_alive(self) -> bool:
+        """False once a trainer has donated any of them."""
+        return not any(array.is_deleted() for array in self.arrays)
+
     def check_alive(self) -> None:
         _check_real(dict(zip(self._types, self.arrays, strict=True)))
 
     def update(self, state: Any) -> None:
-        """Replace the weights with a trainer's. If any array does not match, nothing changes."""
+        """Replace some or all of the weights. If any array does not match, nothing changes."""
         state = nnx.state(state) if isinstance(state, nnx.Module) else state
         if not isinstance(state, Mapping):
             raise refuse("state", "an nnx.State, its pure dict, or a model", state)
@@ -55,10 +58,9 @@ class Weights:
         return name if name in self._types else name.removesuffix(".value")
 
     def _check_match(self, given: dict[str, Any]) -> None:
-        missing = [f"{name} is missing" for name in sorted(self._parameters - given.keys())]
-        wrong = [fault for name, x in given.items() if (fault := self._fault(name, x))]
-        in_turn = itertools.chain.from_iterable(itertools.zip_longest(missing, wrong))
-        if faults := list(filter(None, in_turn)):
+        if not given:
+            raise ValueError("state holds none of the model's weights, so nothing was updated")
+        if faults := [fault for name, x in given.items() if (fault := self._fault(name, x))]:
             more = len(faults) - _MOST_FAULTS_SHOWN
             shown = "; ".join(faults[:_MOST_FAULTS_SHOWN]) + f"; and {more} more" * (more > 0)
             raise ValueError(f"state does not match the model, so nothing was updated: {shown}")

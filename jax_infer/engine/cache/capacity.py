@@ -2,10 +2,12 @@
 
 import dataclasses
 import logging
-from typing import NamedTuple, Self
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
+from flax import nnx
 
 from jax_infer.buckets import Buckets
 from jax_infer.engine.options import EngineOptions
@@ -18,72 +20,75 @@ from jax_infer.ops.checks import integer, refuse
 from jax_infer.ops.rope.scalings import Lengths
 from jax_infer.parallel.devices import Devices
 
-_MODEL_LEN = 8192
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 2048, 8192
 CPU_SEQS, ACCELERATOR_SEQS = 16, 256
+# By default the batch's arrays have room for this many tokens a row, and grow only when a sequence
+# needs it. So a model's long limit costs the usual steps nothing.
+_USUAL_LEN, _GROWTH = 8192, 4
+_LONGEST_WITHOUT_ATTENTION = 2**17  # by default, so that an output that never ends is still cut
 
 
 def model_len(max_model_len: int | None, lengths: Lengths) -> int:
-    """The longest that a prompt and its output may be together."""
+    """The longest that a prompt and its output may be together, whatever the cache holds."""
     if max_model_len is None:
-        return min(lengths.usual, _MODEL_LEN)
+        return lengths.usual
     return integer("max_model_len", max_model_len, low=2, high=lengths.longest)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Capacity:
+    """Of one replica."""
+
     max_model_len: int
+    usual_len: int  # the first of the length buckets
     max_num_seqs: int
     max_num_batched_tokens: int
-    num_pages: int
-    has_kv_cache: bool
+    num_pages: int  # 0 for a model without attention
+    num_state_slots: int  # one for each row, and more for snapshots. 0 without recurrent layers.
     state_dtype: np.dtype
     on_cpu: bool
 
     @classmethod
     def plan(
-        cls, model: Model, devices: Devices, max_model_len: int, options: EngineOptions
+        cls, model: Model, replicas: Sequence[Devices], longest: int, options: EngineOptions
     ) -> Self:
-        on_cpu, state_dtype = devices.local.platform == "cpu", options.state_dtype
+        """`longest` is the user's `max_model_len`, or the model's own limit."""
+        on_cpu, state_dtype = replicas[0].local.platform == "cpu", options.state_dtype
         step_tokens = options.max_num_batched_tokens or (
             _CPU_TOKENS if on_cpu else _ACCELERATOR_TOKENS
         )
         rows = min(options.max_num_seqs or (CPU_SEQS if on_cpu else ACCELERATOR_SEQS), step_tokens)
+        usual_len = longest if options.max_model_len else min(longest, _USUAL_LEN)
 
         held_as = np.dtype(np.float32 if state_dtype is None else state_dtype)
-        memory = Memory.of(model, devices, held_as, options.kv_cache_bytes)
+        memory = min(Memory.of(model, devices, held_as, options) for devices in replicas)
         if state_dtype is not None and not memory.states:
             raise refuse("state_dtype", "None for a model without Mamba2 layers", held_as.name)
-        wanted, rows = rows, memory.rows(rows, pages_for(max_model_len))
-        if rows < wanted:
+        slots = memory.state_slots(rows, pages_for(usual_len))
+        if memory.states and slots < rows:
             logging.getLogger("jax_infer").log(
                 logging.WARNING if options.max_num_seqs else logging.INFO,
-                f"running {rows} of up to {wanted} requests at once, since each has "
+                f"running {slots} of up to {rows} requests at once, since each has "
                 f"{memory.states} bytes of state: raise kv_cache_bytes from {memory.total}",
             )
-        if memory.page:
-            pages = memory.pages(rows, pages_for(max_model_len))
-            most_tokens = pages * PAGE_SIZE
-        else:  # without a KV cache, pages take no memory. The scheduler keeps some in reserve.
-            pages, most_tokens = 2 * rows, rows * max_model_len
+            rows = slots
+        slots = slots if options.enable_prefix_caching else min(slots, rows)
+
+        most_pages = rows * pages_for(longest)
+        if options.kv_cache_bytes is None and options.gpu_memory_utilization is None:
+            most_pages = max(rows * pages_for(usual_len), pages_for(longest))
+        pages = min(memory.pages(slots), most_pages)
+        held = pages * PAGE_SIZE or _LONGEST_WITHOUT_ATTENTION
         return cls(
-            max_model_len=max_model_len,
+            max_model_len=min(longest, max(held, usual_len)),
+            usual_len=usual_len,
             max_num_seqs=rows,
-            max_num_batched_tokens=min(step_tokens, most_tokens),
+            max_num_batched_tokens=min(step_tokens, pages * PAGE_SIZE or rows * usual_len),
             num_pages=pages,
-            has_kv_cache=memory.page > 0,
+            num_state_slots=slots,
             state_dtype=held_as,
             on_cpu=on_cpu,
         )
-
-    @property
-    def page_size(self) -> int:
-        """Without a KV cache, a page costs nothing and one is enough for any request."""
-        return PAGE_SIZE if self.has_kv_cache else self.max_model_len
-
-    @property
-    def pages_per_row(self) -> int:
-        return -(-self.max_model_len // self.page_size)
 
     def max_tokens(
         self, name: str, prompt_len: int, max_tokens: int | None, min_tokens: int
@@ -98,7 +103,7 @@ class Capacity:
                 f"max_model_len={self.max_model_len}"
             )
         # The last token is never fed back, so it needs no slot.
-        room_in_cache = self.num_pages * self.page_size - prompt_len + 1
+        room_in_cache = self.num_pages * PAGE_SIZE - prompt_len + 1 if self.num_pages else room
         max_tokens = min(max_tokens or max(room_in_cache, min_tokens, 1), room)
         if max_tokens > room_in_cache:
             raise ValueError(
@@ -116,6 +121,12 @@ class Capacity:
     def token_buckets(self) -> Buckets:
         return _sizes((64,) if self.on_cpu else (), 256, self.max_num_batched_tokens)
 
+    def length_buckets(self) -> Buckets:
+        sizes = [self.usual_len]
+        while sizes[-1] < self.max_model_len:
+            sizes.append(min(sizes[-1] * _GROWTH, self.max_model_len))
+        return Buckets(sizes)
+
 
 def _sizes(small: tuple[int, ...], doubling_from: int, most: int) -> Buckets:
     doubling = Buckets.powers_of_two(min(doubling_from, most), most).sizes
@@ -128,6 +139,7 @@ def pages_for(tokens: int) -> int:
 
 _CPU_BYTES = 2**30
 _LEAST_SHARE_FOR_PAGES = 8  # Mamba2's states leave at least 1/8 of the memory to the KV cache
+_SHARE_FOR_SCRATCH = 10  # gpu_memory_utilization leaves 1/10 of JAX's memory to a step's own arrays
 
 
 class Memory(NamedTuple):
@@ -139,7 +151,7 @@ class Memory(NamedTuple):
 
     @classmethod
     def of(
-        cls, model: Model, devices: Devices, state_dtype: np.dtype, kv_cache_bytes: int | None
+        cls, model: Model, devices: Devices, state_dtype: np.dtype, options: EngineOptions
     ) -> Self:
         page = states = 0
         one = CacheSize(1, 1, state_dtype, devices.tp.size)
@@ -149,22 +161,40 @@ class Memory(NamedTuple):
                 page += size // devices.tp.size
             else:
                 states += size // devices.tp.size
-        if kv_cache_bytes is None:
-            # Half of what is free leaves room for the step's own arrays, and for a trainer.
-            stats = devices.local.memory_stats() or {}
-            free = stats.get("bytes_limit", 2 * _CPU_BYTES) - stats.get("bytes_in_use", 0)
-            kv_cache_bytes = min(devices.all_gather(max(free // 2, page + states)))
-        return cls(integer("kv_cache_bytes", kv_cache_bytes, low=page + states), page, states)
+        if (total := options.kv_cache_bytes) is None:
+            budget = _budget(model, devices, options.gpu_memory_utilization)
+            total = min(devices.all_gather(max(budget, page + states)))
+        return cls(integer("kv_cache_bytes", total, low=page + states), page, states)
 
-    def rows(self, wanted: int, pages_each: int) -> int:
-        """How many requests can have states at once, and leave pages for the longest one."""
+    def state_slots(self, rows: int, pages_each: int) -> int:
+        """One for each row, as far as that leaves pages for the longest request.
+
+        Half of any memory after that goes to slots for snapshots, up to as many again.
+        """
         if not self.states:
-            return wanted
+            return 0
         kept = max(
-            min(self.total // _LEAST_SHARE_FOR_PAGES, wanted * pages_each * self.page),
+            min(self.total // _LEAST_SHARE_FOR_PAGES, rows * pages_each * self.page),
             pages_each * self.page,
         )
-        return min(max((self.total - kept) // self.states, 1), wanted)
+        most = max((self.total - kept) // self.states, 1)
+        return min(most, (most + rows) // 2, 2 * rows)
 
-    def pages(self, rows: int, pages_each: int) -> int:
-        return min((self.total - rows * self.states) // self.page, rows * pages_each)
+    def pages(self, state_slots: int) -> int:
+        return (self.total - state_slots * self.states) // self.page if self.page else 0
+
+
+def _budget(model: Any, devices: Devices, utilization: float | None) -> int:
+    """The bytes for the caches on each device, which has the weights already."""
+    if "bytes_limit" not in (stats := devices.local.memory_stats() or {}):
+        return _CPU_BYTES
+    limit = stats["bytes_limit"]
+    free = limit - stats["bytes_in_use"]
+    if utilization is None:
+        return int(free // 2)  # which leaves room for the step's own arrays, and for a trainer
+    weights = sum(x.nbytes for x in jax.tree.leaves(nnx.state(model, nnx.Param))) // devices.tp.size
+    if (budget := int(utilization * limit) - weights) <= 0:
+        raise refuse(
+            "gpu_memory_utilization", f"above {weights / limit:.2f}, for the weights", utilization
+        )
+    return int(min(budget, free - limit // _SHARE_FOR_SCRATCH))

@@ -1,0 +1,1 @@
+"""The host's books of the KV cache and the recurrent states."""

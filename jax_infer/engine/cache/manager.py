@@ -1,0 +1,210 @@
+"""Which KV pages and state slots each sequence holds, and which of them others can reuse.
+
+A whole page is published under the hash of its prefix, and is then shared by reference. Two things
+are reused by copying, because their holder goes on writing to them: a recurrent state, and a page
+that is partly filled. They are published only at a sequence's checkpoints:
+
+- Its request's fork position, from which `n` outputs or several continuations go their own ways.
+- With recurrent layers, also the prompt's last page boundary, and the one where it leaves the
+  prompts seen so far. A state exists only where a chunk ends, so a prefill is cut at each.
+
+Copies run before a step's forward pass. So a checkpoint can be used from the step after the one
+that reaches it, whereas a whole page can be used in the very step that fills it.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from jax_infer.engine.cache.keys import key_after, page_keys
+from jax_infer.engine.cache.pool import Pool
+from jax_infer.engine.sequence import Sequence
+
+_PAGES_REMEMBERED = 2**14  # without a KV cache, to see where prompts branch
+
+
+@dataclasses.dataclass
+class Copies:
+    """Pairs of a source and a destination. They have to run in order."""
+
+    pages: list[tuple[int, int]] = dataclasses.field(default_factory=list)
+    states: list[tuple[int, int]] = dataclasses.field(default_factory=list)
+
+
+class Match(NamedTuple):
+    """What the cache holds for a sequence that has yet to start."""
+
+    num_cached: int  # its prefill can start after so many tokens
+    num_known_pages: int  # its first pages that were seen before, whether or not it can use them
+    should_wait: bool  # since a running sequence is about to reach a later checkpoint
+
+
+class CacheManager:
+    """A model without attention has 0 pages, and one without recurrent layers 0 state slots."""
+
+    def __init__(self, *, pages: int, state_slots: int, page_size: int) -> None:
+        self._has_kv, self._has_states, self._page_size = pages > 0, state_slots > 0, page_size
+        self._pages, self._states = Pool(pages or _PAGES_REMEMBERED), Pool(state_slots)
+        self._promised: set[bytes] = set()  # the keys of running sequences' checkpoints
+        self._at_checkpoint: dict[Sequence, None] = {}  # since the last step
+
+    def match(self, sequence: Sequence) -> Match:
+        if sequence.request.salt is None:
+            return Match(0, 0, should_wait=False)
+        size, most, fork = self._page_size, sequence.most_cached, sequence.request.fork_position
+        keys = self._hash_pages(sequence, sequence.length - 1)
+        known = sum(1 for _ in itertools.takewhile(self._pages.__contains__, keys))
+        # Without states any known page will do, so only the last one is a candidate.
+        pages = range(1, most // size + 1) if self._has_states else [min(known, most // size)]
+        candidates = {page * size for page in pages} | ({fork} if fork <= most else set())
+        should_wait = False
+        for position in sorted(candidates - {0}, reverse=True):
+            key = self._key_at(sequence, position)
+            has_kv = position // size <= known and key in self._pages
+            if (has_kv or not self._has_kv) and (key in self._states or not self._has_states):
+                return Match(position, known, should_wait)
+            should_wait = should_wait or key in self._promised
+        return Match(0, known, should_wait)
+
+    def start(self, sequence: Sequence, match: Match, spare_pages: int, copies: Copies) -> bool:
+        """Give it room for all its tokens so far, unless that leaves fewer than `spare_pages`."""
+        position, size = match.num_cached, self._page_size
+        key = self._key_at(sequence, position) if position else None
+        if self._has_kv:
+            shared = [self._pages[key] for key in sequence.page_keys[: position // size]]
+            num_own = -(-sequence.length // size) - len(shared)
+            num_evictable = sum(not self._pages.is_held(page) for page in shared)
+            if num_own + num_evictable + spare_pages > self._pages.num_free:
+                return False
+            for page in shared:
+                self._pages.acquire(page)
+            sequence.pages = shared
+            if position % size:
+                sequence.pages.append(_allocate_copy(self._pages, key, copies.pages))
+                num_own -= 1
+            sequence.pages += [self._pages.allocate() for _ in range(num_own)]
+        if self._has_states:
+            sequence.state_slot = _allocate_copy(self._states, key, copies.states)
+        sequence.num_published_pages = position // size
+        self._plan_checkpoints(sequence, match)
+        return True
+
+    def needs_page(self, sequences: Iterable[Sequence]) -> list[Sequence]:
+        size = self._page_size
+        return [s for s in sequences if s.length > len(s.pages) * size] if self._has_kv else []
+
+    def add_page(self, sequence: Sequence) -> bool:
+        if has_room := self._pages.num_free > 0:
+            sequence.pages.append(self._pages.allocate())
+        return has_room
+
+    def prefill(self, sequence: Sequence, stop: int) -> int:
+        """Record that this step prefills up to `stop`. Returns that, or where it has to be cut."""
+        if sequence.checkpoints and sequence.checkpoints[0] <= stop:
+            self._at_checkpoint[sequence] = None
+            stop = sequence.checkpoints[0] if self._has_states else stop
+        self._publish_pages(sequence, stop)
+        return stop
+
+    def publish_checkpoints(self, copies: Copies) -> list[Sequence]:
+        """Those that the last step reached. Returns the sequences that have changed slots.
+
+        A sequence's slot becomes the snapshot, and it goes on in a copy. So no copy of a step
+        depends on another.
+        """
+        moved = []
+        for sequence in list(self._at_checkpoint):
+            has_slot = self._states.num_free > 0
+            self._publish_checkpoint(sequence, with_state=has_slot)
+            if has_slot:
+                snapshot, sequence.state_slot = sequence.state_slot, self._states.allocate()
+                self._states.release(snapshot)
+                copies.states.append((snapshot, sequence.state_slot))
+                moved.append(sequence)
+        return moved
+
+    def release(self, sequence: Sequence) -> None:
+        """Take back what it holds. The device runs steps in order, so one may still be using it."""
+        if sequence in self._at_checkpoint:
+            self._publish_checkpoint(sequence, with_state=self._has_states)
+        for position in sequence.checkpoints:
+            self._promised.discard(self._key_at(sequence, position))
+        if not self._has_states:  # an output's pages are of no use without a state to go with them
+            self._publish_pages(sequence, sequence.num_computed)
+        for page in reversed(sequence.pages):  # so that a prefix outlasts what follows it
+            self._pages.release(page)
+        if self._has_states:
+            self._states.release(sequence.state_slot)
+        sequence.pages, sequence.state_slot, sequence.checkpoints = [], -1, []
+
+    def forget_prefixes(self) -> None:
+        self._pages.forget_all()
+        self._states.forget_all()
+
+    def check(self, running: Iterable[Sequence]) -> None:
+        """Assert that these sequences hold all that is not free, and that no state is shared."""
+        running = list(running)
+        slots = [sequence.state_slot for sequence in running if self._has_states]
+        self._pages.check([page for sequence in running for page in sequence.pages])
+        self._states.check(slots)
+        assert len(set(slots)) == len(slots)
+        assert self._at_checkpoint.keys() <= set(running)
+        assert self._promised <= {self._key_at(s, at) for s in running for at in s.checkpoints}
+
+    def _plan_checkpoints(self, sequence: Sequence, match: Match) -> None:
+        size, fork = self._page_size, sequence.request.fork_position
+        positions = {fork} if fork % size else set()
+        if self._has_states:
+            last_page = (len(sequence.request.prompt) - 1) // size
+            positions = {fork, last_page * size, match.num_known_pages * size}
+        if sequence.request.salt is None or (self._has_states and not self._states.num_free):
+            return
+        for position in sorted(p for p in positions if p > match.num_cached):
+            if (key := self._key_at(sequence, position)) not in self._promised:
+                self._promised.add(key)
+                sequence.checkpoints.append(position)
+
+    def _publish_checkpoint(self, sequence: Sequence, *, with_state: bool) -> None:
+        del self._at_checkpoint[sequence]
+        key = self._key_at(sequence, position := sequence.checkpoints.pop(0))
+        self._promised.discard(key)
+        if self._has_kv and position % self._page_size:
+            self._pages.publish(key, sequence.pages[position // self._page_size])
+        if with_state:
+            self._states.publish(key, sequence.state_slot)
+
+    def _publish_pages(self, sequence: Sequence, stop: int) -> None:
+        first, last = sequence.num_published_pages, stop // self._page_size
+        if sequence.request.salt is None or last <= first:
+            return
+        for index, key in enumerate(self._hash_pages(sequence, stop)[first:], first):
+            if self._has_kv:
+                self._pages.publish(key, sequence.pages[index])
+            else:
+                self._pages.remember(key)
+        sequence.num_published_pages = last
+
+    def _hash_pages(self, sequence: Sequence, stop: int) -> list[bytes]:
+        """The keys of the whole pages before `stop`."""
+        keys, size = sequence.page_keys, self._page_size
+        if stop >= (len(keys) + 1) * size:
+            tokens = sequence.tokens(len(keys) * size, stop)
+            keys += page_keys(self._key_at(sequence, len(keys) * size), tokens, size)
+        return keys[: stop // size]
+
+    def _key_at(self, sequence: Sequence, position: int) -> bytes:
+        """For the tokens before `position`, whose whole pages have been hashed."""
+        pages, rest = divmod(position, self._page_size)
+        key = sequence.page_keys[pages - 1] if pages else sequence.request.salt
+        assert key is not None
+        return key_after(key, sequence.tokens(position - rest, position)) if rest else key
+
+
+def _allocate_copy(pool: Pool, key: bytes | None, copies: list[tuple[int, int]]) -> int:
+    """A new block, which starts as a copy of the one under `key`, if there is a key."""
+    if key is None:
+        return pool.allocate()
+    pool.touch(source := pool[key])
+    copies.append((source, block := pool.allocate()))
+    return block

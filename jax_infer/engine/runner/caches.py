@@ -1,0 +1,60 @@
+"""A model's caches on the device: their shapes, and copies of pages or states within them."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_infer.engine.cache.capacity import Capacity
+from jax_infer.engine.runner.weights import Weights
+from jax_infer.layers.base import CacheSize
+from jax_infer.layers.mamba2 import MambaStates
+from jax_infer.ops import KVCache
+from jax_infer.parallel.devices import Devices
+
+# Axes are counted from the end, since layers may be stacked.
+_HEAD_AXES: dict[type, Any] = {KVCache: KVCache(-4), MambaStates: MambaStates(conv=-1, scan=-3)}  # type: ignore[arg-type]
+_BLOCK_AXES: dict[type, Any] = {KVCache: KVCache(-5), MambaStates: MambaStates(conv=-3, scan=-4)}  # type: ignore[arg-type]
+
+
+def cache_types(weights: Weights, devices: Devices, capacity: Capacity) -> Any:
+    """The model's pytree of caches, with a `ShapeDtypeStruct` for each array."""
+    size = CacheSize(
+        capacity.num_pages, capacity.num_state_slots, capacity.state_dtype, devices.tp.size
+    )
+
+    def sharded(x: Any, axis: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=devices.along(axis % x.ndim))
+
+    return jax.tree.map(
+        lambda cache: jax.tree.map(sharded, cache, _HEAD_AXES[type(cache)]),
+        jax.eval_shape(lambda: weights.model(weights.arrays).create_caches(size)),
+        is_leaf=_is_cache,
+    )
+
+
+def copy_blocks(kind: type, caches: Any, pairs: jax.Array) -> Any:
+    """Copy pages or state slots, in every layer whose cache is of this kind.
+
+    Each pair is a source and a destination, which is -1 for padding.
+    """
+
+    def copy(x: jax.Array, axis: int) -> jax.Array:
+        # Along any axis but the first, XLA would transpose the whole cache to scatter into it.
+        flat = lax.collapse(x, 0, x.ndim + axis + 1)
+        firsts = jnp.arange(0, len(flat), x.shape[axis], dtype=jnp.int32)[:, None]
+        sources, destinations = pairs[None, :, 0], pairs[None, :, 1]
+        destinations = jnp.where(destinations < 0, len(flat), firsts + destinations)
+        # If it fused the read with the write, XLA could not work in place.
+        blocks = lax.optimization_barrier(flat.at[(firsts + sources).ravel()].get(mode="clip"))
+        return flat.at[destinations.ravel()].set(blocks, mode="drop").reshape(x.shape)
+
+    def in_layer(cache: Any) -> Any:
+        return jax.tree.map(copy, cache, _BLOCK_AXES[kind]) if type(cache) is kind else cache
+
+    return jax.tree.map(in_layer, caches, is_leaf=_is_cache)
+
+
+def _is_cache(node: Any) -> bool:
+    return type(node) in _HEAD_AXES

@@ -1,0 +1,106 @@
+"""A built-in model as a checkpoint in transformers' format."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from flax import nnx
+
+from jax_infer.checkpoint import saving
+from jax_infer.checkpoint.files import GENERATION, Checkpoint
+from jax_infer.checkpoint.loading import stored_parameters
+from jax_infer.checkpoint.tensors import HEAD
+from jax_infer.models.decoder import Decoder, check_vocabulary
+from jax_infer.models.pretrained import stored_name, without_weights
+from jax_infer.models.registry import family_of
+from jax_infer.ops.checks import refuse
+
+
+def save_pretrained(
+    model: Decoder, folder: str | os.PathLike[str], *, source: str | os.PathLike[str] | None = None
+) -> None:
+    """Write a folder that `LLM`, transformers and vLLM load, in the model's dtype.
+
+    Fused projections are taken apart, and any `nnx.LoRA` around a projection is merged into it. A
+    checkpoint in `folder` is replaced only once the new one is whole. Other files there stay.
+
+    Args:
+        model: One of `jax_infer.models`. It is not changed.
+        folder: Made if it is missing.
+        source: A hub name or a folder, whose tokenizer, chat templates and generation_config.json
+            are copied. Usually this is what the model was loaded from.
+    """
+    if not isinstance(model, Decoder):
+        raise refuse("model", "one of the families in jax_infer.models", type(model).__name__)
+    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+        raise refuse("folder", "a path", folder)
+    check_vocabulary(model)
+    origin = None if source is None else Checkpoint(source).folder
+    config = model.config.stored | {
+        "tie_word_embeddings": model.lm_head is None,
+        "dtype": model.dtype.name,
+    }
+    config |= {"torch_dtype": config["dtype"]} if "torch_dtype" in config else {}
+    with saving.replacing(Path(folder).expanduser(), with_companions=origin is not None) as new:
+        saving.write_json(new / "config.json", config)
+        saving.write_tensors(new, _tensors(model, config))
+        if origin is not None:
+            for name in saving.companions_in(origin):
+                (new / name).parent.mkdir(exist_ok=True)
+                shutil.copyfile(origin / name, new / name)
+        elif not (Path(folder).expanduser() / GENERATION).exists() and model.eos_token_ids:
+            saving.write_json(
+                new / GENERATION, {"eos_token_id": [*dict.fromkeys(model.eos_token_ids)]}
+            )
+
+
+def _tensors(model: Decoder, config: dict[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
+    """A plain model of the same config says which tensors there are, and where their values lie."""
+    family = family_of(config)
+    plain = without_weights(lambda c, rngs: family(c, rngs=rngs, max_positions=2), config)
+    sources = stored_parameters(plain, lambda p: HEAD if p == "lm_head" else stored_name(plain, p))
+    parts = {path: _parts(model, path) for path in sources}
+    used = {id(v) for base, adapters in parts.values() for v in (base, *sum(adapters, ()))}
+    for keys, node in nnx.iter_graph(model):
+        if isinstance(node, nnx.Param) and id(node) not in used:
+            name = ".".join(map(str, keys))
+            raise ValueError(
+                f"{name} has no place in a {family.__name__} checkpoint: remove it first"
+            )
+    for path, (like, shapes, transposed) in sources.items():
+        base, adapters = parts[path]
+        if base.shape != like.shape:
+            raise refuse(f"the shape of {path}", f"{list(like.shape)}, by the config", base.shape)
+        value = _merged(base, adapters)
+        edges = np.cumsum([shape[0] for shape in shapes.values()])[:-1]
+        yield from zip(shapes, np.split(value.T if transposed else value, edges), strict=True)
+
+
+def _parts(model: Any, path: str) -> tuple[nnx.Variable, list[tuple[nnx.Variable, nnx.Variable]]]:
+    """The parameter at a plain model's path, and the LoRA matrices that add to it."""
+    node, adapters = model, []
+    for name in path.split("."):
+        while isinstance(node, nnx.LoRA | nnx.LoRALinear):
+            lora = node.lora if isinstance(node, nnx.LoRALinear) else node
+            adapters += [(lora.lora_a, lora.lora_b)] * (name == "kernel")
+            if lora is not node:
+                break
+            if type(node).__call__ is not nnx.LoRA.__call__:
+                raise ValueError(f"{path} is in a subclass of nnx.LoRA: merge that yourself first")
+            node = node.base_module
+        node = node[int(name)] if name.isdecimal() else getattr(node, name, None)
+    if not isinstance(node, nnx.Variable):
+        raise ValueError(f"{path} is missing, or in a module other than nnx.LoRA: merge that first")
+    return node, adapters
+
+
+def _merged(base: nnx.Variable, adapters: list[tuple[nnx.Variable, nnx.Variable]]) -> np.ndarray:
+    """Added up in float32, and rounded once."""
+    value = np.asarray(base[...])
+    if not adapters:
+        return value
+    pairs = ([np.asarray(matrix[...]).astype(np.float32) for matrix in pair] for pair in adapters)
+    return (value.astype(np.float32) + sum(a @ b for a, b in pairs)).astype(value.dtype)
