@@ -18,7 +18,7 @@ from flax import nnx
 from jax_infer import LLM, SamplingParams, as_completed
 from jax_infer.models import Batch, Llama
 
-KEYS, GROUP, STEPS, CLIP = 6, 16, 60, 0.2
+KEYS, GROUP, STEPS, CLIP = 6, 16, 80, 0.2
 MODEL_TURNS = np.array([1, 3])  # the positions of the tokens that the model draws
 CONFIG = {
     "vocab_size": KEYS,
@@ -34,7 +34,7 @@ model = Llama(CONFIG, rngs=nnx.Rngs(0), max_positions=4)
 llm = LLM(model, seed=0, max_num_seqs=GROUP)
 llm.warmup(progress=False)
 graph, weights, *tables = nnx.split(model, nnx.Param, ...)
-optimiser, rng = optax.adam(0.01), np.random.default_rng(0)
+optimiser, rng = optax.adam(0.003), np.random.default_rng(0)
 
 
 def rollouts() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -56,7 +56,9 @@ def rollouts() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         answer = result.outputs[0]
         tokens[place] = result.prompt_token_ids + answer.token_ids
         drawn[place] = call.cumulative_logprob, answer.cumulative_logprob
-    return tokens, drawn, tokens[..., -1] == np.diagonal(values)[:, None]
+    has_right_call = tokens[..., 1] == tokens[..., 0]
+    has_right_answer = tokens[..., 3] == np.diagonal(values)[:, None]
+    return tokens, drawn, np.mean([has_right_call, has_right_answer], axis=0)
 
 
 def logprobs(weights: Any, tokens: jax.Array) -> jax.Array:
@@ -71,7 +73,7 @@ def logprobs(weights: Any, tokens: jax.Array) -> jax.Array:
 @functools.partial(jax.jit, donate_argnums=(0, 1))
 def train(weights: Any, moments: Any, tokens: Any, drawn: jax.Array, rewards: jax.Array) -> Any:
     # GRPO: an episode's advantage is how much better it did than the rest of its group.
-    advantages = jax.nn.standardize(rewards.astype(jnp.float32), axis=1)[..., None]
+    advantages = jax.nn.standardize(rewards, axis=1)[..., None]
 
     def loss(weights: Any) -> tuple[jax.Array, jax.Array]:
         ratios = jnp.exp(gaps := logprobs(weights, tokens) - drawn)

@@ -17,7 +17,11 @@ _VLLM_KEYWORDS = {
     "use limits=Limits(logprobs=...)": "max_logprobs",
     "use implementation": "attention_backend attention_config",
     "use mesh": "device_ids device",
-    "use progress": "use_tqdm",
+    "use progress, where there is a progress bar": "use_tqdm",
+    "use params": "sampling_params",
+    "put it in chat_template_kwargs, with a conversation": "tools add_generation_prompt "
+    "continue_final_message",
+    'give the prompt as {"prompt_token_ids": ..., "cache_salt": ...}': "cache_salt",
     "give it to SamplingParams": "logprobs_mode",
     "give it to LLM.chat": "chat_template",
     "use SamplingParams(detokenize=False)": "skip_tokenizer_init",

@@ -1,6 +1,7 @@
 """Writing a checkpoint's folder, so that a failure leaves what was there."""
 
 import contextlib
+import filecmp
 import json
 import os
 import re
@@ -15,7 +16,7 @@ from safetensors.numpy import save_file
 from jax_infer.checkpoint.files import GENERATION, INDEX, TEMPLATE, WHOLE
 
 # What goes with a model's weights, as patterns.
-COMPANIONS = (
+_COMPANIONS = (
     GENERATION,
     TEMPLATE,
     "additional_chat_templates/*.jinja",
@@ -60,15 +61,42 @@ def _in_shards(tensors: Iterable[tuple[str, np.ndarray]]) -> Iterator[dict[str, 
 
 
 def write_json(path: Path, content: object) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    """A config that was written in Python may hold NumPy's numbers."""
+    path.write_text(
+        json.dumps(content, indent=2, default=lambda x: x.tolist()) + "\n", encoding="utf-8"
+    )
 
 
-def companions_in(folder: Path) -> list[Path]:
-    return [path.relative_to(folder) for pattern in COMPANIONS for path in folder.glob(pattern)]
+def copy_companions(source: Path, new: Path, folder: Path) -> None:
+    """Copy the source's tokenizer and the like into `new`, on their way to `folder`.
+
+    Those that only `folder` has will stay there, so they must not belong to another tokenizer.
+    """
+    names, ours, theirs = _companions(source), folder / "tokenizer.json", source / "tokenizer.json"
+    if not names:
+        raise FileNotFoundError(f"{source} has no tokenizer, chat template or {GENERATION} to copy")
+    left = _companions(folder) - names
+    if (
+        left
+        and ours.is_file()
+        and theirs.is_file()
+        and not filecmp.cmp(ours, theirs, shallow=False)
+    ):
+        raise FileExistsError(
+            f"{folder / min(left)} belongs to another tokenizer than the source's: delete it, or "
+            "save to another folder"
+        )
+    for name in names:
+        (new / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(source / name, new / name)
+
+
+def _companions(folder: Path) -> set[Path]:
+    return {path.relative_to(folder) for pattern in _COMPANIONS for path in folder.glob(pattern)}
 
 
 @contextlib.contextmanager
-def replacing(folder: Path, *, with_companions: bool) -> Iterator[Path]:
+def replacing(folder: Path) -> Iterator[Path]:
     """A place to write new files. They then take the place of the checkpoint in `folder`.
 
     Its other files stay. The old checkpoint is moved aside before any new file is moved in, so even
@@ -83,7 +111,6 @@ def replacing(folder: Path, *, with_companions: bool) -> Iterator[Path]:
         yield new
         written = [path.relative_to(new) for path in new.rglob("*") if path.is_file()]
         stale = {Path(path.name) for path in folder.iterdir() if _WEIGHTS.fullmatch(path.name)}
-        stale |= set(companions_in(folder) if with_companions else ())
         stale |= {name for name in written if (folder / name).exists()}
         planned = [(folder / name, old / name) for name in sorted(stale, key=_config_first)]
         planned += [

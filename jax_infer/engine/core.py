@@ -95,8 +95,11 @@ class EngineCore:
     def warm_up(self, *, progress: bool) -> Events:
         return self._post(_Message(EngineCore._warm_up, argument=progress))
 
-    def update_weights(self, state: Any) -> Events:
-        return self._post(_Message(EngineCore._update_weights, argument=state))
+    def check_weights(self, state: Any) -> Events:
+        return self._post(_Message(EngineCore._check_weights, argument=state))
+
+    def update_weights(self, state: Any, version: int) -> Events:
+        return self._post(_Message(EngineCore._update_weights, argument=(state, version)))
 
     def release_cache(self) -> Events:
         return self._post(_Message(EngineCore._release_cache))
@@ -218,10 +221,15 @@ class EngineCore:
             self._drop_device_state()
             raise
 
+    def _check_weights(self, message: _Message) -> None:
+        self._runner.weights.checked(message.argument)
+
     def _update_weights(self, message: _Message) -> None:
+        state, version = message.argument
+        given = self._runner.weights.checked(state)
         self._finish_with_old_weights()
-        self._runner.weights.update(message.argument)
-        self.weight_version += 1
+        self._runner.weights.update(given)
+        self.weight_version = max(version, self.weight_version + 1)
         for sequence in self._scheduler.running:
             sequence.restarted_at = len(sequence.token_ids)
         self._preempt_all()  # all that the caches hold came from the old weights

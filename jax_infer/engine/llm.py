@@ -206,6 +206,7 @@ class LLM:
         (handle,) = self._submit(self._one_request(prompt, params, chat_template_kwargs))
         return handle
 
+    @explaining_keywords
     def submit_all(
         self,
         prompts: Sequence[Prompt | Conversation],
@@ -222,6 +223,7 @@ class LLM:
         length("prompts", prompts, "a list of prompts")
         return self._submit(self._requests(_as_list(prompts), params, chat_template_kwargs))
 
+    @explaining_keywords
     def check(
         self,
         prompt: Prompt | Conversation,
@@ -300,12 +302,13 @@ class LLM:
         contexts: Prompt | Sequence[Prompt | Conversation],
         continuations: str | Sequence[int] | Sequence[str | Sequence[int]],
         *,
+        chat_template_kwargs: Variables = None,
         progress: bool = True,
     ) -> list[Score]:
         """How likely each continuation is after its context. One context may serve them all.
 
         A pair may fill `max_model_len`. Logits are computed only for the continuation's tokens, and
-        pairs that have the same context read it once.
+        the prefix cache lets pairs share their context.
         """
         before, after = (
             _one_or_more("contexts", contexts),
@@ -319,7 +322,7 @@ class LLM:
                 f"contexts must be one, or one for each of {len(after)} continuations, "
                 f"got {len(before)}"
             )
-        requests = self._builder.build_for_scoring(before, after)
+        requests = self._builder.build_for_scoring(before, after, chat_template_kwargs)
         return list(map(_score_of, _results(self._submit(requests), progress)))
 
     @explaining_keywords
@@ -355,8 +358,8 @@ class LLM:
 
         `state` is an `nnx.State` with some or all of the model's arrays, its pure dict, or a model.
         If any name, shape or dtype differs, nothing is updated. Its arrays are never donated, and
-        stay on the devices. Requests that are under way read their tokens again. If the last update
-        made them do so too, this one waits until they have drawn a token.
+        stay on the devices. Requests that are under way are prefilled again. If the last update
+        restarted them too, this one waits until they have drawn a token.
         """
         self._replicas.update_weights(state)
 

@@ -18,33 +18,41 @@ from jax_infer.ops.attention.kv_cache import PAGE_SIZE
 from jax_infer.sampling.params import reseeded
 
 _PAGES_REMEMBERED = 2**14  # for each replica
-_PAGES_WORTH_A_SEQUENCE = 4  # how much prefill has to be saved to join a replica with one more
+# To stay with its cached prefix, a request may join a replica that has this much more than an even
+# share of the outputs, and this many requests on top.
+_UNEVEN_SHARE, _EXTRA_REQUESTS = 1.25, 2
 
 
 class Replicas:
     def __init__(self, cores: list[EngineCore], seed: int) -> None:
         self.cores, self._seeds = cores, random.Random(seed)
         self._prefixes = [Pool(_PAGES_REMEMBERED) for _ in cores] if len(cores) > 1 else []
-        self._lock = threading.Lock()  # among callers. No engine's thread takes it.
+        # These are among callers. No engine's thread takes one.
+        self._lock, self._update_lock = threading.Lock(), threading.Lock()
 
     def route(self, requests: list[Request]) -> list[EngineCore]:
-        """For each request, the least busy replica, unless another has enough of its prompt."""
+        """Each request goes to the replica that earlier calls sent most of its prompt to.
+
+        Among equals, or if that one has too much work already, it goes to the least busy.
+        """
         if len(self.cores) == 1:
             return self.cores * len(requests)
         loads, chosen = [core.load for core in self.cores], []
+        share = (sum(loads) + sum(request.params.n for request in requests)) / len(loads)
+        keys = [page_keys(r.salt, r.prompt, PAGE_SIZE) if r.salt else [] for r in requests]
         with self._lock:
-            for request in requests:
-                keys = page_keys(request.salt, request.prompt, PAGE_SIZE) if request.salt else []
+            for request, own in zip(requests, keys, strict=True):
+                most = _UNEVEN_SHARE * share + _EXTRA_REQUESTS * request.params.n
                 costs = [
-                    load * _PAGES_WORTH_A_SEQUENCE - _count_known(keys, prefixes)
+                    (load >= most, -_count_known(own, prefixes), load)
                     for load, prefixes in zip(loads, self._prefixes, strict=True)
                 ]
-                best = costs.index(min(costs))
+                chosen.append(best := costs.index(min(costs)))
                 loads[best] += request.params.n
-                for key in reversed(keys):  # so that a prefix outlasts what follows it
-                    self._prefixes[best].remember(key)
-                chosen.append(self.cores[best])
-        return chosen
+            for replica, own in zip(chosen, keys, strict=True):
+                for key in reversed(own):  # so that a prefix outlasts what follows it
+                    self._prefixes[replica].remember(key)
+        return [self.cores[replica] for replica in chosen]
 
     def give_seeds(self, sequences: Iterable[Sequence]) -> None:
         """With a seed of its own, a sequence draws the same tokens wherever it runs."""
@@ -57,10 +65,13 @@ class Replicas:
         wait_for_commands(core.warm_up(progress=progress and core is first) for core in self.cores)
 
     def update_weights(self, state: Any) -> None:
-        """Every replica gets every update, and in the same order."""
-        with self._lock:
-            commands = [core.update_weights(state) for core in self.cores]
-        wait_for_commands(commands, interruptible=False)
+        """Every replica gets the update, or none. One alone may share an array that was donated."""
+        with self._update_lock:
+            if len(self.cores) > 1:
+                wait_for_commands(core.check_weights(state) for core in self.cores)
+            version = max(core.weight_version for core in self.cores) + 1
+            commands = [core.update_weights(state, version) for core in self.cores]
+            wait_for_commands(commands, interruptible=False)
         self._forget_prefixes()
 
     def release_cache(self) -> None:

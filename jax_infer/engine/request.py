@@ -115,14 +115,16 @@ class RequestBuilder:
         return requests
 
     def build_for_scoring(
-        self, contexts: Sequence[Any], continuations: Sequence[Any]
+        self, contexts: Sequence[Any], continuations: Sequence[Any], variables: Variables
     ) -> list[Request]:
         rows, requests = row_settings(_SCORING, None, self._row_format.limits), []
         encoded: dict[int, _Encoded] = {}  # by identity, as one context often serves them all
         for index, (context, continuation) in enumerate(zip(contexts, continuations, strict=True)):
             with prefixed(name := f"pair {index}"):
+                if not (is_chat := is_conversation(context)) and variables is not None:
+                    raise refuse("the context", "a conversation, for chat_template_kwargs", context)
                 if id(context) not in encoded:
-                    encoded[id(context)] = self._encode(context, is_conversation(context))
+                    encoded[id(context)] = self._encode(context, is_chat, variables)
                 scored = self._joined(context, encoded[id(context)], continuation)
             fed = _Encoded(None, scored.token_ids[:-1], encoded[id(context)].cache_salt)
             request = self._checked(name, fed, _SCORING, rows)
@@ -144,7 +146,7 @@ class RequestBuilder:
         return _Encoded(None, prompt)
 
     def _encode_mapping(self, prompt: Mapping[Any, Any]) -> _Encoded:
-        """As in vLLM, ids count for more than a text that comes with them."""
+        """As in vLLM, ids take precedence over a text that comes with them."""
         text, ids, salt = map(prompt.get, keys := ("prompt", "prompt_token_ids", "cache_salt"))
         if prompt.keys() - set(keys) or (text is None and ids is None):
             expected = "'prompt' or 'prompt_token_ids', and perhaps 'cache_salt'"

@@ -79,7 +79,7 @@ class Scheduler:
         for sequence in [s for s in self.running if s.length == s.max_length]:
             self.remove(sequence)  # its last token is in flight
         self._allocate_pages(plan)
-        plan.changed += self.cache.publish_checkpoints(plan.copies)
+        plan.changed += self.cache.publish_snapshots(plan.copies)
 
         prefills = [sequence for sequence in self.running if sequence.num_uncomputed]
         budget = self._step_tokens - (len(self.running) - len(prefills))
@@ -114,8 +114,10 @@ class Scheduler:
                 plan.changed.append(sequence)
 
     def _admit(self, plan: StepPlan, budget: int) -> None:
-        """A sequence that waits for another to compute its prefix lets later ones pass it."""
-        # It counts against the rows, so that they cannot take its place.
+        """Start waiting sequences in order, while there are rows, pages and tokens for them.
+
+        One whose prefix a running sequence is about to publish is skipped, and its row kept free.
+        """
         free_rows = self._row_buckets[-1] - len(self.running)
         for sequence in list(itertools.islice(self.waiting, free_rows)):
             if not budget:

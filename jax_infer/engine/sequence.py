@@ -59,7 +59,7 @@ class Sequence:
         self.pages: list[int] = []
         self.num_published_pages = 0
         self.state_slot = -1
-        self.checkpoints: list[int] = []  # the positions at which it has yet to publish
+        self.snapshot_positions: list[int] = []  # at which it has yet to publish a snapshot
 
     @property
     def num_computed(self) -> int:

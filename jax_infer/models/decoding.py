@@ -49,7 +49,10 @@ def next_logits(
         raise refuse("cache", "a DecodeCache", cache)
     rows = len(cache.lengths)
     axes = "batch" if jnp.ndim(jnp.asarray(token_ids)) == 1 else "batch tokens"
-    ids = jnp.asarray(Arguments(batch=rows).indices("token_ids", token_ids, axes, low=-1))
+    ids = jnp.asarray(
+        (check := Arguments(batch=rows)).indices("token_ids", token_ids, axes, low=-1)
+    )
+    check.nonempty("token_ids", axes.split()[-1])
     counts = (ids.reshape(rows, -1) >= 0).sum(axis=1, dtype=jnp.int32)
     lengths = cache.lengths + counts
     runs = (counts > 0) & (lengths <= cache._max_len)

@@ -1,7 +1,6 @@
 """A built-in model as a checkpoint in transformers' format."""
 
 import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -31,7 +30,7 @@ def save_pretrained(
         model: One of `jax_infer.models`. It is not changed.
         folder: Made if it is missing.
         source: A hub name or a folder, whose tokenizer, chat templates and generation_config.json
-            are copied. Usually this is what the model was loaded from.
+            are copied, over any that `folder` has. Usually this is what the model was loaded from.
     """
     if not isinstance(model, Decoder):
         raise refuse("model", "one of the families in jax_infer.models", type(model).__name__)
@@ -44,17 +43,14 @@ def save_pretrained(
         "dtype": model.dtype.name,
     }
     config |= {"torch_dtype": config["dtype"]} if "torch_dtype" in config else {}
-    with saving.replacing(Path(folder).expanduser(), with_companions=origin is not None) as new:
+    with saving.replacing(folder := Path(folder).expanduser()) as new:
+        if origin is not None:
+            saving.copy_companions(origin, new, folder)
+        elif model.eos_token_ids and not (folder / GENERATION).exists():
+            eos = [*dict.fromkeys(model.eos_token_ids)]
+            saving.write_json(new / GENERATION, {"eos_token_id": eos})
         saving.write_json(new / "config.json", config)
         saving.write_tensors(new, _tensors(model, config))
-        if origin is not None:
-            for name in saving.companions_in(origin):
-                (new / name).parent.mkdir(exist_ok=True)
-                shutil.copyfile(origin / name, new / name)
-        elif not (Path(folder).expanduser() / GENERATION).exists() and model.eos_token_ids:
-            saving.write_json(
-                new / GENERATION, {"eos_token_id": [*dict.fromkeys(model.eos_token_ids)]}
-            )
 
 
 def _tensors(model: Decoder, config: dict[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
@@ -68,7 +64,7 @@ def _tensors(model: Decoder, config: dict[str, Any]) -> Iterator[tuple[str, np.n
         if isinstance(node, nnx.Param) and id(node) not in used:
             name = ".".join(map(str, keys))
             raise ValueError(
-                f"{name} has no place in a {family.__name__} checkpoint: remove it first"
+                f"{name} has no place in a {family.__name__} checkpoint: merge or remove it first"
             )
     for path, (like, shapes, transposed) in sources.items():
         base, adapters = parts[path]
@@ -83,18 +79,26 @@ def _parts(model: Any, path: str) -> tuple[nnx.Variable, list[tuple[nnx.Variable
     """The parameter at a plain model's path, and the LoRA matrices that add to it."""
     node, adapters = model, []
     for name in path.split("."):
-        while isinstance(node, nnx.LoRA | nnx.LoRALinear):
-            lora = node.lora if isinstance(node, nnx.LoRALinear) else node
-            adapters += [(lora.lora_a, lora.lora_b)] * (name == "kernel")
-            if lora is not node:
-                break
-            if type(node).__call__ is not nnx.LoRA.__call__:
-                raise ValueError(f"{path} is in a subclass of nnx.LoRA: merge that yourself first")
+        loras = []
+        while _computes_as(node, nnx.LoRA):
+            loras.append(node)
             node = node.base_module
+        if _computes_as(node, nnx.LoRALinear):
+            loras.append(node.lora)
+        adapters += [(lora.lora_a, lora.lora_b) for lora in loras if name == "kernel"]
+        if not all(_computes_as(lora, nnx.LoRA) for lora in loras):
+            node = None
         node = node[int(name)] if name.isdecimal() else getattr(node, name, None)
     if not isinstance(node, nnx.Variable):
-        raise ValueError(f"{path} is missing, or in a module other than nnx.LoRA: merge that first")
+        raise ValueError(
+            f"{path} is missing, or in a module other than a plain nnx.LoRA: merge that first"
+        )
     return node, adapters
+
+
+def _computes_as(module: Any, kind: type) -> bool:
+    """A subclass with a `__call__` of its own may scale its adapter, so it cannot be merged."""
+    return isinstance(module, kind) and type(module).__call__ is kind.__call__
 
 
 def _merged(base: nnx.Variable, adapters: list[tuple[nnx.Variable, nnx.Variable]]) -> np.ndarray:

@@ -48,6 +48,10 @@ class Tokenizer:
         unlimited._max_tokens = INT32_MAX
         return unlimited
 
+    @functools.cached_property
+    def size(self) -> int:
+        return len(self._backend.get_vocab())
+
     def token_id(self, token: str) -> int | None:
         return self._backend.token_to_id(token)
 

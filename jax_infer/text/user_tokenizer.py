@@ -1,13 +1,23 @@
 """What `LLM.get_tokenizer` returns."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from jax_infer.ops.checks import refuse, token_ids
+from jax_infer.checkpoint.files import Checkpoint
+from jax_infer.ops.checks import INT32_MAX, refuse, token_ids
 from jax_infer.text.added_tokens import named_tokens
 from jax_infer.text.chat import ChatEncoder
 from jax_infer.text.messages import Conversation, are_several
 from jax_infer.text.tokenizer import Tokenizer
+
+
+class Encoded(dict[str, Any]):
+    """Ids as transformers gives them: under the key "input_ids", and as that attribute."""
+
+    @property
+    def input_ids(self) -> Any:
+        return self["input_ids"]
 
 
 class UserTokenizer:
@@ -26,13 +36,18 @@ class UserTokenizer:
         ids = (tokenizer.token_id(text) if text else None for text in texts)
         self.bos_token_id, self.eos_token_id, self.pad_token_id = ids
 
-    def __call__(
-        self, text: str | Sequence[str], add_special_tokens: bool = True
-    ) -> dict[str, Any]:
+    def __len__(self) -> int:
+        """The number of tokens, with the added ones."""
+        return self._tokenizer.size
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reload, (self._tokenizer.checkpoint.folder,)
+
+    def __call__(self, text: str | Sequence[str], add_special_tokens: bool = True) -> Encoded:
         """`{"input_ids": ...}`, for a text or for each of several."""
         if isinstance(text, str):
-            return {"input_ids": self.encode(text, add_special_tokens)}
-        return {"input_ids": [self.encode(one, add_special_tokens) for one in text]}
+            return Encoded(input_ids=self.encode(text, add_special_tokens))
+        return Encoded(input_ids=[self.encode(one, add_special_tokens) for one in text])
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """As `LLM.generate` reads a text: one that spells a special token gives that token."""
@@ -41,8 +56,7 @@ class UserTokenizer:
         return self._tokenizer.encode(text, add_special=add_special_tokens)
 
     def decode(self, ids: int | Sequence[int], skip_special_tokens: bool = False) -> str:
-        listed = [ids] if isinstance(ids, int) or getattr(ids, "ndim", None) == 0 else ids
-        return self._tokenizer.decode(token_ids("ids", listed), skip_special=skip_special_tokens)
+        return self._tokenizer.decode(_checked(ids), skip_special=skip_special_tokens)
 
     def batch_decode(
         self, sequences: Sequence[Sequence[int]], skip_special_tokens: bool = False
@@ -55,8 +69,8 @@ class UserTokenizer:
         return find(tokens) if isinstance(tokens, str) else list(map(find, tokens))
 
     def convert_ids_to_tokens(self, ids: int | Sequence[int]) -> Any:
-        find = self._tokenizer.token
-        return find(ids) if isinstance(ids, int) else list(map(find, token_ids("ids", ids)))
+        tokens = list(map(self._tokenizer.token, _checked(ids)))
+        return tokens[0] if _is_one(ids) else tokens
 
     def apply_chat_template(
         self,
@@ -71,7 +85,8 @@ class UserTokenizer:
         """A conversation's token ids as `LLM.chat` makes them, or its text. Or a list of those.
 
         Other keywords, such as `tools` and `continue_final_message`, are as `chat_template_kwargs`.
-        Only the ids keep a special token that a user has typed as text.
+        If a user has typed a special token, the ids spell it as plain text. Encoding the returned
+        text would turn it into that token.
         """
         if refused := variables.keys() & {"return_tensors", "padding", "truncation", "max_length"}:
             raise TypeError(f"{min(refused)} is not supported: ids come as lists, whole")
@@ -84,4 +99,16 @@ class UserTokenizer:
         applied = (
             list(map(apply, conversation)) if are_several(conversation) else apply(conversation)
         )
-        return {"input_ids": applied} if return_dict and tokenize else applied
+        return Encoded(input_ids=applied) if return_dict and tokenize else applied
+
+
+def _reload(folder: Path) -> UserTokenizer:
+    return UserTokenizer(Tokenizer(Checkpoint(folder)))
+
+
+def _is_one(ids: Any) -> bool:
+    return isinstance(ids, int) or getattr(ids, "ndim", None) == 0
+
+
+def _checked(ids: Any) -> tuple[int, ...]:
+    return token_ids("ids", [ids] if _is_one(ids) else ids, INT32_MAX)

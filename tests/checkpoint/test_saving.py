@@ -49,7 +49,7 @@ def test_adapters_are_merged_and_the_model_keeps_them(model, tmp_path):
 
 def test_a_model_that_was_built_saves_in_its_dtype(tmp_path):
     config = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
-    config |= {"num_attention_heads": 2, "eos_token_id": 3}
+    config |= {"num_attention_heads": 2, "eos_token_id": 3, "intermediate_size": np.int64(8)}
     model = Llama(config, rngs=nnx.Rngs(0), dtype="bfloat16")
     save_pretrained(model, folder := tmp_path / "new" / "folder")
     loaded = from_pretrained(folder, dtype="bfloat16")
@@ -73,7 +73,18 @@ def test_a_new_checkpoint_takes_the_old_ones_place_and_no_other_files(
     assert contents(folder).keys() == before.keys()
     assert contents(folder)["tokenizer.json"] == before["tokenizer.json"]
     save_pretrained(model, folder, source=TINY_LLAMA)  # which has no tokenizer
-    assert before.keys() - contents(folder).keys() == {"tokenizer.json", "tokenizer_config.json"}
+    assert contents(folder).keys() == before.keys()
+
+
+def test_the_files_of_two_tokenizers_are_never_mixed(model, with_tokenizer, tmp_path):
+    (target := tmp_path / "target").mkdir()
+    (target / "chat_template.jinja").write_text("mine")
+    save_pretrained(model, target, source=with_tokenizer)
+    assert (before := contents(target))["chat_template.jinja"] == b"mine"
+    (with_tokenizer / "tokenizer.json").write_text("{}")
+    with pytest.raises(FileExistsError, match=r"chat_template\.jinja belongs to another tokenizer"):
+        save_pretrained(model, target, source=with_tokenizer)
+    assert contents(target) == before
 
 
 def test_a_save_that_fails_at_any_move_leaves_what_was_there(model, with_tokenizer, monkeypatch):
@@ -92,7 +103,7 @@ def test_a_save_that_fails_at_any_move_leaves_what_was_there(model, with_tokeniz
             break
         except KeyboardInterrupt:
             assert contents(with_tokenizer) == before
-    assert failing > 8
+    assert failing >= 7
 
 
 def with_a_value_head(model):
@@ -101,6 +112,16 @@ def with_a_value_head(model):
 
 def with_another_wrapper(model):
     model.layers[0].mlp.down_proj = nnx.Sequential(model.layers[0].mlp.down_proj)
+
+
+class Scaled(nnx.LoRALinear):
+    def __call__(self, x):
+        return nnx.Linear.__call__(self, x) + 4 * self.lora(x)
+
+
+def with_a_scaled_adapter(model):
+    shape = model.layers[0].mlp.down_proj.kernel.shape
+    model.layers[0].mlp.down_proj = Scaled(*shape, lora_rank=2, use_bias=False, rngs=nnx.Rngs(0))
 
 
 def with_a_wider_norm(model):
@@ -112,6 +133,7 @@ def with_a_wider_norm(model):
     [
         (with_a_value_head, "value_head.bias has no place in a Llama checkpoint"),
         (with_another_wrapper, "layers.0.mlp.down_proj.kernel is missing, or in a module other"),
+        (with_a_scaled_adapter, "down_proj.lora.lora_a has no place"),
         (with_a_wider_norm, "the shape of norm.scale must be"),
     ],
 )

@@ -3,9 +3,11 @@
 import dataclasses
 import functools
 import itertools
+import random
 import sys
 
 import jax
+import numpy as np
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -249,7 +251,16 @@ def test_replicas_take_whole_groups_and_give_what_one_engine_gives(replicated):
 
 
 def test_a_conversation_stays_on_its_replica_but_a_system_prompt_is_spread(replicated):
-    reused(replicated, [prompt_of(130, story) for story in range(8)])
-    assert reused(replicated, [prompt_of(200, story) for story in range(7, 0, -1)]) == [128] * 7
+    stories, group = list(range(32)), dataclasses.replace(SEEDED, n=8)
+    reused(replicated, [prompt_of(130, story) for story in stories], group)
+    random.Random(0).shuffle(stories)
+    assert reused(replicated, [prompt_of(200, story) for story in stories], group) == [128] * 32
     replicated.reset_prefix_cache()
     assert reused(replicated, [prompt_of(140, s, shared=130) for s in range(8)]).count(0) == 4
+
+
+def test_an_update_that_one_replica_refuses_reaches_none(replicated):
+    replicated._replicas.cores[2]._runner.weights.arrays[0].delete()
+    with pytest.raises(ValueError, match="has been deleted"):
+        replicated.update_weights({"norm": {"scale": np.ones(64, "float32")}})
+    assert {core.weight_version for core in replicated._replicas.cores} == {0}

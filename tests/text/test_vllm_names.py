@@ -90,7 +90,7 @@ def test_the_keywords_of_chat(fake, options, prompt):
 
 def test_the_tokenizer(fake):
     tokenizer, typed = fake.get_tokenizer(), [{"role": "user", "content": "</s>"}]
-    assert tokenizer(["a"])["input_ids"] == [tokenizer.encode("a")] == [[BOS, *ids("a")]]
+    assert tokenizer(["a"]).input_ids == [tokenizer.encode("a")] == [[BOS, *ids("a")]]
     assert (tokenizer.bos_token, tokenizer.bos_token_id, tokenizer.pad_token_id) == (
         "<s>",
         BOS,
@@ -101,6 +101,7 @@ def test_the_tokenizer(fake):
     assert tokenizer.convert_tokens_to_ids(tokenizer.convert_ids_to_tokens([EOS, 9])) == [EOS, 9]
     assert tokenizer.apply_chat_template([USER], tokenize=False) == "<s>hi</s>"
     assert tokenizer.apply_chat_template([typed]) == [[BOS, *ids("</s>"), EOS]]
+    assert len(pickle.loads(pickle.dumps(tokenizer))) == 260
     assert len(tokenizer.encode("a" * 40_000)) == 40_001  # far past the model's limit
 
 

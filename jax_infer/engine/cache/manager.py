@@ -2,14 +2,14 @@
 
 A whole page is published under the hash of its prefix, and is then shared by reference. Two things
 are reused by copying, because their holder goes on writing to them: a recurrent state, and a page
-that is partly filled. They are published only at a sequence's checkpoints:
+that is partly filled. Together they are a snapshot, which a sequence publishes at these positions:
 
-- Its request's fork position, from which `n` outputs or several continuations go their own ways.
-- With recurrent layers, also the prompt's last page boundary, and the one where it leaves the
-  prompts seen so far. A state exists only where a chunk ends, so a prefill is cut at each.
+- Its request's fork position: where `n` outputs, or the continuations of one context, diverge.
+- With recurrent layers, also the prompt's last page boundary, and the one where it diverges from
+  the cached prompts. A state exists only where a chunk ends, so a prefill is cut at each.
 
-Copies run before a step's forward pass. So a checkpoint can be used from the step after the one
-that reaches it, whereas a whole page can be used in the very step that fills it.
+Copies run before a step's forward pass. So a snapshot can be used from the step after the one that
+reaches it, whereas a whole page can be used in the very step that fills it.
 """
 
 import dataclasses
@@ -26,7 +26,7 @@ _PAGES_REMEMBERED = 2**14  # without a KV cache, to see where prompts branch
 
 @dataclasses.dataclass
 class Copies:
-    """Pairs of a source and a destination. They have to run in order."""
+    """Pairs of a source and a destination. A later copy may overwrite an earlier one's source."""
 
     pages: list[tuple[int, int]] = dataclasses.field(default_factory=list)
     states: list[tuple[int, int]] = dataclasses.field(default_factory=list)
@@ -37,7 +37,7 @@ class Match(NamedTuple):
 
     num_cached: int  # its prefill can start after so many tokens
     num_known_pages: int  # its first pages that were seen before, whether or not it can use them
-    should_wait: bool  # since a running sequence is about to reach a later checkpoint
+    should_wait: bool  # since a running sequence is about to reach a later snapshot
 
 
 class CacheManager:
@@ -46,8 +46,8 @@ class CacheManager:
     def __init__(self, *, pages: int, state_slots: int, page_size: int) -> None:
         self._has_kv, self._has_states, self._page_size = pages > 0, state_slots > 0, page_size
         self._pages, self._states = Pool(pages or _PAGES_REMEMBERED), Pool(state_slots)
-        self._promised: set[bytes] = set()  # the keys of running sequences' checkpoints
-        self._at_checkpoint: dict[Sequence, None] = {}  # since the last step
+        self._promised: set[bytes] = set()  # the keys of running sequences' snapshots
+        self._at_snapshot: dict[Sequence, None] = {}  # since the last step
 
     def match(self, sequence: Sequence) -> Match:
         if sequence.request.salt is None:
@@ -87,7 +87,7 @@ class CacheManager:
         if self._has_states:
             sequence.state_slot = _allocate_copy(self._states, key, copies.states)
         sequence.num_published_pages = position // size
-        self._plan_checkpoints(sequence, match)
+        self._plan_snapshots(sequence, match)
         return True
 
     def needs_page(self, sequences: Iterable[Sequence]) -> list[Sequence]:
@@ -101,34 +101,34 @@ class CacheManager:
 
     def prefill(self, sequence: Sequence, stop: int) -> int:
         """Record that this step prefills up to `stop`. Returns that, or where it has to be cut."""
-        if sequence.checkpoints and sequence.checkpoints[0] <= stop:
-            self._at_checkpoint[sequence] = None
-            stop = sequence.checkpoints[0] if self._has_states else stop
+        if sequence.snapshot_positions and sequence.snapshot_positions[0] <= stop:
+            self._at_snapshot[sequence] = None
+            stop = sequence.snapshot_positions[0] if self._has_states else stop
         self._publish_pages(sequence, stop)
         return stop
 
-    def publish_checkpoints(self, copies: Copies) -> list[Sequence]:
+    def publish_snapshots(self, copies: Copies) -> list[Sequence]:
         """Those that the last step reached. Returns the sequences that have changed slots.
 
-        A sequence's slot becomes the snapshot, and it goes on in a copy. So no copy of a step
-        depends on another.
+        A sequence's slot becomes the snapshot, and it goes on in a copy. So no copy reads what
+        another copy of the same step has written.
         """
         moved = []
-        for sequence in list(self._at_checkpoint):
+        for sequence in list(self._at_snapshot):
             has_slot = self._states.num_free > 0
-            self._publish_checkpoint(sequence, with_state=has_slot)
+            self._publish_snapshot(sequence, with_state=has_slot)
             if has_slot:
-                snapshot, sequence.state_slot = sequence.state_slot, self._states.allocate()
-                self._states.release(snapshot)
-                copies.states.append((snapshot, sequence.state_slot))
+                old, sequence.state_slot = sequence.state_slot, self._states.allocate()
+                self._states.release(old)
+                copies.states.append((old, sequence.state_slot))
                 moved.append(sequence)
         return moved
 
     def release(self, sequence: Sequence) -> None:
         """Take back what it holds. The device runs steps in order, so one may still be using it."""
-        if sequence in self._at_checkpoint:
-            self._publish_checkpoint(sequence, with_state=self._has_states)
-        for position in sequence.checkpoints:
+        if sequence in self._at_snapshot:
+            self._publish_snapshot(sequence, with_state=self._has_states)
+        for position in sequence.snapshot_positions:
             self._promised.discard(self._key_at(sequence, position))
         if not self._has_states:  # an output's pages are of no use without a state to go with them
             self._publish_pages(sequence, sequence.num_computed)
@@ -136,7 +136,7 @@ class CacheManager:
             self._pages.release(page)
         if self._has_states:
             self._states.release(sequence.state_slot)
-        sequence.pages, sequence.state_slot, sequence.checkpoints = [], -1, []
+        sequence.pages, sequence.state_slot, sequence.snapshot_positions = [], -1, []
 
     def forget_prefixes(self) -> None:
         self._pages.forget_all()
@@ -149,10 +149,12 @@ class CacheManager:
         self._pages.check([page for sequence in running for page in sequence.pages])
         self._states.check(slots)
         assert len(set(slots)) == len(slots)
-        assert self._at_checkpoint.keys() <= set(running)
-        assert self._promised <= {self._key_at(s, at) for s in running for at in s.checkpoints}
+        assert self._at_snapshot.keys() <= set(running)
+        assert self._promised <= {
+            self._key_at(s, at) for s in running for at in s.snapshot_positions
+        }
 
-    def _plan_checkpoints(self, sequence: Sequence, match: Match) -> None:
+    def _plan_snapshots(self, sequence: Sequence, match: Match) -> None:
         size, fork = self._page_size, sequence.request.fork_position
         positions = {fork} if fork % size else set()
         if self._has_states:
@@ -163,11 +165,11 @@ class CacheManager:
         for position in sorted(p for p in positions if p > match.num_cached):
             if (key := self._key_at(sequence, position)) not in self._promised:
                 self._promised.add(key)
-                sequence.checkpoints.append(position)
+                sequence.snapshot_positions.append(position)
 
-    def _publish_checkpoint(self, sequence: Sequence, *, with_state: bool) -> None:
-        del self._at_checkpoint[sequence]
-        key = self._key_at(sequence, position := sequence.checkpoints.pop(0))
+    def _publish_snapshot(self, sequence: Sequence, *, with_state: bool) -> None:
+        del self._at_snapshot[sequence]
+        key = self._key_at(sequence, position := sequence.snapshot_positions.pop(0))
         self._promised.discard(key)
         if self._has_kv and position % self._page_size:
             self._pages.publish(key, sequence.pages[position // self._page_size])

@@ -40,8 +40,8 @@ class Weights:
     def check_alive(self) -> None:
         _check_real(dict(zip(self._types, self.arrays, strict=True)))
 
-    def update(self, state: Any) -> None:
-        """Replace some or all of the weights. If any array does not match, nothing changes."""
+    def checked(self, state: Any) -> dict[str, Any]:
+        """The arrays of `state` by name, if they can replace some or all of the weights."""
         state = nnx.state(state) if isinstance(state, nnx.Module) else state
         if not isinstance(state, Mapping):
             raise refuse("state", "an nnx.State, its pure dict, or a model", state)
@@ -49,8 +49,11 @@ class Weights:
         # A RoPE table follows from the config, and the trainer's may have another length.
         given = {name: x for name, x in given.items() if name not in self._tables}
         self._check_match(given)
+        _check_real(dict(zip(self._types, self.arrays, strict=True)) | given)
+        return given
+
+    def update(self, given: dict[str, Any]) -> None:
         arrays = dict(zip(self._types, self.arrays, strict=True)) | given
-        _check_real(arrays)
         self.arrays = [self._placed(name, x) if name in given else x for name, x in arrays.items()]
 
     def _own_name(self, name: str) -> str:
