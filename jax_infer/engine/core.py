@@ -229,6 +229,8 @@ class EngineCore:
         given = self._runner.weights.checked(state)
         self._finish_with_old_weights()
         self._runner.weights.update(given)
+        for sequence in self._unfinished:
+            sequence.record_weight_version(self.weight_version)
         self.weight_version = max(version, self.weight_version + 1)
         for sequence in self._scheduler.running:
             sequence.restarted_at = len(sequence.token_ids)
@@ -287,7 +289,7 @@ class EngineCore:
         for sequence, row in zip(plan.drawing, plan.rows, strict=True):
             if sequence.is_retired:  # while this step was in flight
                 continue
-            sequence.append(results, row, now, self.weight_version)
+            sequence.append(results, row, now)
             tokens += results.token_ids[row] >= 0
             if sequence.finish_reason:
                 finished.append(sequence)
@@ -340,6 +342,7 @@ class EngineCore:
 
     def _retire(self, sequence: Sequence) -> None:
         sequence.is_retired = True
+        sequence.record_weight_version(self.weight_version)
         self._scheduler.remove(sequence)
         self._unfinished.pop(sequence, None)
         if not self._unfinished:

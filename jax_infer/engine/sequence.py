@@ -90,13 +90,16 @@ class Sequence:
         first, last = (max(i - len(prompt), 0) for i in (start, stop))
         return np.concatenate([prompt[start:stop], np.array(self.token_ids[first:last], np.int32)])
 
-    def append(self, results: StepResults, row: int, now: float, weight_version: int) -> None:
+    def record_weight_version(self, version: int) -> None:
+        """For the tokens since the last call, which saves doing it at every step."""
+        self.weight_versions += [version] * (len(self.token_ids) - len(self.weight_versions))
+
+    def append(self, results: StepResults, row: int, now: float) -> None:
         token, reason = results.token_ids[row], results.finish_reason[row]
         if token < 0:
             self.finish_reason = reason
             return
         self.token_ids.append(token)
-        self.weight_versions.append(weight_version)
         if self.logprobs is not None:
             top: tuple[list[Any], ...] = ()
             if self.request.params.logprobs:

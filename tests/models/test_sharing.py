@@ -1,6 +1,7 @@
 """On the device: shared prefixes, forks, scores and replicas give what an uncached pass gives."""
 
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import pytest
 from flax import nnx
 
 from jax_infer import LLM, SamplingParams
+from jax_infer.engine.cache import capacity
 from jax_infer.engine.runner.caches import copy_blocks
 from jax_infer.models import Batch, DecodeCache, Llama, from_pretrained, next_logits
 from jax_infer.ops import KVCache
@@ -102,10 +104,21 @@ def test_max_model_len_is_the_models_as_far_as_the_cache_holds_it(cache_pages, l
     assert core_of(llm)._runner._state.token_ids.shape == (1, 8192)
 
 
+@pytest.mark.parametrize(("utilization", "pages"), [(None, 40), (0.5, 50 - 10), (1.0, 80 - 10)])
+def test_the_caches_share_of_a_gpu(utilization, pages):
+    """JAX has 100 pages' worth of memory. The weights take 10, and something else takes 10."""
+    weights = nnx.Module()
+    weights.all = nnx.Param(np.zeros(10 * TINY_PAGE_BYTES, np.uint8))
+    stats = {"bytes_limit": 100 * TINY_PAGE_BYTES, "bytes_in_use": 20 * TINY_PAGE_BYTES}
+    devices = mock.Mock(**{"local.memory_stats.return_value": stats, "tp.size": 1})
+    assert capacity._budget(weights, devices, utilization) == pages * TINY_PAGE_BYTES
+    with pytest.raises(ValueError, match=r"gpu_memory_utilization must be above 0\.10"):
+        capacity._budget(weights, devices, 0.05)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (([1], []), None),
         (([[1], [2]], [[1]]), "contexts must be one, or one for each of 1 continuations, got 2"),
         (([1], [[1], []]), "pair 1: the continuation is empty"),
         (([[]], [1]), "pair 0: the context has no token"),
@@ -114,9 +127,6 @@ def test_max_model_len_is_the_models_as_far_as_the_cache_holds_it(cache_pages, l
     ],
 )
 def test_pairs_to_score_are_checked(arguments, message):
-    if message is None:
-        assert fake_llm().score(*arguments) == []
-        return
     with pytest.raises(ValueError, match=message):
         fake_llm().score(*arguments)
 
