@@ -80,12 +80,20 @@ def started(shape: Shape, args: argparse.Namespace) -> Iterator[dict[str, Engine
 
 def compare(running: dict[str, Engine], workload: str, budget: float) -> dict[str, list[float]]:
     """After a run that is not timed, the engines take turns, so that drift touches all alike."""
-    for engine in running.values():
-        engine.time(workload, 0)
+
+    def timed(name: str, run: int) -> float:
+        try:
+            return round(running[name].time(workload, run), 4)
+        except (RuntimeError, TimeoutError) as error:
+            error.add_note(f"The engine is {name}.")
+            raise
+
+    for name in running:
+        timed(name, 0)
     seconds: dict[str, list[float]] = {name: [] for name in running}
     for run in range(1, _MOST_RUNS + 1):
-        for name, engine in running.items():
-            seconds[name].append(round(engine.time(workload, run), 4))
+        for name in running:
+            seconds[name].append(timed(name, run))
         ours = seconds["jax_infer"]
         if sum(ours) >= budget and (run >= _FEWEST_SHORT_RUNS or min(ours) >= budget):
             break

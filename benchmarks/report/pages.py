@@ -18,7 +18,6 @@ TEMPLATES = {
 }
 
 OF_OPS = "sampling", "ops", "rope", "mamba2"
-OF_MODELS = "versus_vllm", "generate", "serving", "agreement", "smollm2", "qwen3", "bamba"
 OTHER_ROPES = {
     "rope_64": "64",
     "rope_80": "80",
@@ -51,19 +50,23 @@ def provenance(records: dict[str, Any]) -> str:
     )
 
 
-def versus_vllm(results: dict[str, Any]) -> dict[str, str]:
+def versus_vllm(record: dict[str, Any] | None) -> str:
     def line(row: dict[str, Any]) -> list[object]:
         ours, theirs = (statistics.median(row[engine]) for engine in ("jax_infer", "vllm"))
         seconds = (f"{x:.3f}" for x in (ours, theirs, row["floor"]))
         return [row["shape"], row["workload"], *seconds, f"{theirs / ours:.2f}", len(row["vllm"])]
 
     header = ["shape", "workload", "jax_infer", "vLLM", "floor", "vLLM / jax_infer", "runs"]
-    return {
-        "versus_vllm": table(header, map(line, results["rows"])),
-        "terabytes": f"{results['ceilings']['bytes'] / 1e12:.1f}",
-        "teraflops": f"{results['ceilings']['flops'] / 1e12:.0f}",
-        "vllm_sampler": "with" if results["vllm_samples_with_flashinfer"] else "without",
-    }
+    if record is None:
+        return "No run is recorded yet."
+    results, ceilings = record["results"], record["results"]["ceilings"]
+    sampler = "with" if results["vllm_samples_with_flashinfer"] else "without"
+    return (
+        f"{table(header, map(line, results['rows']))}\n\n"
+        f"The floors are at {ceilings['bytes'] / 1e12:.1f} TB/s and {ceilings['flops'] / 1e12:.0f} "
+        f"TFLOP/s. vLLM's sampler ran {sampler} "
+        "FlashInfer."
+    )
 
 
 def generation(rows: list[dict[str, Any]]) -> str:
@@ -227,7 +230,7 @@ def op_table(rows: list[dict[str, Any]], figure: str = "warm_us") -> str:
 
 
 def page(template: Path) -> str:
-    records = {n: json.loads((RESULTS / f"{n}.json").read_text()) for n in OF_OPS + OF_MODELS}
+    records = {path.stem: json.loads(path.read_text()) for path in sorted(RESULTS.glob("*.json"))}
     tables = collections.defaultdict(list)
     for row in (row for name in OF_OPS for row in records[name]["results"]):
         tables[row["table"]].append(row)
@@ -251,7 +254,7 @@ def page(template: Path) -> str:
         other_ropes=op_table(other_ropes),
         segment_ids_wall=table(["", "µs on the host's clock"], walls),
         packed_scans=side_by_side(tables, PACKED_SCANS),
-        **versus_vllm(records["versus_vllm"]["results"]),
+        versus_vllm=versus_vllm(records.get("versus_vllm")),
         **serving(records["serving"]["results"]),
         **bamba(records["bamba"]["results"]),
         **{name: op_table(rows) for name, rows in tables.items()},

@@ -20,6 +20,7 @@ Generate: TypeAlias = Callable[[list[list[int]], list[dict[str, Any]]], Sequence
 
 _ARCHITECTURES = {"llama": "Llama", "qwen3": "Qwen3"}
 _SCRATCH_BYTES = 5 * 2**30
+_HUNG_AFTER_SECONDS = 90  # well above the longest workload
 
 
 def start_jax_infer(shape: Shape, gpu_bytes: int, cache: str, checkout: Path | None) -> Generate:
@@ -100,6 +101,8 @@ class Engine(contextlib.AbstractContextManager["Engine"]):
     def time(self, workload: str, run: int) -> float:
         """Each `run` of a workload has prompts of its own, so that no prefix is cached."""
         self._pipe.send((workload, run))
+        if not self._pipe.poll(_HUNG_AFTER_SECONDS):
+            raise TimeoutError(f"{workload} has not ended after {_HUNG_AFTER_SECONDS} s")
         return self._answer()
 
     def __exit__(self, *_: object) -> None:
