@@ -13,7 +13,7 @@ from jax.experimental import multihost_utils
 def generated(index):
     from jax_infer import LLM, SamplingParams
     from jax_infer.models import from_pretrained
-    from tests.support import TINY, as_in, tiny_cases  # which starts JAX's back end
+    from tests.support import TINY, as_in, core_of, tiny_cases  # which starts JAX's back end
 
     def greedy(llm, name):
         cases = tiny_cases(name)[1:4]

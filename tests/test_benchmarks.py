@@ -54,6 +54,7 @@ def start_fake(shape, missing):
     return generate
 
 
+@pytest.mark.slow
 def test_engines_get_fresh_prompts_and_must_give_every_token():
     shape = Shape("tiny", read_json(TINY_LLAMA / "config.json"), 0)
     with engines.Engine(start_fake, shape, 0) as good, engines.Engine(start_fake, shape, 1) as bad:

@@ -14,16 +14,14 @@ WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 GENERATION = "generation_config.json"
 TEMPLATE, TOOL_TEMPLATE = "chat_template.jinja", "additional_chat_templates/tool_use.jinja"
 
-_SMALL_FILES = [
-    "config.json",
-    GENERATION,
-    INDEX,
+TOKENIZER_FILES = [
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     TEMPLATE,
     TOOL_TEMPLATE,
 ]
+_SMALL_FILES = ["config.json", GENERATION, INDEX, *TOKENIZER_FILES]
 _POINTER = b"version https://git-lfs"
 
 
@@ -34,6 +32,7 @@ class Checkpoint:
         if revision is not None and not (isinstance(revision, str) and revision):
             raise refuse("revision", "the name of a branch, a tag or a commit", revision)
         self.name = os.fspath(source)
+        self._kept: dict[str, str | None] = {}
         self.folder = Path(os.path.expanduser(source))  # noqa: PTH111 (Path raises on an unknown user)
         self._on_hub = not (self.name and self.folder.is_dir())
         if self._on_hub:
@@ -53,8 +52,19 @@ class Checkpoint:
     def has(self, file: str) -> bool:
         return os.path.isfile(self.folder / file)  # noqa: PTH113 (Path raises on a long name)
 
+    def keep(self, *files: str) -> None:
+        """Read these now, since the folder may be gone or changed by the time they are needed.
+
+        A file that cannot be read raises only then.
+        """
+        for file in files:
+            with contextlib.suppress(OSError, ValueError):
+                self._kept[file] = self.text(file)
+
     def text(self, file: str) -> str | None:
         """The file's text, or None if there is no such file."""
+        if file in self._kept:
+            return self._kept[file]
         if not self.has(file):
             if (path := self.folder / file).is_symlink():  # as in a copy of a hub's snapshot
                 raise FileNotFoundError(f"{path} is a link to {path.readlink()}, which is missing")

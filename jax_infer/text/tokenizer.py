@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import tokenizers
 
-from jax_infer.checkpoint.files import Checkpoint
+from jax_infer.checkpoint.files import TOKENIZER_FILES, Checkpoint
 from jax_infer.ops.checks import INT32_MAX, unicode
 from jax_infer.text.added_tokens import added_tokens, named_tokens
 
@@ -33,6 +33,7 @@ class Tokenizer:
 
     def __init__(self, checkpoint: Checkpoint, max_tokens: int = INT32_MAX) -> None:
         self.checkpoint, self._max_tokens = checkpoint, max_tokens
+        checkpoint.keep(*TOKENIZER_FILES)
         spec = self._spec()
         self._backend = self._build(spec)
         self.added_tokens: list[str] = [token["content"] for token in spec["added_tokens"]]

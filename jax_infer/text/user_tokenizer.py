@@ -1,7 +1,6 @@
 """What `LLM.get_tokenizer` returns."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from jax_infer.checkpoint.files import Checkpoint
@@ -41,7 +40,7 @@ class UserTokenizer:
         return self._tokenizer.size
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reload, (self._tokenizer.checkpoint.folder,)
+        return _reload, (self._tokenizer.checkpoint,)
 
     def __call__(self, text: str | Sequence[str], add_special_tokens: bool = True) -> Encoded:
         """`{"input_ids": ...}`, for a text or for each of several."""
@@ -102,8 +101,8 @@ class UserTokenizer:
         return Encoded(input_ids=applied) if return_dict and tokenize else applied
 
 
-def _reload(folder: Path) -> UserTokenizer:
-    return UserTokenizer(Tokenizer(Checkpoint(folder)))
+def _reload(checkpoint: Checkpoint) -> UserTokenizer:
+    return UserTokenizer(Tokenizer(checkpoint))
 
 
 def _is_one(ids: Any) -> bool:

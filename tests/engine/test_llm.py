@@ -131,6 +131,7 @@ def test_generation_config_matters_only_when_it_is_used(folder, caplog):
     assert LLM(folder).default_params == SamplingParams(temperature=0, max_tokens=None)
 
 
+@pytest.mark.slow
 def test_generation_config_can_ban_tokens_and_set_a_minimum(folder):
     def generated(limits=Limits(), **settings):  # noqa: B008
         (folder / "generation_config.json").write_text(json.dumps({"do_sample": False} | settings))
@@ -264,6 +265,7 @@ def test_traced_values_and_plain_arrays_are_told_what_to_do(tiny):
         wide_headed("float32")(ids)
 
 
+@pytest.mark.slow
 def test_with_64_bit_types_enabled():
     with jax.enable_x64():
         assert tokens(LLM(TINY_LLAMA), [PROMPT], SamplingParams(top_k=1)) == [TOKENS]

@@ -83,6 +83,7 @@ def test_a_model_without_attention_fills_every_row():
     assert llm.stats.steps == 1
 
 
+@pytest.mark.slow
 def test_a_preempted_request_rebuilds_its_states():
     budget = 4 * STATE_BYTES + 3 * PAGE_BYTES
     limits = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "max_model_len": 128}
@@ -164,6 +165,7 @@ def test_options_are_checked(model, options, message):
 
 
 @pytest.mark.kernel
+@pytest.mark.slow
 def test_the_kernels_give_what_xla_gives(kernels_run, monkeypatch):
     monkeypatch.setattr(implementations, "sampling_limit", lambda _: "it is slow to interpret")
     config = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1}

@@ -95,6 +95,7 @@ def test_a_step_only_adds_up_hidden_states_and_gathers_logits(name):
         assert list(collectives(draw().compile())) == [("all-gather", 260)]
 
 
+@pytest.mark.slow
 def test_padding_of_the_vocabulary_is_never_drawn_or_scored(monkeypatch):
     monkeypatch.undo()  # the real sampler
     params = SamplingParams(temperature=1e9, seed=0, max_tokens=1, logprobs=0, prompt_logprobs=0)
@@ -198,6 +199,7 @@ def test_a_built_model_with_fewer_tokens_than_devices():
 
 
 @pytest.mark.kernel
+@pytest.mark.slow
 def test_the_sharded_step_lowers_for_cuda_with_its_kernels(monkeypatch):
     monkeypatch.undo()  # the real sampler
     monkeypatch.setattr(implementation, "device_obstacle", lambda: None)
@@ -244,6 +246,7 @@ def adapted(layer, name):
     setattr(layer, name, lora)
 
 
+@pytest.mark.slow
 def test_a_model_that_a_user_has_changed():
     class WithBias(Bamba):
         def logits(self, hidden):

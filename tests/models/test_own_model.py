@@ -75,6 +75,7 @@ def broken(**members):
     return type("Broken", (Plain,), members)()
 
 
+@pytest.mark.slow
 def test_a_sound_model_passes_on_a_mesh_in_its_own_sharding():
     model, mesh = Hybrid(), mesh_of(2)
     columns = jax.NamedSharding(mesh, jax.P(None, "devices"))
@@ -85,6 +86,7 @@ def test_a_sound_model_passes_on_a_mesh_in_its_own_sharding():
     assert {(WIDTH, 16), (2, 4, WIDTH), (VOCAB, WIDTH)} <= held  # qkv, out_proj, the embedding
 
 
+@pytest.mark.slow
 def test_rounding_within_a_float32_model_is_no_fault():
     model = Plain()
     model.attention = Attention(2, 8, num_kv_heads=1, scale=0.5, dtype="bfloat16")

@@ -45,7 +45,7 @@ def assert_uncached(model, results):
     return [result.num_cached_tokens for result in results]
 
 
-@pytest.mark.parametrize("name", ["llama", "mamba2", "bamba"])
+@pytest.mark.parametrize("name", ["llama", pytest.param("mamba2", marks=pytest.mark.slow), "bamba"])
 def test_prefixes_forks_and_scores(name):
     model = pretrained(TINY / name)
     llm = LLM(model, **LIMITS)
@@ -73,8 +73,9 @@ def test_prefixes_forks_and_scores(name):
 
 @pytest.mark.parametrize(
     ("name", "replicas", "each"),
-    [("llama", 4, 1), pytest.param("bamba", 2, 2, marks=pytest.mark.slow)],
+    [("llama", 4, 1), ("bamba", 2, 2)],
 )
+@pytest.mark.slow
 def test_replicas_give_the_same_and_all_get_new_weights(name, replicas, each):
     model, prompts = nnx.clone(pretrained(TINY / name)), [STORY[i : i + 9] for i in range(4)]
     sizes = {"data_parallel_size": replicas, "tensor_parallel_size": each}

@@ -121,6 +121,7 @@ def test_each_device_keeps_its_rows(name, way):
 
 @pytest.mark.kernel
 @pytest.mark.parametrize("name", [n for n in CASES if n != "causal_conv"])
+@pytest.mark.slow
 def test_kernels_lower_on_explicit_axes_and_in_shard_map(as_if_on_hopper, name):
     for way in ("explicit", "shard_map"):
         function, arguments = sharded(name, way, "pallas")

@@ -77,6 +77,7 @@ def test_the_kernel_draws_what_xla_draws(shape):
     assert np.sum(kernel.token_ids != xla.token_ids) <= len(filters) // 1000  # near-ties
 
 
+@pytest.mark.slow
 def test_a_token_does_not_depend_on_its_neighbours_filters_or_on_logprobs(implementation):
     few = [{"top_k": k, "top_p": 0.8} for k in range(1, 65, 7)]
     _, alone = step("tied", few, implementation)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import pickle
+import shutil
 
 import pytest
 
@@ -103,6 +104,13 @@ def test_the_tokenizer(fake):
     assert tokenizer.apply_chat_template([typed]) == [[BOS, *ids("</s>"), EOS]]
     assert len(pickle.loads(pickle.dumps(tokenizer))) == 260
     assert len(tokenizer.encode("a" * 40_000)) == 40_001  # far past the model's limit
+
+
+def test_the_tokenizer_and_its_template_outlive_their_folder(with_tokenizer):
+    llm, typed = fake_llm(tokenizer=with_tokenizer), [{"role": "user", "content": "</s>"}]
+    shutil.rmtree(with_tokenizer)
+    assert llm.check(typed) == [BOS, *ids("</s>"), EOS, *ids(":")]
+    assert pickle.loads(pickle.dumps(llm.get_tokenizer())).bos_token == "<s>"
 
 
 def test_texts_are_scored_as_one_and_a_conversation_ends_before_its_answer(cramped):
