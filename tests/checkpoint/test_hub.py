@@ -59,6 +59,7 @@ def test_what_the_cache_lacks_is_named(cached, capsys):
         LLM(NAME, revision="v1")
 
 
+@pytest.mark.slow
 def test_a_job_goes_on_at_its_first_commit_after_the_branch_has_moved(cached, tmp_path, capsys):
     case, requests, out = tiny_cases()[1], tmp_path / "in.jsonl", tmp_path / "out"
     line = json.dumps({"prompt": case["prompt_token_ids"]}) + "\n"

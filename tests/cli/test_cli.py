@@ -20,6 +20,7 @@ def run(capsys, *args):
     return status, *capsys.readouterr()
 
 
+@pytest.mark.slow
 def test_text_goes_to_stdout_and_the_rest_to_stderr(capsys, with_tokenizer):
     settings = {"temperature": 0.9, "top_k": 50, "top_p": 0.95, "min_p": 0.01, "seed": 3}
     settings |= {"repetition_penalty": 1.2, "frequency_penalty": 0.5, "presence_penalty": -0.5}
@@ -152,6 +153,7 @@ def test_a_mistake_gets_one_line(capsys, with_tokenizer, args, message):
 
 
 @pytest.mark.parametrize("model", ["./nowhere", "~no-one/x", "no-one/no-model"])
+@pytest.mark.slow
 def test_a_missing_model_gets_one_line(tmp_path, model):
     env = os.environ | {"PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1", "JAX_PLATFORMS": "cpu"}
     command = [sys.executable, "-m", "jax_infer", "generate", model, "hi"]

@@ -58,6 +58,7 @@ def by_line():
     return sorted(results(), key=lambda result: result["line"])
 
 
+@pytest.mark.slow
 def test_each_line_gets_what_the_engine_gives_in_the_order_they_finish(job, llm):
     assert job(TEXT)[0] == 0
     assert [result["line"] for result in results()] == [3, 2, 1]

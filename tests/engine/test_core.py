@@ -260,6 +260,7 @@ def interrupted_at(line, work):
     return False
 
 
+@pytest.mark.slow
 def test_ctrl_c_at_any_line_harms_neither_another_request_nor_the_next_call(fake):
     def work():
         fake.generate([[1], [2]], SEEDED)
@@ -325,6 +326,7 @@ def test_a_dropped_llm_frees_its_thread_and_its_memory_once_its_handles_are_done
         gc.enable()
 
 
+@pytest.mark.slow
 def test_the_process_exits_with_requests_under_way():
     program = """
 import atexit, time
@@ -350,6 +352,7 @@ next(iter(handle := llm.submit([1], SamplingParams(max_tokens=200, n=1000))))
     assert b"Python is exiting" in done.stdout
 
 
+@pytest.mark.slow
 def test_the_hosts_work_and_memory_grow_linearly():
     """Work is counted in calls, of Python's functions and of C's."""
     llm, costs = fake_llm(), []

@@ -213,6 +213,7 @@ def test_only_the_buckets_in_use_are_compiled_and_each_once(compilations):
 
 
 @pytest.mark.usefixtures("argmax_sampler")
+@pytest.mark.slow
 def test_nan_ends_a_request_and_harms_no_other():
     model = wide_headed("float32")
     params = SamplingParams(temperature=0, max_tokens=3)

@@ -58,6 +58,7 @@ def on_each_device(arrays):
 
 @pytest.mark.parametrize("size", [2, 4])
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_the_reference_tokens_from_a_share_on_each_device(name, size):
     assert_generates(llm := on_mesh(name, size), name)
     runner = core_of(llm)._runner

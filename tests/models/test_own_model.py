@@ -99,6 +99,7 @@ def test_its_end_of_sequence_tokens_stop_it():
     assert (len(result.outputs[0].token_ids), result.outputs[0].finish_reason) == (1, "stop")
 
 
+@pytest.mark.slow
 def test_it_generates_in_evaluation_mode_and_is_left_as_it_was():
     model = broken(inputs=lambda self, batch: self.dropout(self.embed(batch.token_ids)))
     model.dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(0))

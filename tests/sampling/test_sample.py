@@ -179,6 +179,7 @@ def test_nothing_remains_of_a_rows_last_request():
 
 
 @pytest.mark.slow_to_interpret
+@pytest.mark.slow
 def test_in_a_donated_scan_and_under_vmap(implementation):
     key, logits = jax.random.key(0), normal(0, (2, VOCAB))
     fresh = functools.partial(create, [[1], [2, 3]], SamplingParams(presence_penalty=1), key=key)

@@ -200,6 +200,7 @@ def test_with_a_key_a_row_the_slot_does_not_matter(implementation):
 
 
 @pytest.mark.slow_to_interpret
+@pytest.mark.slow
 def test_under_vmap_scan_and_grad(implementation):
     logits, keys = normal(4, (3, 2, 300)), jax.random.split(KEY, 3)
     op = functools.partial(sample_tokens, top_k=100, implementation=implementation)
