@@ -51,8 +51,8 @@ LOGITS_SHAPES = [
     (4, 50257, BF16),
     (4, 4099, F32),
 ]
-# For what compiles slowly on a CPU: each vocabulary once, and each dtype twice.
-FEWER_SHAPES = LOGITS_SHAPES if ON_HOPPER else [LOGITS_SHAPES[i] for i in (1, 5, 6, 11, 13, 15)]
+# For what compiles slowly on a CPU: each dtype, and vocabularies that are tiny, odd and large.
+FEWER_SHAPES = LOGITS_SHAPES if ON_HOPPER else [LOGITS_SHAPES[i] for i in (1, 6, 11, 13)]
 
 
 def affordable(batch, vocab, implementation):

@@ -65,7 +65,7 @@ class Replicas:
         wait_for_commands(core.warm_up(progress=progress and core is first) for core in self.cores)
 
     def update_weights(self, state: Any) -> None:
-        """Every replica gets the update, or none. One alone may share an array that was donated."""
+        """All replicas check it first, since only one may hold an array that has been donated."""
         with self._update_lock:
             if len(self.cores) > 1:
                 wait_for_commands(core.check_weights(state) for core in self.cores)

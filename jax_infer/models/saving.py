@@ -21,7 +21,7 @@ from jax_infer.ops.checks import refuse
 def save_pretrained(
     model: Decoder, folder: str | os.PathLike[str], *, source: str | os.PathLike[str] | None = None
 ) -> None:
-    """Write a folder that `LLM`, transformers and vLLM load, in the model's dtype.
+    """Write a folder that `LLM` and transformers load, in the model's dtype.
 
     Fused projections are taken apart, and any `nnx.LoRA` around a projection is merged into it. A
     checkpoint in `folder` is replaced only once the new one is whole. Other files there stay.

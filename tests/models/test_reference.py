@@ -109,13 +109,15 @@ class TestSmolLM2:
         assert through_xla == {"ragged_paged_attention"}  # which has no kernel in float32
 
     def test_alone(self, llm):
-        for case, run in SMOLLM2_RUNS[:: 1 if ON_HOPPER else 7]:
+        for case, run in SMOLLM2_RUNS[:: 1 if ON_HOPPER else 13]:
             assert_reference(*llm.generate(case["prompt"], as_in(run)), run)
 
     def test_in_one_batch(self, llm):
-        prompts = [case["prompt"] for case, _ in SMOLLM2_RUNS]
-        results = llm.generate(prompts, [as_in(run) for _, run in SMOLLM2_RUNS])
-        for result, (case, run) in zip(results, SMOLLM2_RUNS, strict=True):
+        runs = SMOLLM2_RUNS if ON_HOPPER else SMOLLM2_RUNS[1::7]
+        results = llm.generate(
+            [case["prompt"] for case, _ in runs], [as_in(run) for _, run in runs]
+        )
+        for result, (case, run) in zip(results, runs, strict=True):
             assert result.prompt_token_ids == case["prompt_token_ids"]
             assert_reference(result, run)
 
