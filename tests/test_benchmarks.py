@@ -36,6 +36,11 @@ def test_the_floors_at_an_h200s_rates(shape, workload, seconds):
     assert floor == pytest.approx(seconds, rel=0.02)
 
 
+@pytest.mark.parametrize(("shape", "billions"), [("1b", 1.24), ("8b", 8.19), ("bamba", 9.78)])
+def test_the_shapes_have_their_published_sizes(shape, billions):
+    assert SHAPES[shape].weight_bytes / 2e9 == pytest.approx(billions, abs=0.01)
+
+
 def start_fake(shape, missing):
     """An engine that gives `missing` tokens too few, and fails on a prompt that it has seen."""
     seen = set()

@@ -11,6 +11,8 @@ CONFIG: dict[str, Any] = {
     "attn_layer_indices": [9, 18, 27],
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
+    "head_dim": 128,
+    "tie_word_embeddings": False,
     "mamba_n_heads": 128,
     "mamba_d_head": 64,
     "mamba_d_state": 128,

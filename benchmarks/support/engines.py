@@ -18,14 +18,15 @@ from benchmarks.support.workloads import LIMITS, WORKLOADS, Shape
 # From prompts and each one's settings to results in vLLM's form.
 Generate: TypeAlias = Callable[[list[list[int]], list[dict[str, Any]]], Sequence[Any]]
 
-_ARCHITECTURES = {"llama": "Llama", "qwen3": "Qwen3"}
-_SCRATCH_BYTES = 5 * 2**30
+_ARCHITECTURES = {"llama": "Llama", "qwen3": "Qwen3", "bamba": "Bamba"}
+_SCRATCH_BYTES, _HYBRID_SCRATCH_BYTES = 5 * 2**30, 15 * 2**30
 _HUNG_AFTER_SECONDS = 90  # well above the longest workload
 
 
 def start_jax_infer(shape: Shape, gpu_bytes: int, cache: str, checkout: Path | None) -> Generate:
     """`checkout` holds another version of the library. `cache` is for compiled programs."""
-    needed = shape.weight_bytes + shape.kv_cache_bytes + _SCRATCH_BYTES
+    scratch = _HYBRID_SCRATCH_BYTES if shape.state_bytes else _SCRATCH_BYTES
+    needed = shape.weight_bytes + shape.kv_cache_bytes + scratch
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true"
     os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{needed / gpu_bytes:.3f}"
     if checkout:
@@ -59,14 +60,13 @@ def start_vllm(shape: Shape, folder: str) -> Generate:
         os.environ["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
     import vllm
 
-    architecture = f"{_ARCHITECTURES[shape.config['model_type']]}ForCausalLM"
-    config = shape.config | {"architectures": [architecture], "dtype": "bfloat16"}
-    Path(folder, "config.json").write_text(json.dumps(config))
+    Path(folder, "config.json").write_text(json.dumps(vllm_config(shape)))
     llm = vllm.LLM(
         folder,
         load_format="dummy",
         skip_tokenizer_init=True,
         kv_cache_memory_bytes=shape.kv_cache_bytes,
+        mamba_ssm_cache_dtype="float32" if shape.state_bytes else "auto",
         gpu_memory_utilization=0.05,  # only how much has to be free, given the line above
         **LIMITS,
     )
@@ -77,6 +77,26 @@ def start_vllm(shape: Shape, folder: str) -> Generate:
         return list(llm.generate(inputs, params, use_tqdm=False))
 
     return generate
+
+
+def vllm_config(shape: Shape) -> dict[str, Any]:
+    """vLLM has no Bamba. Granite's hybrid has the same layers, if it has no experts."""
+    config: dict[str, Any] = shape.config | {"dtype": "bfloat16"}
+    if config["model_type"] != "bamba":
+        return config | {"architectures": [f"{_ARCHITECTURES[config['model_type']]}ForCausalLM"]}
+    return config | {
+        "model_type": "granitemoehybrid",
+        "architectures": ["GraniteMoeHybridForCausalLM"],
+        "layer_types": [
+            "full_attention" if layer in shape.attention_layers else "linear_attention"
+            for layer in range(config["num_hidden_layers"])
+        ],
+        "num_local_experts": 0,
+        "shared_intermediate_size": config["intermediate_size"],
+        "position_embedding_type": "rope",
+        "max_position_embeddings": LIMITS["max_model_len"],
+        "attention_multiplier": config["head_dim"] ** -0.5,
+    }
 
 
 def vllm_samples_with_flashinfer() -> bool:

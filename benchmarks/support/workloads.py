@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.support import llama_1b, qwen3_8b
+from benchmarks.support import bamba_9b, llama_1b, qwen3_8b
 
 LIMITS: dict[str, Any] = {
     "max_model_len": 4096,
@@ -18,19 +18,37 @@ _BYTES = 2  # of a bfloat16
 
 
 class Shape(NamedTuple):
-    """A dense model, which gets random bfloat16 weights."""
+    """A dense or hybrid model, which gets random bfloat16 weights."""
 
     name: str
     config: dict[str, Any]
     kv_cache_bytes: int  # enough for every workload without preemption
 
     @property
+    def attention_layers(self) -> Sequence[int]:
+        """The other layers have Mamba2."""
+        return list(self.config.get("attn_layer_indices", range(self.config["num_hidden_layers"])))
+
+    @property
+    def state_bytes(self) -> int:
+        """Of one request's Mamba2 states, in float32."""
+        c = self.config
+        if not (layers := c["num_hidden_layers"] - len(self.attention_layers)):
+            return 0
+        return int(4 * layers * c["mamba_n_heads"] * c["mamba_d_head"] * c["mamba_d_state"])
+
+    @property
     def layer_parameters(self) -> int:
         """In the matrices of all the layers."""
-        c = self.config
+        c, attention = self.config, len(self.attention_layers)
         heads = 2 * (c["num_attention_heads"] + c["num_key_value_heads"])
-        widths = heads * c["head_dim"] + 3 * c["intermediate_size"]
-        return int(c["num_hidden_layers"] * c["hidden_size"] * widths)
+        widths = attention * heads * c["head_dim"]
+        widths += c["num_hidden_layers"] * 3 * c["intermediate_size"]
+        if self.state_bytes:
+            mixer = c["mamba_n_heads"] * (3 * c["mamba_d_head"] + 1)
+            mixer += 2 * c["mamba_n_groups"] * c["mamba_d_state"]
+            widths += (c["num_hidden_layers"] - attention) * mixer
+        return int(c["hidden_size"] * widths)
 
     @property
     def head_parameters(self) -> int:
@@ -88,6 +106,7 @@ def _scaled(draws: np.ndarray, total: int, most: int) -> list[int]:
 SHAPES = {
     "1b": Shape("Llama-3.2-1B", llama_1b.CONFIG, 6 * 2**30),
     "8b": Shape("Qwen3-8B", qwen3_8b.CONFIG, 23 * 2**30),
+    "bamba": Shape("Bamba-9B", bamba_9b.CONFIG, 34 * 2**30),
 }
 
 _PENALTY = {"repetition_penalty": 1.05}
@@ -106,9 +125,9 @@ WORKLOADS = {
 
 
 def floor_seconds(shape: Shape, workload: Workload, ceilings: Ceilings) -> float:
-    """Prefill is arithmetic. A decode step reads the KV cache, and either reads the weights or
-    multiplies by them, whichever takes longer. Samples of one prompt share its cache, and no turn
-    reads an earlier one again."""
+    """Prefill is arithmetic. A decode step reads the KV cache, reads and writes any states, and
+    either reads the weights or multiplies by them, whichever takes longer. Samples of one prompt
+    share its cache, and no turn reads an earlier one again."""
     each = np.array(workload.prompt_lengths) + workload.output_lengths
     return sum(_floor_of_turn(shape, workload, t * each, ceilings) for t in range(workload.turns))
 
@@ -119,7 +138,7 @@ def _floor_of_turn(
     config, samples = shape.config, workload.samples
     new, decodes = np.array(workload.prompt_lengths), np.array(workload.output_lengths) - 1
     prompts = before + new
-    per_head = config["num_hidden_layers"] * config["head_dim"]
+    per_head = len(shape.attention_layers) * config["head_dim"]
     attention = 2 * per_head * config["num_attention_heads"] * (prompts**2 - before**2).sum()
     prefill = (2 * shape.layer_parameters * new.sum() + attention) / ceilings.flops
 
@@ -128,4 +147,5 @@ def _floor_of_turn(
     weights = parameters * max(steps * _BYTES / ceilings.bytes, tokens * 2 / ceilings.flops)
     cached_tokens = (decodes * (prompts + samples * (decodes + 1) / 2)).sum()
     cache = cached_tokens * 2 * per_head * config["num_key_value_heads"] * _BYTES / ceilings.bytes
-    return float(prefill + weights + cache)
+    states = tokens * 2 * shape.state_bytes / ceilings.bytes
+    return float(prefill + weights + cache + states)

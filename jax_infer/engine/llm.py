@@ -12,11 +12,10 @@ from jax.typing import DTypeLike
 from jax_infer.checkpoint.files import Checkpoint
 from jax_infer.engine import defaults
 from jax_infer.engine.cache.capacity import Capacity
-from jax_infer.engine.core import EngineCore
 from jax_infer.engine.handle import RequestHandle, Stream, as_completed, cancel_all, submit
-from jax_infer.engine.loading import Loaded, load_replicas
+from jax_infer.engine.loading import load_replicas
 from jax_infer.engine.options import EngineOptions
-from jax_infer.engine.outputs import RequestOutput, Score, Stats
+from jax_infer.engine.outputs import RequestOutput, Score, Stats, score_of
 from jax_infer.engine.replicas import Replicas
 from jax_infer.engine.request import (
     Request,
@@ -27,8 +26,6 @@ from jax_infer.engine.request import (
 )
 from jax_infer.engine.runner.compilation_cache import use_cache
 from jax_infer.engine.runner.implementations import choose_all
-from jax_infer.engine.runner.model_runner import ModelRunner
-from jax_infer.engine.runner.weights import Weights
 from jax_infer.keywords import explaining_keywords
 from jax_infer.models.interface import Model
 from jax_infer.ops.checks import length, on_host, refuse, token_id_set
@@ -127,7 +124,7 @@ class LLM:
         if compilation_cache is not None:
             use_cache(compilation_cache)
         replicas = load_replicas(model, options)
-        weights = list(map(_weights_of, replicas))
+        weights = [replica.place_weights() for replica in replicas]  # before free memory is counted
         first, devices = replicas[0], [replica.devices for replica in replicas]
         with first.devices.scope():
             capacity = Capacity.plan(first.model, devices, first.max_model_len, options)
@@ -149,13 +146,8 @@ class LLM:
             capacity, row_format, self._tokenizer, caches_prefixes=enable_prefix_caching
         )
 
-        cores = []
-        for own_weights, own_devices in zip(weights, devices, strict=True):
-            with own_devices.scope():
-                runner = ModelRunner(own_weights, info, own_devices, chosen, capacity, row_format)
-            cores.append(EngineCore(runner, capacity))
         seed = secrets.randbits(64) if options.seed is None else options.seed
-        self._replicas = Replicas(cores, first.devices.all_gather(seed)[0])
+        self._replicas = Replicas.start(replicas, weights, chosen, capacity, row_format, seed)
         self._implementations = chosen
 
     @functools.cached_property
@@ -310,20 +302,10 @@ class LLM:
         A pair may fill `max_model_len`. Logits are computed only for the continuation's tokens, and
         the prefix cache lets pairs share their context.
         """
-        before, after = (
-            _one_or_more("contexts", contexts),
-            _one_or_more("continuations", continuations),
-        )
-        if before and isinstance(before[0], Mapping) and "role" in before[0]:
-            before = [before]  # one conversation
-        before = before * len(after) if len(before) == 1 else before
-        if len(before) != len(after):
-            raise ValueError(
-                f"contexts must be one, or one for each of {len(after)} continuations, "
-                f"got {len(before)}"
-            )
+        before = _one_or_more("contexts", contexts)
+        after = _one_or_more("continuations", continuations)
         requests = self._builder.build_for_scoring(before, after, chat_template_kwargs)
-        return list(map(_score_of, _results(self._submit(requests), progress)))
+        return list(map(score_of, _results(self._submit(requests), progress)))
 
     @explaining_keywords
     def stream(
@@ -421,21 +403,6 @@ def _results(handles: list[RequestHandle], progress: bool) -> list[RequestOutput
         cancel_all(handles)
         raise
     return [handle.result() for handle in handles]
-
-
-def _weights_of(replica: Loaded) -> Weights:
-    with replica.devices.scope():
-        return Weights(replica.model, replica.devices, is_laid_out=replica.checkpoint is not None)
-
-
-def _score_of(result: RequestOutput) -> Score:
-    """Each entry starts with its own token. The context's tokens have none."""
-    own = [next(iter(entry.items())) for entry in result.prompt_logprobs or () if entry]
-    return Score(
-        token_ids=[token for token, _ in own],
-        token_logprobs=[scored.logprob for _, scored in own],
-        is_greedy=all(scored.rank == 1 for _, scored in own),
-    )
 
 
 def _either(params: Params, sampling_params: Params) -> Params:

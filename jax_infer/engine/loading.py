@@ -14,6 +14,7 @@ from jax_infer.checkpoint.files import GENERATION, Checkpoint
 from jax_infer.engine.cache.capacity import model_len
 from jax_infer.engine.options import EngineOptions
 from jax_infer.engine.runner.model_info import ModelInfo, model_info_of
+from jax_infer.engine.runner.weights import Weights
 from jax_infer.models.decoder import Decoder, check_vocabulary
 from jax_infer.models.pretrained import read_model, wanted_dtype
 from jax_infer.ops.checks import refuse
@@ -31,6 +32,10 @@ class Loaded:
     max_model_len: int
     checkpoint: Checkpoint | None = None
     generation_config: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def place_weights(self) -> Weights:
+        with self.devices.scope():
+            return Weights(self.model, self.devices, is_laid_out=self.checkpoint is not None)
 
 
 def load_replicas(source: Any, options: EngineOptions) -> list[Loaded]:

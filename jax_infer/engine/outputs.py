@@ -129,6 +129,16 @@ class Score:
         return sum(self.token_logprobs)
 
 
+def score_of(result: RequestOutput) -> Score:
+    """Each of its `prompt_logprobs` starts with its own token. The context's tokens have none."""
+    own = [next(iter(entry.items())) for entry in result.prompt_logprobs or () if entry]
+    return Score(
+        token_ids=[token for token, _ in own],
+        token_logprobs=[scored.logprob for _, scored in own],
+        is_greedy=all(scored.rank == 1 for _, scored in own),
+    )
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Stats:
     """What an `LLM` has done so far, and what it holds now. Each of `n` outputs is a request.

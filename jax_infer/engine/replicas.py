@@ -1,23 +1,27 @@
 """The engines behind one `LLM`: one for each replica of the model, and usually just one."""
 
 import dataclasses
-import itertools
 import random
 import threading
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self
 
+from jax_infer.engine.cache.capacity import Capacity
 from jax_infer.engine.cache.keys import page_keys
-from jax_infer.engine.cache.pool import Pool
+from jax_infer.engine.cache.pool import PAGES_REMEMBERED, Pool
 from jax_infer.engine.core import EngineCore
 from jax_infer.engine.events import wait_for_commands
+from jax_infer.engine.loading import Loaded
 from jax_infer.engine.outputs import Stats
 from jax_infer.engine.request import Request
+from jax_infer.engine.runner.model_runner import ModelRunner
+from jax_infer.engine.runner.weights import Weights
 from jax_infer.engine.sequence import Sequence
 from jax_infer.ops.attention.kv_cache import PAGE_SIZE
+from jax_infer.ops.implementation import Implementation
 from jax_infer.sampling.params import reseeded
+from jax_infer.sampling.row_format import RowFormat
 
-_PAGES_REMEMBERED = 2**14  # for each replica
 # To stay with its cached prefix, a request may join a replica that has this much more than an even
 # share of the outputs, and this many requests on top.
 _UNEVEN_SHARE, _EXTRA_REQUESTS = 1.25, 2
@@ -26,9 +30,28 @@ _UNEVEN_SHARE, _EXTRA_REQUESTS = 1.25, 2
 class Replicas:
     def __init__(self, cores: list[EngineCore], seed: int) -> None:
         self.cores, self._seeds = cores, random.Random(seed)
-        self._prefixes = [Pool(_PAGES_REMEMBERED) for _ in cores] if len(cores) > 1 else []
+        self._prefixes = [Pool(PAGES_REMEMBERED) for _ in cores] if len(cores) > 1 else []
         # These are among callers. No engine's thread takes one.
         self._lock, self._update_lock = threading.Lock(), threading.Lock()
+
+    @classmethod
+    def start(
+        cls,
+        replicas: list[Loaded],
+        weights: list[Weights],
+        implementations: dict[str, Implementation],
+        capacity: Capacity,
+        row_format: RowFormat,
+        seed: int,
+    ) -> Self:
+        """Allocate each one's caches. On a mesh of several processes, the first's seed counts."""
+        cores = []
+        for replica, own in zip(replicas, weights, strict=True):
+            info, devices = replica.info, replica.devices
+            with devices.scope():
+                runner = ModelRunner(own, info, devices, implementations, capacity, row_format)
+            cores.append(EngineCore(runner, capacity))
+        return cls(cores, replicas[0].devices.all_gather(seed)[0])
 
     def route(self, requests: list[Request]) -> list[EngineCore]:
         """Each request goes to the replica that earlier calls sent most of its prompt to.
@@ -44,7 +67,7 @@ class Replicas:
             for request, own in zip(requests, keys, strict=True):
                 most = _UNEVEN_SHARE * share + _EXTRA_REQUESTS * request.params.n
                 costs = [
-                    (load >= most, -_count_known(own, prefixes), load)
+                    (load >= most, -prefixes.count_known(own), load)
                     for load, prefixes in zip(loads, self._prefixes, strict=True)
                 ]
                 chosen.append(best := costs.index(min(costs)))
@@ -89,8 +112,4 @@ class Replicas:
 
     def _forget_prefixes(self) -> None:
         with self._lock:
-            self._prefixes = [Pool(_PAGES_REMEMBERED) for _ in self._prefixes]
-
-
-def _count_known(keys: list[bytes], prefixes: Pool) -> int:
-    return sum(1 for _ in itertools.takewhile(prefixes.__contains__, keys))
+            self._prefixes = [Pool(PAGES_REMEMBERED) for _ in self._prefixes]

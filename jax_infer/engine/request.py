@@ -117,6 +117,16 @@ class RequestBuilder:
     def build_for_scoring(
         self, contexts: Sequence[Any], continuations: Sequence[Any], variables: Variables
     ) -> list[Request]:
+        """A request for each continuation. One context serves them all."""
+        if contexts and isinstance(contexts[0], Mapping) and "role" in contexts[0]:
+            contexts = [contexts]  # these were the messages of one conversation
+        if len(contexts) == 1:
+            contexts = [contexts[0]] * len(continuations)
+        if len(contexts) != len(continuations):
+            raise ValueError(
+                f"contexts must be one, or one for each of {len(continuations)} continuations, "
+                f"got {len(contexts)}"
+            )
         rows, requests = row_settings(_SCORING, None, self._row_format.limits), []
         encoded: dict[int, _Encoded] = {}  # by identity, as one context often serves them all
         for index, (context, continuation) in enumerate(zip(contexts, continuations, strict=True)):

@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Float32, Int, Int32
 from jax_infer.layers.base import CacheSize
 from jax_infer.layers.batch import ExecutionConfig, cached_batch
 from jax_infer.models.interface import Model
-from jax_infer.ops.attention.kv_cache import PAGE_SIZE
+from jax_infer.ops.attention.kv_cache import pages_for
 from jax_infer.ops.checks import Arguments, integer, refuse
 
 
@@ -32,7 +32,7 @@ class DecodeCache:
         """Empty rows, each with room for `max_len` tokens."""
         rows = integer("batch_size", batch_size, low=1)
         max_len = integer("max_len", max_len, low=1, high=model.max_positions)
-        layers = model.create_caches(CacheSize(rows * -(-max_len // PAGE_SIZE), rows))
+        layers = model.create_caches(CacheSize(rows * pages_for(max_len), rows))
         return cls(jnp.zeros(rows, jnp.int32), layers, max_len)
 
 
@@ -62,7 +62,7 @@ def next_logits(
         ids, query_lens = ids.ravel()[jnp.argsort(~is_kept, stable=True)], counts
 
     row = jnp.arange(rows, dtype=jnp.int32)
-    pages = jnp.arange(rows * -(-cache._max_len // PAGE_SIZE), dtype=jnp.int32).reshape(rows, -1)
+    pages = jnp.arange(rows * pages_for(cache._max_len), dtype=jnp.int32).reshape(rows, -1)
     seq_lens, state_slots = jnp.where(runs, lengths, 0), jnp.where(runs, row, -1)
     batch = cached_batch(ids, query_lens, seq_lens, pages, state_slots, ExecutionConfig())
     hidden, layers = model(batch, cache._layers)

@@ -13,6 +13,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.attention.bundles import Bundles, find_bundles, most_rows
 from pallas_kernels.attention.pages import (
     HEAD_DIMS,
     KEYS,
@@ -22,6 +23,7 @@ from pallas_kernels.attention.pages import (
     VALUES,
     PagedKV,
     PagePipeline,
+    Softmax,
     across,
     flat,
     full,
@@ -80,9 +82,7 @@ def _tensor_core_body(
     plgpu.barrier_wait(q_barrier)
     q_smem[...] = load(rows_smem, plgpu.Layout.WGMMA)
     plgpu.commit_smem()
-    softmax = pipeline.attend(
-        kv_pages, first, q_smem, seen_by_all=end, sees=lambda key: key < end, **options
-    )
+    softmax = pipeline.attend(kv_pages, first, q_smem, visible=end, seen_by_all=end, **options)
 
     def write(out_smem: Ref) -> None:
         store(out_smem, softmax.result().astype(out_smem.dtype))
@@ -119,6 +119,73 @@ def _join(outs: jax.Array, log_masses: jax.Array, dtype: jnp.dtype, interpret: b
         infer_layouts=False,
         interpret=interpret,
     )((outs.reshape(heads, -1), log_masses.reshape(heads, -1)))
+
+
+def _bundled_body(
+    sequence: jax.Array,
+    kv_head: jax.Array,
+    inputs_gmem: Ref,
+    bundles_gmem: Bundles,
+    out_gmem: Ref,
+    rows_smem: Ref,
+    q_smem: Ref,
+    q_barriers: Ref,
+    pipeline: PagePipeline,
+    **options: Any,
+) -> None:
+    """A thread block takes a bundle of sequences, for one KV head. Their queries share a tile.
+
+    It reads the first sequence's pages, and then those of each other one that are not shared. Each
+    query meets the same pages in the same order as it would alone, so its result is the same.
+    """
+    bundle, (group, head_dim) = at_row(bundles_gmem, sequence), out_gmem.shape[2:]
+    first_kv, zero = _paged_kv(sequence, kv_head, inputs_gmem), jnp.int32(0)
+    query = iota((ROWS, 8), 0).max(axis=1)  # each row's index, in the layout of a row's maximum
+
+    def queries_of(member: jax.Array) -> Ref:
+        return rows_smem.at[pl.ds(member * group, group)]
+
+    def load_queries(member: jax.Array, row: jax.Array) -> None:
+        q_gmem = inputs_gmem[0].at[row, kv_head]
+        plgpu.copy_gmem_to_smem(q_gmem, queries_of(member), q_barriers.at[member])
+
+    def store_results(member: jax.Array) -> None:
+        plgpu.copy_smem_to_gmem(queries_of(member), out_gmem.at[bundle.rows[member], kv_head])
+
+    def readers(member: jax.Array, page: jax.Array) -> jax.Array:
+        is_shared = page < bundle.shared_pages
+        start = jnp.where(is_shared, zero, member * group)
+        stop = jnp.where(is_shared, zero + ROWS, start + group)
+        return ((query >= start) & (query < stop)).astype(jnp.int32)
+
+    def attend(member: jax.Array, so_far: Softmax) -> Softmax:
+        kv_pages = _paged_kv(bundle.rows[member], kv_head, inputs_gmem)
+        first = jnp.where(member == 0, zero, bundle.shared_pages)
+        pl.when(member > 0)(lambda: pipeline.start(kv_pages, first))
+        return pipeline.attend(
+            kv_pages,
+            first,
+            q_smem,
+            visible=kv_pages.length,
+            seen_by_all=kv_pages.length,
+            so_far=so_far,
+            readers=functools.partial(readers, member),
+            **options,
+        )
+
+    @pl.when(bundle.size > 0)
+    def _() -> None:
+        load_queries(zero, sequence)
+        pipeline.start(first_kv, zero)
+        pl.loop(zero + 1, bundle.size)(lambda member: load_queries(member, bundle.rows[member]))
+        pl.loop(zero, bundle.size)(lambda member: plgpu.barrier_wait(q_barriers.at[member]))
+        q_smem[...] = load(rows_smem, plgpu.Layout.WGMMA)
+        plgpu.commit_smem()
+        softmax = lax.fori_loop(zero, bundle.size, attend, Softmax.empty(head_dim))
+        store(rows_smem, softmax.result().astype(rows_smem.dtype))
+        plgpu.commit_smem()
+        pl.loop(zero, bundle.size)(store_results)
+        plgpu.wait_smem_to_gmem(0)
 
 
 def _float32_body(
@@ -172,23 +239,29 @@ def paged_attention(
         body = functools.partial(_float32_body, spec=spec)
         return kernel(body, grid=q.shape[:3], out_type=typed(q.shape, q.dtype))(inputs)
 
+    def on_tensor_cores(body: Any, q_barriers: int, **shapes: Any) -> Any:
+        scratch = [
+            plgpu.SMEM((ROWS, head_dim), q.dtype),
+            swizzled((ROWS, head_dim), q.dtype),
+            plgpu.Barrier(num_barriers=q_barriers),
+            PagePipeline.types(head_dim, q.dtype),
+        ]
+        body = functools.partial(body, spec=spec, interpret=interpret)
+        return kernel(body, scratch=scratch, infer_layouts=False, **shapes)
+
+    if (most := most_rows(batch, kv_heads, group)) > 1:
+        attend = on_tensor_cores(
+            _bundled_body, most, grid=(batch, kv_heads), out_type=typed(q.shape, q.dtype)
+        )
+        return attend(inputs, find_bundles(page_table, seq_lens, kv_heads, most))
+
     parts = min(BLOCKS // (batch * kv_heads), page_table.shape[1] // FEWEST_PAGES, MOST_PARTS)
     parts = parts if parts >= FEWEST_PARTS else 1
     each = batch, kv_heads, parts
     outs = [typed((*each, group, head_dim), q.dtype)]
     if parts > 1:
         outs = [typed(outs[0].shape, jnp.float32), typed((*each, ROWS), jnp.float32)]
-    (results,) = kernel(
-        functools.partial(_tensor_core_body, spec=spec, interpret=interpret),
-        grid=(batch, each[2], kv_heads),
-        out_type=[outs],
-        scratch=[
-            plgpu.SMEM((ROWS, head_dim), q.dtype),
-            swizzled((ROWS, head_dim), q.dtype),
-            plgpu.Barrier(),
-            PagePipeline.types(head_dim, q.dtype),
-        ],
-        infer_layouts=False,
-    )(inputs)
+    attend = on_tensor_cores(_tensor_core_body, 1, grid=(batch, parts, kv_heads), out_type=[outs])
+    (results,) = attend(inputs)
     out = _join(results[0], results[1], q.dtype, interpret) if parts > 1 else results[0]
     return out.reshape(q.shape)

@@ -80,6 +80,12 @@ class Softmax(NamedTuple):
         """Zeros for a query that saw no key."""
         return self.out * across(1 / jnp.where(self.mass == 0, 1.0, self.mass), self.out.shape[1])
 
+    def where(self, rows: jax.Array, other: Self) -> Self:
+        """These values for the rows whose entry is not 0, and the other's for the rest."""
+        out = jnp.where(across(rows, self.out.shape[1]) != 0, self.out, other.out)
+        peak = jnp.where(rows != 0, self.peak, other.peak)
+        return type(self)(out, peak, jnp.where(rows != 0, self.mass, other.mass))
+
 
 class PagePipeline(NamedTuple):
     """Copies the next pages into shared memory while the current one is being used."""
@@ -103,15 +109,21 @@ class PagePipeline(NamedTuple):
         first: jax.Array,
         q_smem: Ref,
         *,
+        visible: jax.Array,
         seen_by_all: jax.Array,
-        sees: Callable[[jax.Array], jax.Array],
         spec: AttentionSpec,
         interpret: bool,
+        so_far: Softmax | None = None,
+        readers: Callable[[jax.Array], jax.Array] | None = None,
     ) -> Softmax:
         """A tile of queries over a sequence's keys, from page `first` on.
 
-        Every query attends to the first `seen_by_all` keys. For later ones, `sees(positions)` gives
-        the mask.
+        Args:
+            visible: How many keys a query attends to: a scalar, or a tile with a value in each row.
+            seen_by_all: The least of those. Pages before it need no mask.
+            so_far: A softmax to go on from.
+            readers: From a page's index to a value for each query. Where that is 0, the page has no
+                effect, even if it holds NaN.
         """
         head_dim, scale = self.kv_smem.shape[-1], spec.scale * math.log2(math.e)
 
@@ -123,14 +135,14 @@ class PagePipeline(NamedTuple):
             @pl.when(start + PAGE > kv_pages.length)
             def _() -> None:
                 # The page's previous owner may have left a NaN here, and 0 * NaN is NaN.
-                live = start + iota((PAGE, head_dim), 0) < kv_pages.length
+                live = iota((PAGE, head_dim), 0) < kv_pages.length - start
                 values_smem[...] = jnp.where(live, values_smem[...], 0)
                 plgpu.commit_smem()
 
             raw = _matmul(q_smem, keys_smem.transpose((1, 0)))
             scores = lax.cond(
                 start + PAGE > seen_by_all,
-                lambda: jnp.where(sees(start + iota((ROWS, PAGE), 1)), raw, -jnp.inf),
+                lambda: jnp.where(iota((ROWS, PAGE), 1) < visible - start, raw, -jnp.inf),
                 lambda: raw,
             )
             peak = jnp.maximum(old.peak, scores.max(axis=1) * scale)
@@ -139,9 +151,11 @@ class PagePipeline(NamedTuple):
             self._fetch(kv_pages, index + STAGES)
             decay = jnp.exp2(old.peak - peak)
             out = old.out * across(decay, head_dim) + weighted
-            return Softmax(out, peak, old.mass * decay + weights.sum(axis=1))
+            new = Softmax(out, peak, old.mass * decay + weights.sum(axis=1))
+            return new.where(readers(index), old) if readers else new
 
-        return lax.fori_loop(first, ceil_div(kv_pages.length, PAGE), visit, Softmax.empty(head_dim))
+        so_far = so_far or Softmax.empty(head_dim)
+        return lax.fori_loop(first, ceil_div(kv_pages.length, PAGE), visit, so_far)
 
     def _fetch(self, kv_pages: PagedKV, index: jax.Array) -> None:
         @pl.when(index * PAGE < kv_pages.length)

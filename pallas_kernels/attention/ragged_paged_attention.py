@@ -81,8 +81,8 @@ def _body(
             kv_pages,
             jnp.int32(0),
             q_smem,
+            visible=iota((ROWS, PAGE), 0) + (position + 1),
             seen_by_all=position + jnp.maximum(start, 0) + 1,
-            sees=lambda key: key <= position + iota((ROWS, PAGE), 0),
             **options,
         )
         row, result = iota(out_smem.shape, 0), softmax.result().astype(out_smem.dtype)

@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 
 from jax_infer import LLM, FinishReason
-from jax_infer.engine import llm as llm_module
+from jax_infer.engine import replicas
 from jax_infer.engine.runner.model_runner import LaunchedStep
 from jax_infer.engine.runner.step import StepResults
 from tests.byte_tokenizer import ids
@@ -91,7 +91,7 @@ class FakeRunner:
 
 
 def fake_llm(name="llama", **options):
-    with mock.patch.object(llm_module, "ModelRunner", FakeRunner):
+    with mock.patch.object(replicas, "ModelRunner", FakeRunner):
         return LLM(TINY / name, **options)
 
 

@@ -14,11 +14,13 @@ from jax_infer.ops import (
     ragged_paged_attention,
     segment_ids,
 )
+from pallas_kernels.attention import bundles
 from tests import oracle
 from tests.support import (
     BF16,
     DTYPES,
     F32,
+    KERNEL,
     ON_HOPPER,
     assert_rounded,
     lowered_kernels,
@@ -33,6 +35,8 @@ PAGE = KVCache.create(1, 1, 1, dtype=F32).page_size
 # Every number of queries a KV head up to 16, across head sizes and dtypes.
 SHAPES = [(g, (64, 128)[g // 2 % 2], DTYPES[g % 3]) for g in range(1, 17)]
 SHAPES += [(3, 64, BF16), (4, 64, BF16), (64, 128, BF16)]
+
+find_bundles = jax.jit(bundles.find_bundles, static_argnums=(2, 3))
 
 
 def tolerance(dtype):
@@ -130,6 +134,86 @@ def test_paged_splits_long_sequences_or_not(implementation, lengths):
     q = normal(3, (len(lengths), 32 if ON_HOPPER else 2, 64), BF16, scale=3)
     actual = paged_attention(q, cache, table, lengths, implementation=implementation)
     assert_rounded(actual, expected(q, sequences), BF16, 2 * tolerance(BF16))
+
+
+def forked(forks, kv_heads, head_dim, dtype):
+    """Each row is a parent's row, how many of its pages it shares, and a length."""
+    cache, table, sequences = filled_cache([n for _, _, n in forks], kv_heads, head_dim, dtype)
+    for row, (parent, pages, _) in enumerate(forks):
+        table[row, :pages] = table[parent, :pages]
+        pairs = zip(sequences[parent], sequences[row], strict=True)
+        sequences[row] = [np.concatenate([a[: pages * PAGE], b[pages * PAGE :]]) for a, b in pairs]
+    return cache, table, sequences
+
+
+def random_forks(rng, rows):
+    forks = []
+    for row in range(rows):
+        parent = rng.integers(row // 8 + 1) if rng.random() < 0.8 else row
+        pages = max(forks[parent][2] // PAGE - rng.integers(2), 0) if parent < row else 0
+        own = rng.choice([0, 1, PAGE, rng.integers(3 * PAGE if pages else 9 * PAGE)])
+        forks.append((parent, pages, int(pages * PAGE + own)))
+    return forks
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_bundles_hold_each_row_once_and_share_only_what_is_common(seed, monkeypatch):
+    monkeypatch.setattr(bundles, "PAGES_COMPARED", 2)
+    rng = np.random.default_rng(seed)
+    table = (rng.random((64, 5)) < 0.15).astype(np.int32)
+    lengths = rng.integers(-PAGE, 7 * PAGE, 64, np.int32)
+    size, rows, shared = jax.device_get(find_bundles(table, lengths, 64, 4))
+    found = [(rows[i, : size[i]], shared[i]) for i in np.flatnonzero(size)]
+    assert sorted(row for members, _ in found for row in members) == list(range(64))
+    assert [members[0] for members, _ in found] == list(np.flatnonzero(size))
+    assert size.max() == 4
+    for members, pages in found:
+        assert (table[members, :pages] == table[members[0], :pages]).all()
+        assert (lengths[members].clip(0) >= pages * PAGE).all()
+
+
+def test_bundles_find_scattered_groups_but_leave_a_few_long_rows_apart():
+    table = np.arange(64 * 40, dtype=np.int32).reshape(64, 40)
+    table[:, 0] = 0  # a system prompt
+    table[:, :3] = table[np.arange(64) % 16, :3]
+    lengths = np.full(64, 4 * PAGE, np.int32)
+    size, rows, shared = jax.device_get(find_bundles(table, lengths, 16, 4))
+    assert size.tolist() == [4] * 16 + [0] * 48
+    assert (rows[5].tolist(), shared[5]) == ([5, 21, 37, 53], 3)
+    lengths[5::16] = 14 * PAGE
+    assert find_bundles(table, lengths, 16, 4).size[5::16].tolist() == [1] * 4
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    ("group", "head_dim"), [(3, 64), *[(1, 128), (4, 64), (4, 128), (7, 128), (32, 64)] * ON_HOPPER]
+)
+def test_paged_reads_a_shared_prefix_once_with_the_same_result(group, head_dim, monkeypatch):
+    forks, kv_heads = [(0, 0, 2 * PAGE + 3), (1, 0, 5), (0, 2, 2 * PAGE), (0, 2, 3 * PAGE + 1)], 1
+    if ON_HOPPER:
+        forks, kv_heads = [*forks, *random_forks(np.random.default_rng(0), 250)[4:]], 8
+        forks = [(p, min(n, forks[p][2] // PAGE), length) for p, n, length in forks]
+    else:
+        monkeypatch.setattr(bundles, "FEWEST_BLOCKS", 1)
+    cache, table, sequences = forked(forks, kv_heads, head_dim, BF16)
+    lengths = np.array([length for _, _, length in forks], np.int32)
+    q = normal(3, (len(forks), kv_heads * group, head_dim), BF16)
+    nan = np.full((1, kv_heads, head_dim), np.nan, q.dtype)
+    cache = cache.write(nan, nan, [table[3, 2] * PAGE])  # which must not reach its bundle
+    most = bundles.most_rows(len(q), kv_heads, group)
+    assert find_bundles(table.astype(np.int32), lengths, kv_heads, most).size.max() > 1
+
+    attend = functools.partial(paged_attention, implementation=KERNEL)
+    actual = np.asarray(attend(q, cache, table, lengths))
+    clean = ~((table[:, 2] == table[3, 2]) & (lengths > 2 * PAGE))
+    assert np.isnan(actual[3]).all()
+    assert_rounded(actual[clean], expected(q, sequences)[clean], BF16, tolerance(BF16))
+    if ON_HOPPER:  # where every row gets a copy of its pages
+        own = np.arange(table.size).reshape(table.shape)
+        copies = jax.tree.map(lambda pages: pages[table.ravel()], cache)
+        assert (
+            np.asarray(attend(q, copies, own, lengths))[clean].tobytes() == actual[clean].tobytes()
+        )
 
 
 def ragged_case(lengths, counts, kv_heads, group, head_dim, dtype, padding=3):

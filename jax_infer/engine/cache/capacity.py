@@ -15,7 +15,7 @@ from jax_infer.engine.runner.model_info import layers_of
 from jax_infer.layers.base import CacheSize
 from jax_infer.models.interface import Model
 from jax_infer.ops import KVCache
-from jax_infer.ops.attention.kv_cache import PAGE_SIZE
+from jax_infer.ops.attention.kv_cache import PAGE_SIZE, pages_for
 from jax_infer.ops.checks import integer, refuse
 from jax_infer.ops.rope.scalings import Lengths
 from jax_infer.parallel.devices import Devices
@@ -131,10 +131,6 @@ class Capacity:
 def _sizes(small: tuple[int, ...], doubling_from: int, most: int) -> Buckets:
     doubling = Buckets.powers_of_two(min(doubling_from, most), most).sizes
     return Buckets(min(size, most) for size in (*small, *doubling))
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE)
 
 
 _CPU_BYTES = 2**30

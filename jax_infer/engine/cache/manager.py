@@ -13,15 +13,12 @@ reaches it, whereas a whole page can be used in the very step that fills it.
 """
 
 import dataclasses
-import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from jax_infer.engine.cache.keys import key_after, page_keys
-from jax_infer.engine.cache.pool import Pool
+from jax_infer.engine.cache.pool import PAGES_REMEMBERED, Pool
 from jax_infer.engine.sequence import Sequence
-
-_PAGES_REMEMBERED = 2**14  # without a KV cache, to see where prompts branch
 
 
 @dataclasses.dataclass
@@ -45,7 +42,8 @@ class CacheManager:
 
     def __init__(self, *, pages: int, state_slots: int, page_size: int) -> None:
         self._has_kv, self._has_states, self._page_size = pages > 0, state_slots > 0, page_size
-        self._pages, self._states = Pool(pages or _PAGES_REMEMBERED), Pool(state_slots)
+        # Without a KV cache, the pages' keys still show where prompts branch.
+        self._pages, self._states = Pool(pages or PAGES_REMEMBERED), Pool(state_slots)
         self._promised: set[bytes] = set()  # the keys of running sequences' snapshots
         self._at_snapshot: dict[Sequence, None] = {}  # since the last step
 
@@ -54,7 +52,7 @@ class CacheManager:
             return Match(0, 0, should_wait=False)
         size, most, fork = self._page_size, sequence.most_cached, sequence.request.fork_position
         keys = self._hash_pages(sequence, sequence.length - 1)
-        known = sum(1 for _ in itertools.takewhile(self._pages.__contains__, keys))
+        known = self._pages.count_known(keys)
         # Without states any known page will do, so only the last one is a candidate.
         pages = range(1, most // size + 1) if self._has_states else [min(known, most // size)]
         candidates = {page * size for page in pages} | ({fork} if fork <= most else set())

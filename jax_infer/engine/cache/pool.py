@@ -1,6 +1,11 @@
 """Blocks of device memory, such as KV pages, with reference counts and an LRU cache."""
 
 import collections
+import itertools
+from collections.abc import Iterable
+
+# The size of a pool that only remembers which prefixes were seen, and has no memory behind it.
+PAGES_REMEMBERED = 2**14
 
 
 class Pool:
@@ -29,6 +34,10 @@ class Pool:
 
     def __getitem__(self, key: bytes) -> int:
         return self._by_key[key]
+
+    def count_known(self, keys: Iterable[bytes]) -> int:
+        """How many of these come before the first that is not published."""
+        return sum(1 for _ in itertools.takewhile(self._by_key.__contains__, keys))
 
     def is_held(self, block: int) -> bool:
         return self._references[block] > 0

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_infer.buckets import Buckets
-from jax_infer.engine.cache.capacity import Capacity, pages_for
+from jax_infer.engine.cache.capacity import Capacity
 from jax_infer.engine.runner.caches import cache_types
 from jax_infer.engine.runner.model_info import ModelInfo, layers_of
 from jax_infer.engine.runner.programs import Programs
@@ -21,6 +21,7 @@ from jax_infer.engine.scheduler import Chunk, StepPlan
 from jax_infer.engine.sequence import Sequence
 from jax_infer.layers.mamba2 import MambaStates
 from jax_infer.ops import KVCache
+from jax_infer.ops.attention.kv_cache import pages_for
 from jax_infer.ops.implementation import Implementation
 from jax_infer.ops.sampling.sample_rows import Rows, Scores
 from jax_infer.parallel.devices import Devices

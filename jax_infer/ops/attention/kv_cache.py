@@ -15,6 +15,10 @@ from pallas_kernels.attention.pages import PAGE
 PAGE_SIZE = PAGE
 
 
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class KVCache:
