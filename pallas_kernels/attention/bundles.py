@@ -16,16 +16,23 @@ FEWEST_BLOCKS = 256
 MOST_OWN_PAGES = 4  # for each shared page, or a bundle would save too little
 PAGES_COMPARED = 128  # to pair rows up. What a pair shares is then counted in full.
 
+_TABLES_IN_A_LIST = 2  # a bundle's list of pages is this many times as long as a row's table
+EVERY_ROW = -1
+
 
 class Bundles(NamedTuple):
     """Sets of rows with a common prefix. Every row is in one, if only by itself.
 
-    Each is listed under its first row, whose thread blocks do the work of all its rows.
+    Each is kept under its first row, and lists the pages to read: the first row's, and then those
+    of each other row that are not shared. Under those other rows, the counts are 0.
     """
 
-    size: jax.Array  # [batch], and 0 under any other row
+    size: jax.Array  # [batch]
     rows: jax.Array  # [batch, most_rows]
-    shared_pages: jax.Array  # [batch]
+    num_pages: jax.Array  # [batch]
+    pages: jax.Array  # [batch, entries]
+    tokens: jax.Array  # [batch, entries]: in the page, or more than it holds if it is full
+    readers: jax.Array  # [batch, entries]: an index into `rows`, or `EVERY_ROW`
 
 
 def most_rows(batch: int, kv_heads: int, group: int) -> int:
@@ -36,27 +43,52 @@ def most_rows(batch: int, kv_heads: int, group: int) -> int:
 def find_bundles(page_table: jax.Array, seq_lens: jax.Array, kv_heads: int, most: int) -> Bundles:
     """A row's siblings are the rows with which it shares most. They are split into bundles."""
     seq_lens = jnp.clip(seq_lens, 0, page_table.shape[1] * PAGE)
-    row, pages = jnp.arange(len(seq_lens), dtype=jnp.int32), (seq_lens + PAGE - 1) // PAGE
+    row, pages = _range(len(seq_lens)), (seq_lens + PAGE - 1) // PAGE
     first, shared = _longest_shared_prefix(page_table, seq_lens // PAGE)
     is_sibling = (first[:, None] == first[None]) & (shared[:, None] == shared[None])
-    rank = _count(is_sibling & (row[None] < row[:, None]))
-    siblings, longest = _count(is_sibling), jnp.where(is_sibling, pages[None], 1).max(axis=1)
+    rank, siblings = _sum(is_sibling & (row[None] < row[:, None])), _sum(is_sibling)
+    longest = jnp.where(is_sibling, pages[None], 0).max(axis=1, initial=1)
 
     # One thread block reads its bundle's pages in turn, and must not hold up the others. So the
     # longer these rows are beside the rest of the batch, the fewer go into a bundle.
-    even_share = pages.sum(dtype=jnp.int32) * kv_heads // FEWEST_BLOCKS
-    size = jnp.clip((even_share + longest // 2) // longest, 1, most)
-    size = jnp.where(longest - shared > MOST_OWN_PAGES * shared, 1, size)
+    even_share, own = _sum(pages) * kv_heads // FEWEST_BLOCKS, jnp.maximum(longest - shared, 1)
+    room = (_TABLES_IN_A_LIST * page_table.shape[1] - shared) // own
+    size = jnp.clip(jnp.minimum((even_share + longest // 2) // longest, room), 1, most)
+    size = jnp.where(own > MOST_OWN_PAGES * shared, 1, size)
+    size = jnp.where(rank % size == 0, jnp.minimum(size, siblings - rank), 0)
 
-    wanted = rank[:, None] + jnp.arange(most, dtype=jnp.int32)[None]
+    wanted = rank[:, None] + _range(most)[None]
     is_member = is_sibling[:, None] & (rank[None, None] == wanted[:, :, None])
     rows = jnp.where(is_member, row[None, None], 0).max(axis=2)
-    return Bundles(jnp.where(rank % size == 0, jnp.minimum(size, siblings - rank), 0), rows, shared)
+    return _with_pages(size, rows, shared, page_table, seq_lens)
+
+
+def _with_pages(
+    size: jax.Array, rows: jax.Array, shared: jax.Array, table: jax.Array, seq_lens: jax.Array
+) -> Bundles:
+    member, entry = _range(rows.shape[1]), _range(_TABLES_IN_A_LIST * table.shape[1])[None]
+    lengths, shared = seq_lens[rows], shared[:, None]
+    own = jnp.where(member[None] < size[:, None], (lengths + PAGE - 1) // PAGE - shared, 0)
+    ends = shared + _sum(jnp.where((member[None] <= member[:, None])[None], own[:, None], 0))
+
+    # For each entry: whose page it is, and how many pages of earlier rows lie before that row's.
+    is_past = [entry >= ends[:, m, None] for m in range(len(member) - 1)]
+    reader = sum(past.astype(jnp.int32) for past in is_past)
+    column = entry - sum(jnp.where(past, own[:, m, None], 0) for m, past in enumerate(is_past))
+    row = jnp.take_along_axis(rows, reader, axis=1, mode="clip")
+    return Bundles(
+        size=size,
+        rows=rows,
+        num_pages=jnp.where(size > 0, ends[:, -1], 0),
+        pages=table.at[row, column].get(mode="clip"),
+        tokens=seq_lens[row] - column * PAGE,
+        readers=jnp.where(entry < shared, EVERY_ROW, reader),
+    )
 
 
 def _longest_shared_prefix(table: jax.Array, whole: jax.Array) -> tuple[jax.Array, jax.Array]:
     """For each row, the first row that has this prefix, and how many whole pages it is."""
-    row, start = jnp.arange(len(table), dtype=jnp.int32), table[:, :PAGES_COMPARED]
+    row, start = _range(len(table)), table[:, :PAGES_COMPARED]
     common = _common_pages(start[:, None], start[None], jnp.minimum(whole[:, None], whole[None]))
     partner = jax.lax.argmax(jnp.where(row[:, None] == row[None], -1, common), 1, jnp.int32)
     shared = _common_pages(table, table[partner], jnp.minimum(whole, whole[partner]))
@@ -69,5 +101,9 @@ def _common_pages(a: jax.Array, b: jax.Array, most: jax.Array) -> jax.Array:
     return jnp.minimum(jnp.where(differs, column, a.shape[-1]).min(axis=-1), most)
 
 
-def _count(mask: jax.Array) -> jax.Array:
-    return mask.sum(axis=1, dtype=jnp.int32)
+def _range(stop: int) -> jax.Array:
+    return jnp.arange(stop, dtype=jnp.int32)
+
+
+def _sum(x: jax.Array) -> jax.Array:
+    return x.sum(axis=-1, dtype=jnp.int32)

@@ -5,7 +5,8 @@ caches have a second kernel body that uses ordinary arithmetic.
 """
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.attention.bundles import Bundles, find_bundles, most_rows
+from pallas_kernels.attention.bundles import EVERY_ROW, Bundles, find_bundles, most_rows
 from pallas_kernels.attention.pages import (
     HEAD_DIMS,
     KEYS,
@@ -23,7 +24,6 @@ from pallas_kernels.attention.pages import (
     VALUES,
     PagedKV,
     PagePipeline,
-    Softmax,
     across,
     flat,
     full,
@@ -39,6 +39,9 @@ from pallas_kernels.common.tile import Tile
 BLOCKS = 512
 FEWEST_PARTS, MOST_PARTS = 3, 32  # two parts gain less than it costs to merge them
 FEWEST_PAGES = 2  # the page table must have at least this many for each part
+# A bundle's thread block has few others beside it to hide the wait for a page. With heads of 128, a
+# third page would take the shared memory of another thread block.
+BUNDLE_STAGES = {64: 3, 128: 2}
 
 
 def limit(head_dim: int, group: int) -> str | None:
@@ -82,7 +85,7 @@ def _tensor_core_body(
     plgpu.barrier_wait(q_barrier)
     q_smem[...] = load(rows_smem, plgpu.Layout.WGMMA)
     plgpu.commit_smem()
-    softmax = pipeline.attend(kv_pages, first, q_smem, visible=end, seen_by_all=end, **options)
+    softmax = pipeline.attend(kv_pages, first, q_smem, **options)
 
     def write(out_smem: Ref) -> None:
         store(out_smem, softmax.result().astype(out_smem.dtype))
@@ -121,70 +124,77 @@ def _join(outs: jax.Array, log_masses: jax.Array, dtype: jnp.dtype, interpret: b
     )((outs.reshape(heads, -1), log_masses.reshape(heads, -1)))
 
 
+class _BundleKV(NamedTuple):
+    """A bundle's `Pages`."""
+
+    pages_gmem: Ref
+    bundle: Bundles
+    kv_head: jax.Array
+    kv_heads: int
+
+    @property
+    def num_pages(self) -> jax.Array:
+        return self.bundle.num_pages
+
+    def page(self, index: jax.Array) -> Ref:
+        page = self.bundle.pages[jnp.minimum(index, self.bundle.pages.shape[0] - 1)]
+        return self.pages_gmem.at[page * self.kv_heads + self.kv_head]
+
+    def tokens(self, index: jax.Array) -> jax.Array:
+        return self.bundle.tokens[index]
+
+
 def _bundled_body(
     sequence: jax.Array,
     kv_head: jax.Array,
-    inputs_gmem: Ref,
+    q_gmem: Ref,
     bundles_gmem: Bundles,
+    pages_gmem: Ref,
     out_gmem: Ref,
     rows_smem: Ref,
     q_smem: Ref,
-    q_barriers: Ref,
+    q_barrier: Ref,
     pipeline: PagePipeline,
     **options: Any,
 ) -> None:
     """A thread block takes a bundle of sequences, for one KV head. Their queries share a tile.
 
-    It reads the first sequence's pages, and then those of each other one that are not shared. Each
-    query meets the same pages in the same order as it would alone, so its result is the same.
+    Each query meets the same pages in the same order as it would alone, so its result is the same.
     """
-    bundle, (group, head_dim) = at_row(bundles_gmem, sequence), out_gmem.shape[2:]
-    first_kv, zero = _paged_kv(sequence, kv_head, inputs_gmem), jnp.int32(0)
+    bundle, (_, kv_heads, group, _) = at_row(bundles_gmem, sequence), q_gmem.shape
+    pages, zero = _BundleKV(pages_gmem, bundle, kv_head, kv_heads), jnp.int32(0)
     query = iota((ROWS, 8), 0).max(axis=1)  # each row's index, in the layout of a row's maximum
 
-    def queries_of(member: jax.Array) -> Ref:
-        return rows_smem.at[pl.ds(member * group, group)]
-
     def load_queries(member: jax.Array, row: jax.Array) -> None:
-        q_gmem = inputs_gmem[0].at[row, kv_head]
-        plgpu.copy_gmem_to_smem(q_gmem, queries_of(member), q_barriers.at[member])
+        to_smem = rows_smem.at[pl.ds(member * group, group)]
+        plgpu.copy_gmem_to_smem(q_gmem.at[row, kv_head], to_smem, q_barrier.at[member])
 
-    def store_results(member: jax.Array) -> None:
-        plgpu.copy_smem_to_gmem(queries_of(member), out_gmem.at[bundle.rows[member], kv_head])
+    def store_results(member: jax.Array, row: jax.Array) -> None:
+        from_smem = rows_smem.at[pl.ds(member * group, group)]
+        plgpu.copy_smem_to_gmem(from_smem, out_gmem.at[row, kv_head])
 
-    def readers(member: jax.Array, page: jax.Array) -> jax.Array:
-        is_shared = page < bundle.shared_pages
-        start = jnp.where(is_shared, zero, member * group)
-        stop = jnp.where(is_shared, zero + ROWS, start + group)
+    def for_each_row(copy: Callable[[jax.Array, jax.Array], None]) -> None:
+        copy(zero, sequence)  # which is often the only one, and needs no look-up
+        pl.loop(zero + 1, bundle.size)(lambda member: copy(member, bundle.rows[member]))
+
+    def readers(index: jax.Array) -> jax.Array:
+        member = bundle.readers[index]
+        start = jnp.where(member == EVERY_ROW, zero, member * group)
+        stop = jnp.where(member == EVERY_ROW, zero + ROWS, start + group)
         return ((query >= start) & (query < stop)).astype(jnp.int32)
 
-    def attend(member: jax.Array, so_far: Softmax) -> Softmax:
-        kv_pages = _paged_kv(bundle.rows[member], kv_head, inputs_gmem)
-        first = jnp.where(member == 0, zero, bundle.shared_pages)
-        pl.when(member > 0)(lambda: pipeline.start(kv_pages, first))
-        return pipeline.attend(
-            kv_pages,
-            first,
-            q_smem,
-            visible=kv_pages.length,
-            seen_by_all=kv_pages.length,
-            so_far=so_far,
-            readers=functools.partial(readers, member),
-            **options,
-        )
+    pipeline.start(pages, zero)
 
     @pl.when(bundle.size > 0)
-    def _() -> None:
-        load_queries(zero, sequence)
-        pipeline.start(first_kv, zero)
-        pl.loop(zero + 1, bundle.size)(lambda member: load_queries(member, bundle.rows[member]))
-        pl.loop(zero, bundle.size)(lambda member: plgpu.barrier_wait(q_barriers.at[member]))
+    def attend() -> None:
+        for_each_row(load_queries)
+        pl.loop(zero, bundle.size)(lambda member: plgpu.barrier_wait(q_barrier.at[member]))
         q_smem[...] = load(rows_smem, plgpu.Layout.WGMMA)
         plgpu.commit_smem()
-        softmax = lax.fori_loop(zero, bundle.size, attend, Softmax.empty(head_dim))
+        softmax = pipeline.attend(pages, zero, q_smem, readers=readers, **options)
         store(rows_smem, softmax.result().astype(rows_smem.dtype))
         plgpu.commit_smem()
-        pl.loop(zero, bundle.size)(store_results)
+        for_each_row(store_results)
         plgpu.wait_smem_to_gmem(0)
 
 
@@ -206,7 +216,7 @@ def _float32_body(
     def attend(index: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         out, peak, mass = carry
         keys, values = (load(kv_pages.page(index).at[part], layout) for part in (KEYS, VALUES))
-        live = iota(shape, 0) < kv_pages.length - index * PAGE
+        live = iota(shape, 0) < kv_pages.tokens(index)
         scores = jnp.where(live, keys * q, -jnp.inf).sum(axis=1)
         new_peak = jnp.maximum(peak, scores)
         weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
@@ -214,7 +224,7 @@ def _float32_body(
         return out * across(decay, head_dim) + weighted, new_peak, mass * decay + weights
 
     start = full(shape, 0.0), full((PAGE,), LOWEST), full((PAGE,), 0.0)
-    out, peak, mass = lax.fori_loop(jnp.int32(0), ceil_div(kv_pages.length, PAGE), attend, start)
+    out, peak, mass = lax.fori_loop(jnp.int32(0), kv_pages.num_pages, attend, start)
     decay = jnp.exp(peak - peak.max())
     total = jnp.where(kv_pages.length > 0, (mass * decay).sum(), 1.0)
     out_gmem[sequence, kv_head, member] = (out * across(decay, head_dim)).sum(axis=0) / total
@@ -239,21 +249,22 @@ def paged_attention(
         body = functools.partial(_float32_body, spec=spec)
         return kernel(body, grid=q.shape[:3], out_type=typed(q.shape, q.dtype))(inputs)
 
-    def on_tensor_cores(body: Any, q_barriers: int, **shapes: Any) -> Any:
+    def on_tensor_cores(body: Any, rows: int = 1, stages: int = 2, **shapes: Any) -> Any:
         scratch = [
             plgpu.SMEM((ROWS, head_dim), q.dtype),
             swizzled((ROWS, head_dim), q.dtype),
-            plgpu.Barrier(num_barriers=q_barriers),
-            PagePipeline.types(head_dim, q.dtype),
+            plgpu.Barrier(num_barriers=rows),
+            PagePipeline.types(head_dim, q.dtype, stages),
         ]
         body = functools.partial(body, spec=spec, interpret=interpret)
         return kernel(body, scratch=scratch, infer_layouts=False, **shapes)
 
     if (most := most_rows(batch, kv_heads, group)) > 1:
-        attend = on_tensor_cores(
-            _bundled_body, most, grid=(batch, kv_heads), out_type=typed(q.shape, q.dtype)
-        )
-        return attend(inputs, find_bundles(page_table, seq_lens, kv_heads, most))
+        shapes: dict[str, Any] = {"grid": (batch, kv_heads), "out_type": typed(q.shape, q.dtype)}
+        attend = on_tensor_cores(_bundled_body, most, BUNDLE_STAGES[head_dim], **shapes)
+        bundles = find_bundles(page_table, seq_lens, kv_heads, most)
+        bundles = bundles._replace(pages=jnp.clip(bundles.pages, 0, len(pages) - 1))
+        return attend(q, bundles, flat(pages))
 
     parts = min(BLOCKS // (batch * kv_heads), page_table.shape[1] // FEWEST_PAGES, MOST_PARTS)
     parts = parts if parts >= FEWEST_PARTS else 1
@@ -261,7 +272,7 @@ def paged_attention(
     outs = [typed((*each, group, head_dim), q.dtype)]
     if parts > 1:
         outs = [typed(outs[0].shape, jnp.float32), typed((*each, ROWS), jnp.float32)]
-    attend = on_tensor_cores(_tensor_core_body, 1, grid=(batch, parts, kv_heads), out_type=[outs])
+    attend = on_tensor_cores(_tensor_core_body, grid=(batch, parts, kv_heads), out_type=[outs])
     (results,) = attend(inputs)
     out = _join(results[0], results[1], q.dtype, interpret) if parts > 1 else results[0]
     return out.reshape(q.shape)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import NamedTuple, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,6 @@ from pallas_kernels.common.launch import Ref, ceil_div
 HEAD_DIMS = (64, 128)
 PAGE = 64
 ROWS = 64  # a tensor-core matrix product always has this many
-STAGES = 2  # how many pages are being copied to shared memory at once
 
 KEYS, VALUES = slice(0, PAGE), slice(PAGE, 2 * PAGE)
 LOWEST = float(jnp.finfo(jnp.float32).min)
@@ -47,8 +46,21 @@ def flat(pages: jax.Array) -> jax.Array:
     return pages.reshape(-1, 2 * PAGE, pages.shape[-1])
 
 
+class Pages(Protocol):
+    """A list of pages for a thread block to read, for one KV head."""
+
+    @property
+    def num_pages(self) -> jax.Array: ...
+
+    def page(self, index: jax.Array) -> Ref:
+        """`PAGE` rows of keys, then as many of values. Past the end, it is any page."""
+
+    def tokens(self, index: jax.Array) -> jax.Array:
+        """How many of the page's slots are filled. It may be more than `PAGE`."""
+
+
 class PagedKV(NamedTuple):
-    """Where to find one sequence's keys and values, for one KV head."""
+    """One sequence's `Pages`."""
 
     pages_gmem: Ref
     table_gmem: Ref
@@ -59,10 +71,24 @@ class PagedKV(NamedTuple):
     def clamped(self) -> Self:
         return self._replace(length=jnp.clip(self.length, 0, self.table_gmem.shape[0] * PAGE))
 
+    @property
+    def num_pages(self) -> jax.Array:
+        return ceil_div(self.length, PAGE)
+
     def page(self, index: jax.Array) -> Ref:
-        """The sequence's page number `index`: `PAGE` rows of keys, then as many of values."""
-        page = jnp.clip(self.table_gmem[index], 0, self.pages_gmem.shape[0] // self.kv_heads - 1)
+        page = self.table_gmem[jnp.minimum(index, self.table_gmem.shape[0] - 1)]
+        page = jnp.clip(page, 0, self.pages_gmem.shape[0] // self.kv_heads - 1)
         return self.pages_gmem.at[page * self.kv_heads + self.kv_head]
+
+    def tokens(self, index: jax.Array) -> jax.Array:
+        return self.length - index * PAGE
+
+
+class Causal(NamedTuple):
+    """How many of a sequence's keys the queries of a tile attend to."""
+
+    visible: jax.Array  # [ROWS, PAGE], with one value along each row
+    fewest: jax.Array  # pages before this many keys need no mask
 
 
 class Softmax(NamedTuple):
@@ -94,75 +120,77 @@ class PagePipeline(NamedTuple):
     barriers: Ref
 
     @classmethod
-    def types(cls, head_dim: int, dtype: jnp.dtype) -> Self:
-        return cls(
-            swizzled((STAGES, 2 * PAGE, head_dim), dtype), plgpu.Barrier(num_barriers=STAGES)
-        )
+    def types(cls, head_dim: int, dtype: jnp.dtype, stages: int = 2) -> Self:
+        """Shared memory holds a page for each stage."""
+        kv_smem = swizzled((stages, 2 * PAGE, head_dim), dtype)
+        return cls(kv_smem, plgpu.Barrier(num_barriers=stages))
 
-    def start(self, kv_pages: PagedKV, first: jax.Array) -> None:
+    @property
+    def stages(self) -> int:
+        return int(self.kv_smem.shape[0])
+
+    def start(self, pages: Pages, first: jax.Array) -> None:
         """Start copying the first pages. `attend` has to follow, with the same arguments."""
-        pl.loop(first, first + STAGES)(lambda index: self._fetch(kv_pages, index))
+        upcoming = [pages.page(first + stage) for stage in range(self.stages)]
+        for stage, page_gmem in enumerate(upcoming):
+            self._fetch(pages, first + stage, page_gmem)
 
     def attend(
         self,
-        kv_pages: PagedKV,
+        pages: Pages,
         first: jax.Array,
         q_smem: Ref,
         *,
-        visible: jax.Array,
-        seen_by_all: jax.Array,
         spec: AttentionSpec,
         interpret: bool,
-        so_far: Softmax | None = None,
+        causal: Causal | None = None,
         readers: Callable[[jax.Array], jax.Array] | None = None,
     ) -> Softmax:
-        """A tile of queries over a sequence's keys, from page `first` on.
+        """A tile of queries over the pages from `first` on.
 
-        Args:
-            visible: How many keys a query attends to: a scalar, or a tile with a value in each row.
-            seen_by_all: The least of those. Pages before it need no mask.
-            so_far: A softmax to go on from.
-            readers: From a page's index to a value for each query. Where that is 0, the page has no
-                effect, even if it holds NaN.
+        `readers(index)` has a value for each query. Where that is 0, the page has no effect on the
+        query, even if it holds NaN.
         """
         head_dim, scale = self.kv_smem.shape[-1], spec.scale * math.log2(math.e)
 
         def visit(index: jax.Array, old: Softmax) -> Softmax:
-            stage, start = lax.rem(index, jnp.int32(STAGES)), index * PAGE
+            # These read global memory, so they come before the wait.
+            upcoming, tokens = pages.page(index + self.stages), pages.tokens(index)
+            reads = readers(index) if readers else None
+            stage = lax.rem(index, jnp.int32(self.stages))
             keys_smem, values_smem = (self.kv_smem.at[stage, part] for part in (KEYS, VALUES))
             plgpu.barrier_wait(self.barriers.at[stage])
 
-            @pl.when(start + PAGE > kv_pages.length)
+            @pl.when(tokens < PAGE)
             def _() -> None:
                 # The page's previous owner may have left a NaN here, and 0 * NaN is NaN.
-                live = iota((PAGE, head_dim), 0) < kv_pages.length - start
+                live = iota((PAGE, head_dim), 0) < tokens
                 values_smem[...] = jnp.where(live, values_smem[...], 0)
                 plgpu.commit_smem()
 
+            visible, fewest = (x - index * PAGE for x in causal) if causal else (tokens, tokens)
             raw = _matmul(q_smem, keys_smem.transpose((1, 0)))
             scores = lax.cond(
-                start + PAGE > seen_by_all,
-                lambda: jnp.where(iota((ROWS, PAGE), 1) < visible - start, raw, -jnp.inf),
+                fewest < PAGE,
+                lambda: jnp.where(iota((ROWS, PAGE), 1) < visible, raw, -jnp.inf),
                 lambda: raw,
             )
             peak = jnp.maximum(old.peak, scores.max(axis=1) * scale)
             weights = jnp.exp2(scores * scale - across(peak, PAGE))
             weighted = _weigh(weights.astype(q_smem.dtype), values_smem, interpret)
-            self._fetch(kv_pages, index + STAGES)
+            self._fetch(pages, index + self.stages, upcoming)
             decay = jnp.exp2(old.peak - peak)
             out = old.out * across(decay, head_dim) + weighted
             new = Softmax(out, peak, old.mass * decay + weights.sum(axis=1))
-            return new.where(readers(index), old) if readers else new
+            return new if reads is None else new.where(reads, old)
 
-        so_far = so_far or Softmax.empty(head_dim)
-        return lax.fori_loop(first, ceil_div(kv_pages.length, PAGE), visit, so_far)
+        return lax.fori_loop(first, pages.num_pages, visit, Softmax.empty(head_dim))
 
-    def _fetch(self, kv_pages: PagedKV, index: jax.Array) -> None:
-        @pl.when(index * PAGE < kv_pages.length)
+    def _fetch(self, pages: Pages, index: jax.Array, page_gmem: Ref) -> None:
+        @pl.when(index < pages.num_pages)
         def _() -> None:
-            stage = lax.rem(index, jnp.int32(STAGES))
-            to_smem, barrier = self.kv_smem.at[stage], self.barriers.at[stage]
-            plgpu.copy_gmem_to_smem(kv_pages.page(index), to_smem, barrier)
+            stage = lax.rem(index, jnp.int32(self.stages))
+            plgpu.copy_gmem_to_smem(page_gmem, self.kv_smem.at[stage], self.barriers.at[stage])
 
 
 def _matmul(a: Ref | jax.Array, b_smem: Ref) -> jax.Array:

@@ -17,6 +17,7 @@ from pallas_kernels.attention import paged_attention
 from pallas_kernels.attention.pages import (
     PAGE,
     ROWS,
+    Causal,
     PagedKV,
     PagePipeline,
     flat,
@@ -77,14 +78,10 @@ def _body(
         length = position + jnp.minimum(end, ROWS)
         kv_pages = PagedKV(pages_gmem, table_gmem, kv_head, kv_heads, length).clamped()
         pipeline.start(kv_pages, jnp.int32(0))
-        softmax = pipeline.attend(
-            kv_pages,
-            jnp.int32(0),
-            q_smem,
-            visible=iota((ROWS, PAGE), 0) + (position + 1),
-            seen_by_all=position + jnp.maximum(start, 0) + 1,
-            **options,
+        causal = Causal(
+            iota((ROWS, PAGE), 0) + (position + 1), position + jnp.maximum(start, 0) + 1
         )
+        softmax = pipeline.attend(kv_pages, jnp.int32(0), q_smem, causal=causal, **options)
         row, result = iota(out_smem.shape, 0), softmax.result().astype(out_smem.dtype)
         out_smem[...] = jnp.where((row >= start) & (row < end), result, out_smem[...])
 

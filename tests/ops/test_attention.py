@@ -157,19 +157,21 @@ def random_forks(rng, rows):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_bundles_hold_each_row_once_and_share_only_what_is_common(seed, monkeypatch):
+def test_bundles_give_each_row_its_own_pages_in_order(seed, monkeypatch):
     monkeypatch.setattr(bundles, "PAGES_COMPARED", 2)
     rng = np.random.default_rng(seed)
     table = (rng.random((64, 5)) < 0.15).astype(np.int32)
     lengths = rng.integers(-PAGE, 7 * PAGE, 64, np.int32)
-    size, rows, shared = jax.device_get(find_bundles(table, lengths, 64, 4))
-    found = [(rows[i, : size[i]], shared[i]) for i in np.flatnonzero(size)]
-    assert sorted(row for members, _ in found for row in members) == list(range(64))
-    assert [members[0] for members, _ in found] == list(np.flatnonzero(size))
-    assert size.max() == 4
-    for members, pages in found:
-        assert (table[members, :pages] == table[members[0], :pages]).all()
-        assert (lengths[members].clip(0) >= pages * PAGE).all()
+    found, read = jax.device_get(find_bundles(table, lengths, 64, 4)), []
+    for first, (size, rows, count, pages, tokens, readers) in enumerate(zip(*found, strict=True)):
+        assert rows[0] == first if size else count == 0
+        for member, row in enumerate(rows[:size]):
+            own = [i for i in range(count) if readers[i] in (member, bundles.EVERY_ROW)]
+            read.append((row, [(pages[i], min(tokens[i], PAGE)) for i in own]))
+    filled = np.clip(lengths[:, None] - PAGE * np.arange(5), 0, PAGE)
+    pairs = np.stack([table, filled], axis=2)
+    assert sorted(read) == [(row, [(p, n) for p, n in pairs[row] if n]) for row in range(64)]
+    assert found.size.max() == 4
 
 
 def test_bundles_find_scattered_groups_but_leave_a_few_long_rows_apart():
@@ -177,9 +179,9 @@ def test_bundles_find_scattered_groups_but_leave_a_few_long_rows_apart():
     table[:, 0] = 0  # a system prompt
     table[:, :3] = table[np.arange(64) % 16, :3]
     lengths = np.full(64, 4 * PAGE, np.int32)
-    size, rows, shared = jax.device_get(find_bundles(table, lengths, 16, 4))
-    assert size.tolist() == [4] * 16 + [0] * 48
-    assert (rows[5].tolist(), shared[5]) == ([5, 21, 37, 53], 3)
+    found = find_bundles(table, lengths, 16, 4)
+    assert found.size.tolist() == [4] * 16 + [0] * 48
+    assert (found.rows[5].tolist(), found.num_pages[5]) == ([5, 21, 37, 53], 3 + 4)
     lengths[5::16] = 14 * PAGE
     assert find_bundles(table, lengths, 16, 4).size[5::16].tolist() == [1] * 4
 
