@@ -16,6 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention.bundles import EVERY_ROW, Bundles, find_bundles, most_rows
 from pallas_kernels.attention.pages import (
+    COLUMNS,
     HEAD_DIMS,
     KEYS,
     LOWEST,
@@ -39,9 +40,6 @@ from pallas_kernels.common.tile import Tile
 BLOCKS = 512
 FEWEST_PARTS, MOST_PARTS = 3, 32  # two parts gain less than it costs to merge them
 FEWEST_PAGES = 2  # the page table must have at least this many for each part
-# A bundle's thread block has few others beside it to hide the wait for a page. With heads of 128, a
-# third page would take the shared memory of another thread block.
-BUNDLE_STAGES = {64: 3, 128: 2}
 
 
 def limit(head_dim: int, group: int) -> str | None:
@@ -95,7 +93,7 @@ def _tensor_core_body(
 
     if parts == 1:
         return write(rows_smem)
-    log_mass = softmax.peak + jnp.log2(jnp.where(softmax.mass == 0, 1.0, softmax.mass))
+    log_mass = softmax.peak + jnp.log2(softmax.denominator)
     store(outs_gmem[1].at[sequence, kv_head, part], log_mass)
     pl.run_scoped(write, plgpu.SMEM(rows_smem.shape, jnp.float32))
 
@@ -163,7 +161,9 @@ def _bundled_body(
     """
     bundle, (_, kv_heads, group, _) = at_row(bundles_gmem, sequence), q_gmem.shape
     pages, zero = _BundleKV(pages_gmem, bundle, kv_head, kv_heads), jnp.int32(0)
-    query = iota((ROWS, 8), 0).max(axis=1)  # each row's index, in the layout of a row's maximum
+    query = iota((ROWS, COLUMNS), 0).max(
+        axis=1
+    )  # each row's index, in the layout of a row's maximum
 
     def load_queries(member: jax.Array, row: jax.Array) -> None:
         to_smem = rows_smem.at[pl.ds(member * group, group)]
@@ -183,11 +183,10 @@ def _bundled_body(
         stop = jnp.where(member == EVERY_ROW, zero + ROWS, start + group)
         return ((query >= start) & (query < stop)).astype(jnp.int32)
 
-    pipeline.start(pages, zero)
-
     @pl.when(bundle.size > 0)
     def attend() -> None:
         for_each_row(load_queries)
+        pipeline.start(pages, zero)
         pl.loop(zero, bundle.size)(lambda member: plgpu.barrier_wait(q_barrier.at[member]))
         q_smem[...] = load(rows_smem, plgpu.Layout.WGMMA)
         plgpu.commit_smem()
@@ -249,19 +248,19 @@ def paged_attention(
         body = functools.partial(_float32_body, spec=spec)
         return kernel(body, grid=q.shape[:3], out_type=typed(q.shape, q.dtype))(inputs)
 
-    def on_tensor_cores(body: Any, rows: int = 1, stages: int = 2, **shapes: Any) -> Any:
+    def on_tensor_cores(body: Any, rows: int = 1, **shapes: Any) -> Any:
         scratch = [
             plgpu.SMEM((ROWS, head_dim), q.dtype),
             swizzled((ROWS, head_dim), q.dtype),
             plgpu.Barrier(num_barriers=rows),
-            PagePipeline.types(head_dim, q.dtype, stages),
+            PagePipeline.types(head_dim, q.dtype),
         ]
         body = functools.partial(body, spec=spec, interpret=interpret)
         return kernel(body, scratch=scratch, infer_layouts=False, **shapes)
 
     if (most := most_rows(batch, kv_heads, group)) > 1:
         shapes: dict[str, Any] = {"grid": (batch, kv_heads), "out_type": typed(q.shape, q.dtype)}
-        attend = on_tensor_cores(_bundled_body, most, BUNDLE_STAGES[head_dim], **shapes)
+        attend = on_tensor_cores(_bundled_body, most, **shapes)
         bundles = find_bundles(page_table, seq_lens, kv_heads, most)
         bundles = bundles._replace(pages=jnp.clip(bundles.pages, 0, len(pages) - 1))
         return attend(q, bundles, flat(pages))

@@ -16,6 +16,8 @@ from pallas_kernels.common.launch import Ref, ceil_div
 HEAD_DIMS = (64, 128)
 PAGE = 64
 ROWS = 64  # a tensor-core matrix product always has this many
+STAGES = 2  # how many pages are being copied to shared memory at once
+COLUMNS = 8  # the fewest that a tile can have
 
 KEYS, VALUES = slice(0, PAGE), slice(PAGE, 2 * PAGE)
 LOWEST = float(jnp.finfo(jnp.float32).min)
@@ -96,21 +98,29 @@ class Softmax(NamedTuple):
 
     out: jax.Array
     peak: jax.Array  # in base 2, since the weights are computed with exp2
-    mass: jax.Array
+    masses: jax.Array  # [ROWS, COLUMNS]. Adding these up takes several threads, so it is done last.
 
     @classmethod
     def empty(cls, head_dim: int) -> Self:
-        return cls(full((ROWS, head_dim), 0.0), full((ROWS,), LOWEST), full((ROWS,), 0.0))
+        return cls(full((ROWS, head_dim), 0.0), full((ROWS,), LOWEST), full((ROWS, COLUMNS), 0.0))
+
+    @property
+    def denominator(self) -> jax.Array:
+        """1 for a query that saw no key."""
+        mass = self.masses.sum(axis=1)
+        return jnp.where(mass == 0, 1.0, mass)
 
     def result(self) -> jax.Array:
-        """Zeros for a query that saw no key."""
-        return self.out * across(1 / jnp.where(self.mass == 0, 1.0, self.mass), self.out.shape[1])
+        return self.out * across(1 / self.denominator, self.out.shape[1])
 
     def where(self, rows: jax.Array, other: Self) -> Self:
         """These values for the rows whose entry is not 0, and the other's for the rest."""
-        out = jnp.where(across(rows, self.out.shape[1]) != 0, self.out, other.out)
-        peak = jnp.where(rows != 0, self.peak, other.peak)
-        return type(self)(out, peak, jnp.where(rows != 0, self.mass, other.mass))
+
+        def choose(own: jax.Array, others: jax.Array) -> jax.Array:
+            entries = across(rows, own.shape[1]) if own.ndim == 2 else rows
+            return jnp.where(entries != 0, own, others)
+
+        return type(self)(*map(choose, self, other))
 
 
 class PagePipeline(NamedTuple):
@@ -120,18 +130,13 @@ class PagePipeline(NamedTuple):
     barriers: Ref
 
     @classmethod
-    def types(cls, head_dim: int, dtype: jnp.dtype, stages: int = 2) -> Self:
-        """Shared memory holds a page for each stage."""
-        kv_smem = swizzled((stages, 2 * PAGE, head_dim), dtype)
-        return cls(kv_smem, plgpu.Barrier(num_barriers=stages))
-
-    @property
-    def stages(self) -> int:
-        return int(self.kv_smem.shape[0])
+    def types(cls, head_dim: int, dtype: jnp.dtype) -> Self:
+        kv_smem = swizzled((STAGES, 2 * PAGE, head_dim), dtype)
+        return cls(kv_smem, plgpu.Barrier(num_barriers=STAGES))
 
     def start(self, pages: Pages, first: jax.Array) -> None:
         """Start copying the first pages. `attend` has to follow, with the same arguments."""
-        upcoming = [pages.page(first + stage) for stage in range(self.stages)]
+        upcoming = [pages.page(first + stage) for stage in range(STAGES)]
         for stage, page_gmem in enumerate(upcoming):
             self._fetch(pages, first + stage, page_gmem)
 
@@ -155,9 +160,9 @@ class PagePipeline(NamedTuple):
 
         def visit(index: jax.Array, old: Softmax) -> Softmax:
             # These read global memory, so they come before the wait.
-            upcoming, tokens = pages.page(index + self.stages), pages.tokens(index)
+            upcoming, tokens = pages.page(index + STAGES), pages.tokens(index)
             reads = readers(index) if readers else None
-            stage = lax.rem(index, jnp.int32(self.stages))
+            stage = lax.rem(index, jnp.int32(STAGES))
             keys_smem, values_smem = (self.kv_smem.at[stage, part] for part in (KEYS, VALUES))
             plgpu.barrier_wait(self.barriers.at[stage])
 
@@ -175,13 +180,14 @@ class PagePipeline(NamedTuple):
                 lambda: jnp.where(iota((ROWS, PAGE), 1) < visible, raw, -jnp.inf),
                 lambda: raw,
             )
-            peak = jnp.maximum(old.peak, scores.max(axis=1) * scale)
+            peak = jnp.maximum(old.peak, _fold(jnp.maximum, scores).max(axis=1) * scale)
             weights = jnp.exp2(scores * scale - across(peak, PAGE))
-            weighted = _weigh(weights.astype(q_smem.dtype), values_smem, interpret)
-            self._fetch(pages, index + self.stages, upcoming)
             decay = jnp.exp2(old.peak - peak)
-            out = old.out * across(decay, head_dim) + weighted
-            new = Softmax(out, peak, old.mass * decay + weights.sum(axis=1))
+            masses = old.masses * across(decay, COLUMNS) + _fold(jnp.add, weights)
+            out = old.out * across(decay, head_dim)
+            out = _add_weighted(out, weights.astype(q_smem.dtype), values_smem, interpret)
+            self._fetch(pages, index + STAGES, upcoming)
+            new = Softmax(out, peak, masses)
             return new if reads is None else new.where(reads, old)
 
         return lax.fori_loop(first, pages.num_pages, visit, Softmax.empty(head_dim))
@@ -189,26 +195,36 @@ class PagePipeline(NamedTuple):
     def _fetch(self, pages: Pages, index: jax.Array, page_gmem: Ref) -> None:
         @pl.when(index < pages.num_pages)
         def _() -> None:
-            stage = lax.rem(index, jnp.int32(self.stages))
+            stage = lax.rem(index, jnp.int32(STAGES))
             plgpu.copy_gmem_to_smem(page_gmem, self.kv_smem.at[stage], self.barriers.at[stage])
 
 
-def _matmul(a: Ref | jax.Array, b_smem: Ref) -> jax.Array:
+def _fold(combine: Callable[[jax.Array, jax.Array], jax.Array], tile: jax.Array) -> jax.Array:
+    """Halve a tile's width down to `COLUMNS`. Each thread combines values of its own."""
+    while (half := tile.shape[1] // 2) >= COLUMNS:
+        tile = combine(tile[:, :half], tile[:, half:])
+    return tile
+
+
+def _matmul(a_smem: Ref, b_smem: Ref) -> jax.Array:
     def multiply(accumulator: Ref) -> jax.Array:
-        plgpu.wgmma(accumulator, a, b_smem)
+        plgpu.wgmma(accumulator, a_smem, b_smem)
         return accumulator[...]
 
     return pl.run_scoped(multiply, plgpu.ACC((ROWS, b_smem.shape[1]), jnp.float32))
 
 
-def _weigh(weights: jax.Array, values_smem: Ref, interpret: bool) -> jax.Array:
-    """`weights @ values`. The interpreter cannot multiply straight from registers."""
+def _add_weighted(
+    out: jax.Array, weights: jax.Array, values_smem: Ref, interpret: bool
+) -> jax.Array:
+    """`out + weights @ values`. The interpreter cannot multiply straight from registers."""
     if not interpret:
-        return _matmul(weights, values_smem)
+        multiply = pl.run_state(lambda acc: plgpu.wgmma(acc, weights, values_smem))
+        return multiply(plgpu.ACC.init(out))
 
     def staged(weights_smem: Ref) -> jax.Array:
         weights_smem[...] = weights
         plgpu.commit_smem()
-        return _matmul(weights_smem, values_smem)
+        return out + _matmul(weights_smem, values_smem)
 
     return pl.run_scoped(staged, swizzled(weights.shape, weights.dtype))
