@@ -16,6 +16,8 @@ from jax_infer.engine.sequence import Sequence
 # A sequence starts only if it leaves a free page for every few that are running. Otherwise their
 # growth would soon preempt it.
 _RUNNING_PER_SPARE_PAGE = 4
+# With less sharing than this, reading shared pages once saves less than it costs to find them.
+_MANY_HOLDERS_PER_PAGE = 1.5
 
 
 class Chunk(NamedTuple):
@@ -45,6 +47,7 @@ class StepPlan:
     )  # with a new row, page or slot
     copies: Copies = dataclasses.field(default_factory=Copies)
     preempted: int = 0
+    shares_prefixes: bool = False  # so many that attention should look for them
 
 
 class Scheduler:
@@ -92,6 +95,7 @@ class Scheduler:
             return None
 
         self._assign_rows(plan)
+        plan.shares_prefixes = self.cache.holders_per_page >= _MANY_HOLDERS_PER_PAGE
         plan.drawing = [sequence for sequence in self.running if not sequence.num_uncomputed]
         for sequence in plan.drawing:
             plan.rows.append(sequence.row)

@@ -116,7 +116,10 @@ def attend_to_cache(
     paged = q, cache, indices.page_table, indices.seq_lens
     if batch._lengths is None:
         return ops.paged_attention(
-            *paged, **spec._asdict(), implementation=using("paged_attention")
+            *paged,
+            **spec._asdict(),
+            shared_prefixes=batch._execution.shared_prefixes,
+            implementation=using("paged_attention"),
         )
     return ops.ragged_paged_attention(
         *paged, batch._lengths, **spec._asdict(), implementation=using("ragged_paged_attention")

@@ -31,6 +31,7 @@ class ExecutionConfig:
 
     implementations: tuple[tuple[str, Implementation], ...] = ()
     tp: TensorParallel = TensorParallel()  # noqa: RUF009 (it is frozen)
+    shared_prefixes: bool = False  # for `paged_attention`
 
     def using(self, op: str) -> Implementation | None:
         return dict(self.implementations).get(op)

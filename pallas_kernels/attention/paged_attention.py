@@ -5,8 +5,7 @@ caches have a second kernel body that uses ordinary arithmetic.
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +13,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.attention.bundles import EVERY_ROW, Bundles, find_bundles, most_rows
 from pallas_kernels.attention.pages import (
-    COLUMNS,
     HEAD_DIMS,
     KEYS,
     LOWEST,
@@ -122,81 +119,6 @@ def _join(outs: jax.Array, log_masses: jax.Array, dtype: jnp.dtype, interpret: b
     )((outs.reshape(heads, -1), log_masses.reshape(heads, -1)))
 
 
-class _BundleKV(NamedTuple):
-    """A bundle's `Pages`."""
-
-    pages_gmem: Ref
-    bundle: Bundles
-    kv_head: jax.Array
-    kv_heads: int
-
-    @property
-    def num_pages(self) -> jax.Array:
-        return self.bundle.num_pages
-
-    def page(self, index: jax.Array) -> Ref:
-        page = self.bundle.pages[jnp.minimum(index, self.bundle.pages.shape[0] - 1)]
-        return self.pages_gmem.at[page * self.kv_heads + self.kv_head]
-
-    def tokens(self, index: jax.Array) -> jax.Array:
-        return self.bundle.tokens[index]
-
-
-def _bundled_body(
-    sequence: jax.Array,
-    kv_head: jax.Array,
-    q_gmem: Ref,
-    bundles_gmem: Bundles,
-    pages_gmem: Ref,
-    out_gmem: Ref,
-    rows_smem: Ref,
-    q_smem: Ref,
-    q_barrier: Ref,
-    pipeline: PagePipeline,
-    **options: Any,
-) -> None:
-    """A thread block takes a bundle of sequences, for one KV head. Their queries share a tile.
-
-    Each query meets the same pages in the same order as it would alone, so its result is the same.
-    """
-    bundle, (_, kv_heads, group, _) = at_row(bundles_gmem, sequence), q_gmem.shape
-    pages, zero = _BundleKV(pages_gmem, bundle, kv_head, kv_heads), jnp.int32(0)
-    query = iota((ROWS, COLUMNS), 0).max(
-        axis=1
-    )  # each row's index, in the layout of a row's maximum
-
-    def load_queries(member: jax.Array, row: jax.Array) -> None:
-        to_smem = rows_smem.at[pl.ds(member * group, group)]
-        plgpu.copy_gmem_to_smem(q_gmem.at[row, kv_head], to_smem, q_barrier.at[member])
-
-    def store_results(member: jax.Array, row: jax.Array) -> None:
-        from_smem = rows_smem.at[pl.ds(member * group, group)]
-        plgpu.copy_smem_to_gmem(from_smem, out_gmem.at[row, kv_head])
-
-    def for_each_row(copy: Callable[[jax.Array, jax.Array], None]) -> None:
-        copy(zero, sequence)  # which is often the only one, and needs no look-up
-        pl.loop(zero + 1, bundle.size)(lambda member: copy(member, bundle.rows[member]))
-
-    def readers(index: jax.Array) -> jax.Array:
-        member = bundle.readers[index]
-        start = jnp.where(member == EVERY_ROW, zero, member * group)
-        stop = jnp.where(member == EVERY_ROW, zero + ROWS, start + group)
-        return ((query >= start) & (query < stop)).astype(jnp.int32)
-
-    @pl.when(bundle.size > 0)
-    def attend() -> None:
-        for_each_row(load_queries)
-        pipeline.start(pages, zero)
-        pl.loop(zero, bundle.size)(lambda member: plgpu.barrier_wait(q_barrier.at[member]))
-        q_smem[...] = load(rows_smem, plgpu.Layout.WGMMA)
-        plgpu.commit_smem()
-        softmax = pipeline.attend(pages, zero, q_smem, readers=readers, **options)
-        store(rows_smem, softmax.result().astype(rows_smem.dtype))
-        plgpu.commit_smem()
-        for_each_row(store_results)
-        plgpu.wait_smem_to_gmem(0)
-
-
 def _float32_body(
     sequence: jax.Array,
     kv_head: jax.Array,
@@ -248,30 +170,23 @@ def paged_attention(
         body = functools.partial(_float32_body, spec=spec)
         return kernel(body, grid=q.shape[:3], out_type=typed(q.shape, q.dtype))(inputs)
 
-    def on_tensor_cores(body: Any, rows: int = 1, **shapes: Any) -> Any:
-        scratch = [
-            plgpu.SMEM((ROWS, head_dim), q.dtype),
-            swizzled((ROWS, head_dim), q.dtype),
-            plgpu.Barrier(num_barriers=rows),
-            PagePipeline.types(head_dim, q.dtype),
-        ]
-        body = functools.partial(body, spec=spec, interpret=interpret)
-        return kernel(body, scratch=scratch, infer_layouts=False, **shapes)
-
-    if (most := most_rows(batch, kv_heads, group)) > 1:
-        shapes: dict[str, Any] = {"grid": (batch, kv_heads), "out_type": typed(q.shape, q.dtype)}
-        attend = on_tensor_cores(_bundled_body, most, **shapes)
-        bundles = find_bundles(page_table, seq_lens, kv_heads, most)
-        bundles = bundles._replace(pages=jnp.clip(bundles.pages, 0, len(pages) - 1))
-        return attend(q, bundles, flat(pages))
-
     parts = min(BLOCKS // (batch * kv_heads), page_table.shape[1] // FEWEST_PAGES, MOST_PARTS)
     parts = parts if parts >= FEWEST_PARTS else 1
     each = batch, kv_heads, parts
     outs = [typed((*each, group, head_dim), q.dtype)]
     if parts > 1:
         outs = [typed(outs[0].shape, jnp.float32), typed((*each, ROWS), jnp.float32)]
-    attend = on_tensor_cores(_tensor_core_body, grid=(batch, parts, kv_heads), out_type=[outs])
-    (results,) = attend(inputs)
+    (results,) = kernel(
+        functools.partial(_tensor_core_body, spec=spec, interpret=interpret),
+        grid=(batch, each[2], kv_heads),
+        out_type=[outs],
+        scratch=[
+            plgpu.SMEM((ROWS, head_dim), q.dtype),
+            swizzled((ROWS, head_dim), q.dtype),
+            plgpu.Barrier(),
+            PagePipeline.types(head_dim, q.dtype),
+        ],
+        infer_layouts=False,
+    )(inputs)
     out = _join(results[0], results[1], q.dtype, interpret) if parts > 1 else results[0]
     return out.reshape(q.shape)

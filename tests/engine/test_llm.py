@@ -77,6 +77,27 @@ def test_each_kernel_runs_and_agrees_with_xla(kernels_run, dtype, tolerance):
 
 
 @pytest.mark.kernel
+@pytest.mark.skipif(not ON_HOPPER, reason="bundles need more thread blocks than can be interpreted")
+def test_many_samples_of_a_prompt_reach_the_kernel_that_reads_it_once(kernels_run):
+    config = read_json(TINY_LLAMA / "config.json") | {"max_position_embeddings": 384}
+    config |= {"head_dim": 64, "num_attention_heads": 16, "num_key_value_heads": 8}
+    llm = LLM(Llama(config, rngs=nnx.Rngs(0), dtype="bfloat16"), max_num_seqs=64)
+    prompts = np.random.default_rng(0).integers(0, 200, (64, 250))
+    params = functools.partial(SamplingParams, seed=1, max_tokens=9, logprobs=0, ignore_eos=True)
+    llm.generate(prompts, params())
+    assert "bundled_attention" not in kernels_run()
+
+    def rollouts():
+        llm.reset_prefix_cache()
+        return llm.generate(prompts[:8], params(n=8))
+
+    bundled = rollouts()
+    assert "bundled_attention" in kernels_run()
+    core_of(llm)._runner._sizes_that_share.clear()
+    assert rollouts() == bundled
+
+
+@pytest.mark.kernel
 def test_only_kernels_that_admit_the_model_are_used():
     expected = dict.fromkeys(["paged_attention", "ragged_paged_attention"], "xla")
     expected |= dict.fromkeys(

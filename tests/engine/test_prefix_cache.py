@@ -5,6 +5,7 @@ import functools
 import itertools
 import random
 import sys
+from unittest import mock
 
 import jax
 import numpy as np
@@ -81,6 +82,15 @@ def test_only_prompts_under_the_same_salt_share(llm):
 @pytest.mark.parametrize(("length", "second"), [(64, 0), (65, 64), (128, 64)])
 def test_a_prompts_last_token_is_always_computed(llm, length, second):
     assert reused(llm, prompt_of(length)) + reused(llm, prompt_of(length)) == [0, second]
+
+
+@pytest.mark.parametrize(("shared", "expected"), [(0, False), (64, False), (192, True)])
+def test_a_step_says_whether_much_is_shared(shared, expected):
+    llm, plans = engine("llama"), []
+    llm.reset_prefix_cache()
+    with mock.patch.object(core_of(llm)._runner, "before_launch", plans.append):
+        reused(llm, [prompt_of(200, story, shared) for story in range(4)])
+    assert plans[-1].shares_prefixes == expected
 
 
 def test_new_weights_and_a_reset_leave_nothing_to_reuse(llm):

@@ -205,17 +205,21 @@ def test_paged_reads_a_shared_prefix_once_with_the_same_result(group, head_dim, 
     most = bundles.most_rows(len(q), kv_heads, group)
     assert find_bundles(table.astype(np.int32), lengths, kv_heads, most).size.max() > 1
 
-    attend = functools.partial(paged_attention, implementation=KERNEL)
-    actual = np.asarray(attend(q, cache, table, lengths))
+    attend = functools.partial(paged_attention, q, cache, table, lengths, implementation=KERNEL)
+    actual = np.asarray(attend(shared_prefixes=True))
     clean = ~((table[:, 2] == table[3, 2]) & (lengths > 2 * PAGE))
     assert np.isnan(actual[3]).all()
     assert_rounded(actual[clean], expected(q, sequences)[clean], BF16, tolerance(BF16))
-    if ON_HOPPER:  # where every row gets a copy of its pages
-        own = np.arange(table.size).reshape(table.shape)
-        copies = jax.tree.map(lambda pages: pages[table.ravel()], cache)
-        assert (
-            np.asarray(attend(q, copies, own, lengths))[clean].tobytes() == actual[clean].tobytes()
-        )
+    assert np.asarray(attend())[clean].tobytes() == actual[clean].tobytes()
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(("rows", "bundled"), [(32, False), (64, True)])
+def test_only_a_large_batch_is_bundled(as_if_on_hopper, rows, bundled):
+    q, cache = shaped((rows, 24, 64), BF16), KVCache.create(4, 8, 64, dtype=BF16)
+    op = jax.jit(functools.partial(paged_attention, shared_prefixes=True, implementation="pallas"))
+    traced = op.trace(q, cache, shaped((rows, 7), "int32"), shaped((rows,), "int32"))
+    assert ("bundled_attention" in traced.lower(lowering_platforms=["cuda"]).as_text()) == bundled
 
 
 def ragged_case(lengths, counts, kv_heads, group, head_dim, dtype, padding=3):

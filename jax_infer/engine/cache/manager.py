@@ -47,6 +47,11 @@ class CacheManager:
         self._promised: set[bytes] = set()  # the keys of running sequences' snapshots
         self._at_snapshot: dict[Sequence, None] = {}  # since the last step
 
+    @property
+    def holders_per_page(self) -> float:
+        """The mean, over the pages that running sequences hold."""
+        return self._pages.num_references / max(self._pages.size - self._pages.num_free, 1)
+
     def match(self, sequence: Sequence) -> Match:
         if sequence.request.salt is None:
             return Match(0, 0, should_wait=False)

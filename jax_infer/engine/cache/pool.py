@@ -17,7 +17,7 @@ class Pool:
     """
 
     def __init__(self, size: int) -> None:
-        self.size = size
+        self.size, self.num_references = size, 0
         self._references = [0] * size
         self._empty = list(range(size))
         self._evictable = collections.OrderedDict[int, None]()
@@ -49,15 +49,17 @@ class Pool:
             block, _ = self._evictable.popitem(last=False)
             for key in self._keys.pop(block):
                 del self._by_key[key]
-        self._references[block] = 1
+        self.acquire(block)
         return block
 
     def acquire(self, block: int) -> None:
-        """Hold a published block too."""
+        """Hold a block, which others may hold too."""
+        self.num_references += 1
         self._references[block] += 1
         self._evictable.pop(block, None)
 
     def release(self, block: int) -> None:
+        self.num_references -= 1
         self._references[block] -= 1
         if self._references[block]:
             return
@@ -96,6 +98,7 @@ class Pool:
         """Assert that the books balance. `held` has a block once for each of its holders."""
         counts = collections.Counter(held)
         assert self._references == [counts[block] for block in range(self.size)]
+        assert self.num_references == len(held)
         assert sorted([*counts, *self._empty, *self._evictable]) == list(range(self.size))
         assert self._evictable.keys() == self._keys.keys() - counts.keys()
         assert self._by_key == {key: block for block, keys in self._keys.items() for key in keys}

@@ -22,6 +22,7 @@ from jax_infer.engine.sequence import Sequence
 from jax_infer.layers.mamba2 import MambaStates
 from jax_infer.ops import KVCache
 from jax_infer.ops.attention.kv_cache import pages_for
+from jax_infer.ops.attention.paged_attention import gains_from_shared_prefixes
 from jax_infer.ops.implementation import Implementation
 from jax_infer.ops.sampling.sample_rows import Rows, Scores
 from jax_infer.parallel.devices import Devices
@@ -83,6 +84,17 @@ class ModelRunner:
                 min(small if n <= small else max(n, large), self._rows) for n in sizes
             )
         self._insert_buckets = Buckets(min(size, self._rows) for size in _INSERT_SIZES)
+        # These row buckets have a second program for decoding, which reads shared pages once.
+        self._sizes_that_share = [
+            rows
+            for rows in capacity.row_buckets().sizes
+            if implementations.get("paged_attention", "xla") != "xla"
+            and any(
+                isinstance(cache, KVCache)
+                and gains_from_shared_prefixes(rows, cache, devices.tp.size)
+                for cache in layers_of(self._cache_types)
+            )
+        ]
         self._caches: Any = None
         self._state: Any = None
         self._carry: Any = None
@@ -162,7 +174,8 @@ class ModelRunner:
         for sequence, start, stop in plan.chunks:
             counts[sequence.row] = stop - start
         pages = self._pages_for(self._length)
-        shape, offsets = StepShape(plan.size, pages), np.arange(plan.size)
+        shares = plan.shares_prefixes and plan.size in self._sizes_that_share
+        shape, offsets = StepShape(plan.size, pages, shared_prefixes=shares), np.arange(plan.size)
         if any(chunk.stop - chunk.start > 1 or is_scored(chunk) for chunk in plan.chunks):
             shape = StepShape(self._rows, pages, self._token_buckets.fit(int(counts.sum())))
             offsets = np.cumsum(counts) - counts
@@ -237,6 +250,7 @@ class ModelRunner:
         pages = self._pages_for(self._length)
         mixed = [StepShape(self._rows, pages, n) for n in reversed(self._token_buckets.sizes)]
         decode = [StepShape(n, pages) for n in self._capacity.row_buckets().sizes]
+        decode += [StepShape(n, pages, shared_prefixes=True) for n in self._sizes_that_share]
         for shape in mixed + decode:
             arrays = weights, caches, carry, self._programs.stage(shape.idle()[0])
             yield WarmupTask(bind(programs.forward.lower, shape, *arrays), bind(forward, shape))

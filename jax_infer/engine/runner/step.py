@@ -41,6 +41,7 @@ class StepShape:
     rows: int
     pages: int
     tokens: int | None = None  # None on a decode step, which has one for each row
+    shared_prefixes: bool = False  # only on a decode step
 
     @property
     def sizes(self) -> list[int]:
@@ -114,6 +115,7 @@ def forward(
     execution: ExecutionConfig,
 ) -> tuple[Any, StepCarry, jax.Array | None]:
     """A mixed step also returns every token's hidden state."""
+    execution = dataclasses.replace(execution, shared_prefixes=shape.shared_prefixes)
     with jax.named_scope("inputs"):
         batch = execution.tp.shard_map(functools.partial(batch_of, shape, execution))(
             packed, carry.token_ids

@@ -11,9 +11,10 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from jax_infer.ops.attention.kv_cache import PAGE_SIZE, KVCache
 from jax_infer.ops.attention.softmax import Chunk, attend_in_chunks, attention_spec, group_size
-from jax_infer.ops.checks import Arguments, refuse
+from jax_infer.ops.checks import Arguments, flag, refuse
 from jax_infer.ops.implementation import Choice, Implementation, choose, run
 from pallas_kernels.attention import paged_attention as kernel
+from pallas_kernels.attention.bundled_attention import bundled_attention, can_bundle
 from pallas_kernels.attention.spec import AttentionSpec
 
 kernel_limit = kernel.limit
@@ -28,6 +29,7 @@ def paged_attention(
     seq_lens: Int[ArrayLike, "batch"],
     *,
     scale: float | None = None,
+    shared_prefixes: bool = False,
     implementation: Implementation | None = None,
 ) -> Float[Array, "batch heads head_dim"]:
     """`softmax(scale * q . k) @ v` over the first `seq_lens` tokens of each row's pages.
@@ -35,6 +37,9 @@ def paged_attention(
     `scale` is static, and `head_dim ** -0.5` by default. A row of length 0 gives zeros, and what
     lies past a row's length has no effect, even if it is NaN. Pages and lengths in a `jax.Array`
     are not checked, but clamped to the cache and the table.
+
+    Set `shared_prefixes`, also static, if many rows start with the same pages. The kernel then
+    looks for such rows, and reads those pages once for several of them. The result is the same.
 
     >>> cache = KVCache.create(2, 1, 2, dtype=jnp.float32)
     >>> v = jnp.array([[[1.0, 2.0]], [[3.0, 4.0]]])
@@ -44,10 +49,19 @@ def paged_attention(
     """
     check = Arguments()
     q, pages, table, seq_lens = checked(check, q, "batch", cache, page_table, seq_lens)
-    limit = kernel_limit(q.shape[2], group_size(q.shape[1], pages.shape[1]))
+    kv_heads, group = pages.shape[1], group_size(q.shape[1], pages.shape[1])
+    limit = kernel_limit(q.shape[2], group)
     choice = choose("paged_attention", implementation, limit=limit)
     spec = attention_spec(scale, q.shape[2])
-    return _paged_attention(q, table, seq_lens, pages, spec=spec, choice=choice)
+    bundled = flag("shared_prefixes", shared_prefixes) and can_bundle(
+        len(q), kv_heads, group, q.dtype
+    )
+    return _paged_attention(q, table, seq_lens, pages, spec=spec, choice=choice, bundled=bundled)
+
+
+def gains_from_shared_prefixes(rows: int, cache: KVCache, devices: int) -> bool:
+    """Whether `shared_prefixes` can change the kernel, for a cache that is divided by its heads."""
+    return can_bundle(rows, cache._pages.shape[-4] // devices, 1, cache._pages.dtype)
 
 
 def checked(
@@ -72,7 +86,7 @@ def checked(
     return q, pages, table, seq_lens
 
 
-@functools.partial(jax.jit, static_argnames=("spec", "choice"))
+@functools.partial(jax.jit, static_argnames=("spec", "choice", "bundled"))
 def _paged_attention(
     q: jax.Array,
     table: jax.Array,
@@ -81,10 +95,12 @@ def _paged_attention(
     *,
     spec: AttentionSpec,
     choice: Choice,
+    bundled: bool = False,
 ) -> jax.Array:
     (batch, heads, head_dim), kv_heads = q.shape, pages.shape[1]
     grouped = q.reshape(batch, kv_heads, heads // kv_heads, head_dim)
-    xla, pallas = (functools.partial(f, spec=spec) for f in (_xla, kernel.paged_attention))
+    on_gpu = bundled_attention if bundled else kernel.paged_attention
+    xla, pallas = (functools.partial(f, spec=spec) for f in (_xla, on_gpu))
     return run(choice, xla, pallas, (grouped, table, seq_lens), (pages,)).reshape(q.shape)
 
 
