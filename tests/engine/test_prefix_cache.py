@@ -153,7 +153,7 @@ def test_the_least_recently_used_prompt_is_evicted_from_its_end():
     ("kind", "pages"), [("llama", 4), ("llama", 9), ("mamba2", 9), ("bamba", 9), ("bamba", 24)]
 )
 def test_any_traffic_leaves_each_output_as_it_is_cold(kind, pages, monkeypatch):
-    monkeypatch.setattr(manager, "_PAGES_REMEMBERED", 8)
+    monkeypatch.setattr(manager, "PAGES_REMEMBERED", 8)
     limits = {"max_num_seqs": 6, "max_num_batched_tokens": 100}
     llm = fake_llm(
         kind, kv_cache_bytes=pages * TINY_PAGE_BYTES // (1 if kind == "llama" else 2), **limits

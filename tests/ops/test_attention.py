@@ -219,7 +219,7 @@ def test_only_a_large_batch_is_bundled(as_if_on_hopper, rows, bundled):
     q, cache = shaped((rows, 24, 64), BF16), KVCache.create(4, 8, 64, dtype=BF16)
     op = jax.jit(functools.partial(paged_attention, shared_prefixes=True, implementation="pallas"))
     traced = op.trace(q, cache, shaped((rows, 7), "int32"), shaped((rows,), "int32"))
-    assert ("bundled_attention" in traced.lower(lowering_platforms=["cuda"]).as_text()) == bundled
+    assert ("bundled_attention" in traced.lower(lowering_platforms=("cuda",)).as_text()) == bundled
 
 
 def ragged_case(lengths, counts, kv_heads, group, head_dim, dtype, padding=3):
