@@ -35,7 +35,7 @@ _VLLM_KEYWORDS = {
     "use update_weights(), which needs no option": "weight_transfer_config worker_extension_cls",
     "merge the adapter, or train with nnx.LoRA and use update_weights()": "enable_lora "
     "lora_request max_loras max_lora_rank",
-    "build a class of jax_infer.models from a config": "load_format hf_overrides",
+    "give a checkpoint, or build a class of jax_infer.models": "load_format hf_overrides",
     "run `hf auth login`, or set HF_TOKEN": "hf_token",
     "set HF_HOME": "download_dir",
     "leave it out, since no code from a checkpoint is ever run": "trust_remote_code code_revision",

@@ -47,7 +47,7 @@ class StepPlan:
     )  # with a new row, page or slot
     copies: Copies = dataclasses.field(default_factory=Copies)
     preempted: int = 0
-    shares_prefixes: bool = False  # so many that attention should look for them
+    shared_prefixes: bool = False  # so many that attention should look for them
 
 
 class Scheduler:
@@ -95,7 +95,7 @@ class Scheduler:
             return None
 
         self._assign_rows(plan)
-        plan.shares_prefixes = self.cache.holders_per_page >= _MANY_HOLDERS_PER_PAGE
+        plan.shared_prefixes = self.cache.holders_per_page >= _MANY_HOLDERS_PER_PAGE
         plan.drawing = [sequence for sequence in self.running if not sequence.num_uncomputed]
         for sequence in plan.drawing:
             plan.rows.append(sequence.row)

@@ -71,7 +71,8 @@ class ChatTemplate:
             if variables[name] and name not in template.variables:
                 raise ValueError(
                     f"the chat template of {self._tokenizer.checkpoint.name} never reads {name}, "
-                    "so the model would not see them: describe them in a message instead"
+                    "so the model would not see them: describe them in a message instead, or give "
+                    "a chat_template that reads them"
                 )
         # Typed markup is swapped for markers while the template renders. Any markup in the result
         # is then the template's own.

@@ -1,7 +1,8 @@
 """Decode attention that reads a shared prefix once for several of the rows that share it.
 
 A tile has 64 rows, and one sequence's queries fill only a few. So a thread block can take several
-sequences in the time of one, for as long as their pages are the same.
+sequences in the time of one, for as long as their pages are the same. Cascade attention saves the
+same reads, but takes a launch for the prefix and another to merge, which changes the rounding.
 """
 
 import functools
@@ -14,13 +15,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention.bundles import EVERY_ROW, Bundles, find_bundles, most_rows
-from pallas_kernels.attention.pages import COLUMNS, ROWS, PagePipeline, flat, iota, swizzled
+from pallas_kernels.attention.pages import FEWEST_COLUMNS, ROWS, PagePipeline, flat, iota, swizzled
 from pallas_kernels.attention.spec import AttentionSpec
 from pallas_kernels.common.launch import Ref, at_row, launch, load, store
 
 
-def can_bundle(batch: int, kv_heads: int, group: int, dtype: jnp.dtype) -> bool:
-    return dtype != jnp.float32 and most_rows(batch, kv_heads, group) > 1
+def can_bundle(q_shape: tuple[int, ...], dtype: jnp.dtype) -> bool:
+    return dtype != jnp.float32 and most_rows(*q_shape[:3]) > 1
 
 
 class _BundleKV(NamedTuple):
@@ -62,9 +63,8 @@ def _body(
     """
     bundle, (_, kv_heads, group, _) = at_row(bundles_gmem, sequence), q_gmem.shape
     pages, zero = _BundleKV(pages_gmem, bundle, kv_head, kv_heads), jnp.int32(0)
-    query = iota((ROWS, COLUMNS), 0).max(
-        axis=1
-    )  # each row's index, in the layout of a row's maximum
+    # Each row's index. Mosaic has no iota in the layout of one value for each row.
+    query = iota((ROWS, FEWEST_COLUMNS), 0).max(axis=1)
 
     def load_queries(member: jax.Array, row: jax.Array) -> None:
         to_smem = rows_smem.at[pl.ds(member * group, group)]

@@ -11,7 +11,9 @@ import jax.numpy as jnp
 from pallas_kernels.attention.pages import PAGE, ROWS
 
 MOST_ROWS = 8  # in a bundle
-# Larger bundles read less, but make fewer thread blocks. The GPU needs about this many.
+# Larger bundles read less, but make fewer thread blocks. The GPU needs about this many. It is
+# half of `paged_attention.BLOCKS`, so a batch that can be bundled is never split into parts there,
+# and the two kernels round alike.
 FEWEST_BLOCKS = 256
 MOST_OWN_PAGES = 4  # for each shared page, or a bundle would save too little
 PAGES_COMPARED = 128  # to pair rows up. What a pair shares is then counted in full.
@@ -23,8 +25,9 @@ EVERY_ROW = -1
 class Bundles(NamedTuple):
     """Sets of rows with a common prefix. Every row is in one, if only by itself.
 
-    Each is kept under its first row, and lists the pages to read: the first row's, and then those
-    of each other row that are not shared. Under those other rows, the counts are 0.
+    Index `i` describes the bundle that starts with row `i`, and has counts of 0 if there is none.
+    If rows 2 and 5 have the pages [7, 8] and [7, 9], then index 2 has `rows` [2, 5], `pages`
+    [7, 8, 9] and `readers` [EVERY_ROW, 0, 1].
     """
 
     size: jax.Array  # [batch]
@@ -41,7 +44,10 @@ def most_rows(batch: int, kv_heads: int, group: int) -> int:
 
 
 def find_bundles(page_table: jax.Array, seq_lens: jax.Array, kv_heads: int, most: int) -> Bundles:
-    """A row's siblings are the rows with which it shares most. They are split into bundles."""
+    """Group the rows by their longest shared prefix, and cut each group into bundles.
+
+    So only that prefix counts. A shorter one that several groups share is read once in each bundle.
+    """
     seq_lens = jnp.clip(seq_lens, 0, page_table.shape[1] * PAGE)
     row, pages = _range(len(seq_lens)), (seq_lens + PAGE - 1) // PAGE
     first, shared = _longest_shared_prefix(page_table, seq_lens // PAGE)
@@ -49,13 +55,15 @@ def find_bundles(page_table: jax.Array, seq_lens: jax.Array, kv_heads: int, most
     rank, siblings = _sum(is_sibling & (row[None] < row[:, None])), _sum(is_sibling)
     longest = jnp.where(is_sibling, pages[None], 0).max(axis=1, initial=1)
 
-    # One thread block reads its bundle's pages in turn, and must not hold up the others. So the
-    # longer these rows are beside the rest of the batch, the fewer go into a bundle.
-    even_share, own = _sum(pages) * kv_heads // FEWEST_BLOCKS, jnp.maximum(longest - shared, 1)
-    room = (_TABLES_IN_A_LIST * page_table.shape[1] - shared) // own
-    size = jnp.clip(jnp.minimum((even_share + longest // 2) // longest, room), 1, most)
-    size = jnp.where(own > MOST_OWN_PAGES * shared, 1, size)
-    size = jnp.where(rank % size == 0, jnp.minimum(size, siblings - rank), 0)
+    # One thread block reads its bundle's pages in turn, and must not hold up the others. So a
+    # bundle gets only as many of these rows as make one block's even share of the batch's pages.
+    pages_per_block = _sum(pages) * kv_heads // FEWEST_BLOCKS
+    balanced = (pages_per_block + longest // 2) // longest
+    own = jnp.maximum(longest - shared, 1)
+    fit_in_list = (_TABLES_IN_A_LIST * page_table.shape[1] - shared) // own
+    is_worthwhile = own <= MOST_OWN_PAGES * shared
+    per_bundle = jnp.where(is_worthwhile, jnp.clip(jnp.minimum(balanced, fit_in_list), 1, most), 1)
+    size = jnp.where(rank % per_bundle == 0, jnp.minimum(per_bundle, siblings - rank), 0)
 
     wanted = rank[:, None] + _range(most)[None]
     is_member = is_sibling[:, None] & (rank[None, None] == wanted[:, :, None])

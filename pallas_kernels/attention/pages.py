@@ -17,7 +17,7 @@ HEAD_DIMS = (64, 128)
 PAGE = 64
 ROWS = 64  # a tensor-core matrix product always has this many
 STAGES = 2  # how many pages are being copied to shared memory at once
-COLUMNS = 8  # the fewest that a tile can have
+FEWEST_COLUMNS = 8  # that a tile in registers can have
 
 KEYS, VALUES = slice(0, PAGE), slice(PAGE, 2 * PAGE)
 LOWEST = float(jnp.finfo(jnp.float32).min)
@@ -98,11 +98,14 @@ class Softmax(NamedTuple):
 
     out: jax.Array
     peak: jax.Array  # in base 2, since the weights are computed with exp2
-    masses: jax.Array  # [ROWS, COLUMNS]. Adding these up takes several threads, so it is done last.
+    # A few partial sums for each query. Adding them up takes several threads, so it is done last.
+    masses: jax.Array
 
     @classmethod
     def empty(cls, head_dim: int) -> Self:
-        return cls(full((ROWS, head_dim), 0.0), full((ROWS,), LOWEST), full((ROWS, COLUMNS), 0.0))
+        return cls(
+            full((ROWS, head_dim), 0.0), full((ROWS,), LOWEST), full((ROWS, FEWEST_COLUMNS), 0.0)
+        )
 
     @property
     def denominator(self) -> jax.Array:
@@ -183,7 +186,7 @@ class PagePipeline(NamedTuple):
             peak = jnp.maximum(old.peak, _fold(jnp.maximum, scores).max(axis=1) * scale)
             weights = jnp.exp2(scores * scale - across(peak, PAGE))
             decay = jnp.exp2(old.peak - peak)
-            masses = old.masses * across(decay, COLUMNS) + _fold(jnp.add, weights)
+            masses = old.masses * across(decay, FEWEST_COLUMNS) + _fold(jnp.add, weights)
             out = old.out * across(decay, head_dim)
             out = _add_weighted(out, weights.astype(q_smem.dtype), values_smem, interpret)
             self._fetch(pages, index + STAGES, upcoming)
@@ -200,8 +203,8 @@ class PagePipeline(NamedTuple):
 
 
 def _fold(combine: Callable[[jax.Array, jax.Array], jax.Array], tile: jax.Array) -> jax.Array:
-    """Halve a tile's width down to `COLUMNS`. Each thread combines values of its own."""
-    while (half := tile.shape[1] // 2) >= COLUMNS:
+    """Halve a tile's width down to `FEWEST_COLUMNS`. Each thread combines values of its own."""
+    while (half := tile.shape[1] // 2) >= FEWEST_COLUMNS:
         tile = combine(tile[:, :half], tile[:, half:])
     return tile
 

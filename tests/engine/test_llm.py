@@ -3,6 +3,7 @@ import gc
 import json
 import re
 import weakref
+from unittest import mock
 
 import chex
 import jax
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from jax_infer import LLM, BatchState, Limits, SamplingParams
+from jax_infer import LLM, BatchState, Limits, SamplingParams, ops
 from jax_infer.models import Llama
 from tests.byte_tokenizer import ids
 from tests.engine.fakes import assert_idle
@@ -77,7 +78,7 @@ def test_each_kernel_runs_and_agrees_with_xla(kernels_run, dtype, tolerance):
 
 
 @pytest.mark.kernel
-@pytest.mark.skipif(not ON_HOPPER, reason="bundles need more thread blocks than can be interpreted")
+@pytest.mark.skipif(not ON_HOPPER, reason="slow to interpret")
 def test_many_samples_of_a_prompt_reach_the_kernel_that_reads_it_once(kernels_run):
     config = read_json(TINY_LLAMA / "config.json") | {"max_position_embeddings": 384}
     config |= {"head_dim": 64, "num_attention_heads": 16, "num_key_value_heads": 8}
@@ -93,8 +94,18 @@ def test_many_samples_of_a_prompt_reach_the_kernel_that_reads_it_once(kernels_ru
 
     bundled = rollouts()
     assert "bundled_attention" in kernels_run()
-    core_of(llm)._runner._sizes_that_share.clear()
+    core_of(llm)._runner._shared_prefix_buckets.clear()
     assert rollouts() == bundled
+
+
+@pytest.mark.slow
+def test_attention_is_told_when_a_step_shares_much(argmax_sampler):
+    llm = LLM(TINY_LLAMA, max_num_seqs=4)
+    core_of(llm)._runner._shared_prefix_buckets = [4]
+    with mock.patch.object(ops, "paged_attention", wraps=ops.paged_attention) as attend:
+        for length, shared in [(9, False), (200, True)]:
+            llm.generate([5] * length, SamplingParams(n=4, max_tokens=3, ignore_eos=True))
+            assert attend.call_args.kwargs["shared_prefixes"] == shared
 
 
 @pytest.mark.kernel

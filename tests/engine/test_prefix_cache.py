@@ -90,7 +90,7 @@ def test_a_step_says_whether_much_is_shared(shared, expected):
     llm.reset_prefix_cache()
     with mock.patch.object(core_of(llm)._runner, "before_launch", plans.append):
         reused(llm, [prompt_of(200, story, shared) for story in range(4)])
-    assert plans[-1].shares_prefixes == expected
+    assert plans[-1].shared_prefixes == expected
 
 
 def test_new_weights_and_a_reset_leave_nothing_to_reuse(llm):

@@ -200,26 +200,38 @@ def test_paged_reads_a_shared_prefix_once_with_the_same_result(group, head_dim, 
     cache, table, sequences = forked(forks, kv_heads, head_dim, BF16)
     lengths = np.array([length for _, _, length in forks], np.int32)
     q = normal(3, (len(forks), kv_heads * group, head_dim), BF16)
-    nan = np.full((1, kv_heads, head_dim), np.nan, q.dtype)
-    cache = cache.write(nan, nan, [table[3, 2] * PAGE])  # which must not reach its bundle
     most = bundles.most_rows(len(q), kv_heads, group)
     assert find_bundles(table.astype(np.int32), lengths, kv_heads, most).size.max() > 1
 
-    attend = functools.partial(paged_attention, q, cache, table, lengths, implementation=KERNEL)
-    actual = np.asarray(attend(shared_prefixes=True))
-    clean = ~((table[:, 2] == table[3, 2]) & (lengths > 2 * PAGE))
-    assert np.isnan(actual[3]).all()
-    assert_rounded(actual[clean], expected(q, sequences)[clean], BF16, tolerance(BF16))
-    assert np.asarray(attend())[clean].tobytes() == actual[clean].tobytes()
+    def attend(cache, **options):
+        return np.array(paged_attention(q, cache, table, lengths, implementation=KERNEL, **options))
+
+    actual = attend(cache, shared_prefixes=True)
+    assert_rounded(actual, expected(q, sequences), BF16, tolerance(BF16))
+    assert actual.tobytes() == attend(cache).tobytes()
+
+    nan = np.full((1, kv_heads, head_dim), np.nan, q.dtype)
+    spoilt = attend(cache.write(nan, nan, [table[3, 2] * PAGE]), shared_prefixes=True)
+    has_nan = (table[:, 2] == table[3, 2]) & (lengths > 2 * PAGE)
+    assert np.isnan(spoilt[has_nan]).all()
+    assert spoilt[~has_nan].tobytes() == actual[~has_nan].tobytes()
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize(("rows", "bundled"), [(32, False), (64, True)])
-def test_only_a_large_batch_is_bundled(as_if_on_hopper, rows, bundled):
-    q, cache = shaped((rows, 24, 64), BF16), KVCache.create(4, 8, 64, dtype=BF16)
+@pytest.mark.parametrize(("devices", "bundled"), [(1, True), (2, False)])
+def test_only_a_large_batch_on_one_device_is_bundled(as_if_on_hopper, devices, bundled):
+    explicit = (jax.sharding.AxisType.Explicit,)
+    mesh = jax.make_mesh((devices,), ("data",), explicit, devices=jax.devices("cpu")[:devices])
+    rows = jax.NamedSharding(mesh, jax.P("data"))
+    q, table, lengths = (
+        jax.ShapeDtypeStruct((64, *shape), dtype, sharding=rows)
+        for shape, dtype in [((24, 64), BF16), ((7,), "int32"), ((), "int32")]
+    )
+    cache = jax.eval_shape(lambda: KVCache.create(4, 8, 64, dtype=BF16))
     op = jax.jit(functools.partial(paged_attention, shared_prefixes=True, implementation="pallas"))
-    traced = op.trace(q, cache, shaped((rows, 7), "int32"), shaped((rows,), "int32"))
-    assert ("bundled_attention" in traced.lower(lowering_platforms=("cuda",)).as_text()) == bundled
+    with jax.set_mesh(mesh):
+        lowered = op.trace(q, cache, table, lengths).lower(lowering_platforms=("cuda",))
+    assert ("bundled_attention" in lowered.as_text()) == bundled
 
 
 def ragged_case(lengths, counts, kv_heads, group, head_dim, dtype, padding=3):

@@ -85,7 +85,7 @@ class ModelRunner:
             )
         self._insert_buckets = Buckets(min(size, self._rows) for size in _INSERT_SIZES)
         # These row buckets have a second program for decoding, which reads shared pages once.
-        self._sizes_that_share = [
+        self._shared_prefix_buckets = [
             rows
             for rows in capacity.row_buckets().sizes
             if implementations.get("paged_attention", "xla") != "xla"
@@ -174,7 +174,7 @@ class ModelRunner:
         for sequence, start, stop in plan.chunks:
             counts[sequence.row] = stop - start
         pages = self._pages_for(self._length)
-        shares = plan.shares_prefixes and plan.size in self._sizes_that_share
+        shares = plan.shared_prefixes and plan.size in self._shared_prefix_buckets
         shape, offsets = StepShape(plan.size, pages, shared_prefixes=shares), np.arange(plan.size)
         if any(chunk.stop - chunk.start > 1 or is_scored(chunk) for chunk in plan.chunks):
             shape = StepShape(self._rows, pages, self._token_buckets.fit(int(counts.sum())))
@@ -250,7 +250,7 @@ class ModelRunner:
         pages = self._pages_for(self._length)
         mixed = [StepShape(self._rows, pages, n) for n in reversed(self._token_buckets.sizes)]
         decode = [StepShape(n, pages) for n in self._capacity.row_buckets().sizes]
-        decode += [StepShape(n, pages, shared_prefixes=True) for n in self._sizes_that_share]
+        decode += [StepShape(n, pages, shared_prefixes=True) for n in self._shared_prefix_buckets]
         for shape in mixed + decode:
             arrays = weights, caches, carry, self._programs.stage(shape.idle()[0])
             yield WarmupTask(bind(programs.forward.lower, shape, *arrays), bind(forward, shape))

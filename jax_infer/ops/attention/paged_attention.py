@@ -49,19 +49,16 @@ def paged_attention(
     """
     check = Arguments()
     q, pages, table, seq_lens = checked(check, q, "batch", cache, page_table, seq_lens)
-    kv_heads, group = pages.shape[1], group_size(q.shape[1], pages.shape[1])
-    limit = kernel_limit(q.shape[2], group)
+    limit = kernel_limit(q.shape[2], group_size(q.shape[1], pages.shape[1]))
     choice = choose("paged_attention", implementation, limit=limit)
     spec = attention_spec(scale, q.shape[2])
-    bundled = flag("shared_prefixes", shared_prefixes) and can_bundle(
-        len(q), kv_heads, group, q.dtype
-    )
-    return _paged_attention(q, table, seq_lens, pages, spec=spec, choice=choice, bundled=bundled)
+    static = {"choice": choice, "shared_prefixes": flag("shared_prefixes", shared_prefixes)}
+    return _paged_attention(q, table, seq_lens, pages, spec=spec, **static)
 
 
 def gains_from_shared_prefixes(rows: int, cache: KVCache, devices: int) -> bool:
-    """Whether `shared_prefixes` can change the kernel, for a cache that is divided by its heads."""
-    return can_bundle(rows, cache._pages.shape[-4] // devices, 1, cache._pages.dtype)
+    """False if `shared_prefixes` changes nothing for any queries. `devices` share the KV heads."""
+    return can_bundle((rows, cache._pages.shape[-4] // devices, 1), cache._pages.dtype)
 
 
 def checked(
@@ -86,7 +83,7 @@ def checked(
     return q, pages, table, seq_lens
 
 
-@functools.partial(jax.jit, static_argnames=("spec", "choice", "bundled"))
+@functools.partial(jax.jit, static_argnames=("spec", "choice", "shared_prefixes"))
 def _paged_attention(
     q: jax.Array,
     table: jax.Array,
@@ -95,13 +92,19 @@ def _paged_attention(
     *,
     spec: AttentionSpec,
     choice: Choice,
-    bundled: bool = False,
+    shared_prefixes: bool = False,
 ) -> jax.Array:
     (batch, heads, head_dim), kv_heads = q.shape, pages.shape[1]
     grouped = q.reshape(batch, kv_heads, heads // kv_heads, head_dim)
-    on_gpu = bundled_attention if bundled else kernel.paged_attention
+    on_gpu = _bundled_if_possible if shared_prefixes else kernel.paged_attention
     xla, pallas = (functools.partial(f, spec=spec) for f in (_xla, on_gpu))
     return run(choice, xla, pallas, (grouped, table, seq_lens), (pages,)).reshape(q.shape)
+
+
+def _bundled_if_possible(q: jax.Array, *arrays: jax.Array, **options: Any) -> jax.Array:
+    """Only here, under any mesh and `vmap`, are the shapes those that the kernel gets."""
+    attend = bundled_attention if can_bundle(q.shape, q.dtype) else kernel.paged_attention
+    return attend(q, *arrays, **options)
 
 
 def _xla(
