@@ -11,6 +11,8 @@ from jax_infer.engine import CompletionOutput, RequestOutput
 from tests.engine.fakes import assert_idle, held_after
 from tests.support import ROOT
 
+PYTHONPATH = os.pathsep.join([str(ROOT), *sys.path])
+
 
 def run(capsys, *args):
     try:
@@ -109,7 +111,7 @@ def test_each_engine_flag_reaches_the_llm(monkeypatch):
 
 @pytest.mark.slow
 def test_a_second_run_compiles_nothing_but_a_damaged_entry(with_tokenizer, tmp_path):
-    env = os.environ | {"PYTHONPATH": str(ROOT), "XDG_CACHE_HOME": str(tmp_path / "cache")}
+    env = os.environ | {"PYTHONPATH": PYTHONPATH, "XDG_CACHE_HOME": str(tmp_path / "cache")}
     env |= {"JAX_COMPILATION_CACHE_DIR": "", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
     command = [sys.executable, "-m", "jax_infer", "generate", with_tokenizer, "hi", "--seed=1"]
 
@@ -155,7 +157,7 @@ def test_a_mistake_gets_one_line(capsys, with_tokenizer, args, message):
 @pytest.mark.parametrize("model", ["./nowhere", "~no-one/x", "no-one/no-model"])
 @pytest.mark.slow
 def test_a_missing_model_gets_one_line(tmp_path, model):
-    env = os.environ | {"PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1", "JAX_PLATFORMS": "cpu"}
+    env = os.environ | {"PYTHONPATH": PYTHONPATH, "HF_HUB_OFFLINE": "1", "JAX_PLATFORMS": "cpu"}
     command = [sys.executable, "-m", "jax_infer", "generate", model, "hi"]
     done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)

@@ -355,7 +355,7 @@ next(iter(handle := llm.submit([1], SamplingParams(max_tokens=200, n=1000))))
 @pytest.mark.slow
 def test_the_hosts_work_and_memory_grow_linearly():
     """Work is counted in calls, of Python's functions and of C's."""
-    llm, costs = fake_llm(), []
+    llm, costs = fake_llm(max_num_seqs=16), []
     for requests in (200, 2000):
         prompts, calls = [[1, 2, 3]] * requests, itertools.count()
         gc.collect()

@@ -230,8 +230,8 @@ def test_requests_advance_however_often_the_weights_change():
 
 def test_the_hosts_work_does_not_grow_with_the_cached_pages():
     def calls_for_a_request(cached_prompts):
-        llm, calls = fake_llm(max_num_seqs=256), itertools.count()
-        llm.generate([[s // 200, s % 200] * 100 for s in range(cached_prompts)], SEEDED)
+        llm, calls = fake_llm(max_num_seqs=256, max_num_batched_tokens=8192), itertools.count()
+        llm.generate([[s // 200, s % 200] * 100 for s in reversed(range(cached_prompts))], SEEDED)
         assert_idle(llm)
         with stepped_by_hand(llm) as step:
             llm.submit([0, 0] * 110, SEEDED)
