@@ -50,15 +50,13 @@ def provenance(records: dict[str, Any]) -> str:
     )
 
 
-def versus_vllm(record: dict[str, Any] | None) -> str:
+def versus_vllm(record: dict[str, Any]) -> str:
     def line(row: dict[str, Any]) -> list[object]:
         ours, theirs = (statistics.median(row[engine]) for engine in ("jax_infer", "vllm"))
         seconds = (f"{x:.3f}" for x in (ours, theirs, row["floor"]))
         return [row["shape"], row["workload"], *seconds, f"{theirs / ours:.2f}", len(row["vllm"])]
 
     header = ["shape", "workload", "jax_infer", "vLLM", "floor", "vLLM / jax_infer", "runs"]
-    if record is None:
-        return "No run is recorded yet."
     results, ceilings = record["results"], record["results"]["ceilings"]
     sampler = "with" if results["vllm_samples_with_flashinfer"] else "without"
     return (
@@ -254,7 +252,7 @@ def page(template: Path) -> str:
         other_ropes=op_table(other_ropes),
         segment_ids_wall=table(["", "µs on the host's clock"], walls),
         packed_scans=side_by_side(tables, PACKED_SCANS),
-        versus_vllm=versus_vllm(records.get("versus_vllm")),
+        versus_vllm=versus_vllm(records["versus_vllm"]),
         **serving(records["serving"]["results"]),
         **bamba(records["bamba"]["results"]),
         **{name: op_table(rows) for name, rows in tables.items()},

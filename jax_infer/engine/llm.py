@@ -397,7 +397,8 @@ def _results(handles: list[RequestHandle], progress: bool) -> list[RequestOutput
             disable=None if progress else True,
             leave=False,
         ) as bar:
-            for _ in as_completed(handles):
+            for handle in as_completed(handles):
+                handle.result()  # which makes its text now, while the device is still busy
                 bar.update()
     except BaseException:  # such as Ctrl-C
         cancel_all(handles)

@@ -32,6 +32,8 @@ def logprobs_of(
 ) -> Logprobs:
     """One position's entry: its own token, then the likeliest ones in order."""
     entry = {token: Logprob(logprob=logprob, decoded_token=text(token) if text else None)}
+    if not top_token_ids:
+        return entry
     for rank, (i, value) in enumerate(zip(top_token_ids, top_logprobs, strict=True), 1):
         if i >= 0:
             entry[i] = Logprob(logprob=value, rank=rank, decoded_token=text(i) if text else None)

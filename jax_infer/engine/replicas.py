@@ -19,7 +19,7 @@ from jax_infer.engine.runner.weights import Weights
 from jax_infer.engine.sequence import Sequence
 from jax_infer.ops.attention.kv_cache import PAGE_SIZE
 from jax_infer.ops.implementation import Implementation
-from jax_infer.sampling.params import reseeded
+from jax_infer.sampling.params import replace_unchecked
 from jax_infer.sampling.row_format import RowFormat
 
 # To stay with its cached prefix, a request may join a replica that has this much more than an even
@@ -81,7 +81,8 @@ class Replicas:
         """With a seed of its own, a sequence draws the same tokens wherever it runs."""
         for sequence in sequences:
             if sequence.row_params.seed is None:
-                sequence.row_params = reseeded(sequence.row_params, self._seeds.getrandbits(64))
+                seed = self._seeds.getrandbits(64)
+                sequence.row_params = replace_unchecked(sequence.row_params, seed=seed)
 
     def warm_up(self, *, progress: bool) -> None:
         first = self.cores[0]

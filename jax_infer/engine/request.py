@@ -13,7 +13,7 @@ from jax_infer.engine.cache.capacity import Capacity
 from jax_infer.ops import checks
 from jax_infer.ops.checks import length, prefixed, refuse
 from jax_infer.sampling import Limits, SamplingParams
-from jax_infer.sampling.params import frozen, reseeded
+from jax_infer.sampling.params import frozen, replace_unchecked
 from jax_infer.sampling.row_format import RowFormat
 from jax_infer.text.chat import ChatEncoder, Variables
 from jax_infer.text.tokenizer import Tokenizer
@@ -200,7 +200,7 @@ class RequestBuilder:
         prompt = self._row_format.check(name, encoded.token_ids, rows[0])
         if params.max_tokens is None and tokens + max_tokens < self._row_format.max_len:
             # The KV cache is what limits this output, so the sampler gets that limit as max_tokens.
-            rows = [dataclasses.replace(row, max_tokens=max_tokens) for row in rows]
+            rows = [replace_unchecked(row, max_tokens=max_tokens) for row in rows]
         number, salt = next(self._ids), None
         if self._caches_prefixes or params.n > 1:  # a request's own outputs always share
             owner = encoded.cache_salt if self._caches_prefixes else number
@@ -230,11 +230,12 @@ def row_settings(
     if params.stop and tokenizer is None:
         raise ValueError("stop needs a tokenizer, and this model has none: use stop_token_ids")
     limits._admit("logprobs", "prompt_logprobs", params.prompt_logprobs or 0)
-    bad_words = list(_as_ids(params.bad_words or (), tokenizer))
-    first = dataclasses.replace(params, n=1, stop=None, prompt_logprobs=None, bad_words=bad_words)
+    first = replace_unchecked(params, n=1, stop=None, prompt_logprobs=None)
+    if params.bad_words:
+        first = dataclasses.replace(first, bad_words=list(_as_ids(params.bad_words, tokenizer)))
     if (seed := params.seed) is None:
         return [first] * params.n
-    return [first, *(reseeded(first, _seed_of(seed, i)) for i in range(1, params.n))]
+    return [first, *(replace_unchecked(first, seed=_seed_of(seed, i)) for i in range(1, params.n))]
 
 
 def _seed_of(seed: int, sample: int) -> int:

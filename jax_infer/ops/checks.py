@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import numbers
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, Sized
@@ -109,7 +110,7 @@ def random_keys(name: str, key: Any) -> jax.Array:
     raise refuse(name, "a key from jax.random.key", key)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Range:
     """The values that a setting may take, and the dtype that holds it on the device."""
 
@@ -137,12 +138,18 @@ class Range:
         value = _number(value)
         if not isinstance(value, numbers.Real):
             raise refuse(name, self.description, value)
-        self.convert(name, value)
+        _check_scalar(self, name, value)  # type: ignore[arg-type]
         return float(value)
 
     def admits(self, dtype: np.dtype) -> bool:
         real = self.dtype is np.float32 and jnp.issubdtype(dtype, jnp.floating)
         return real or jnp.issubdtype(dtype, jnp.integer)
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _check_scalar(allowed: Range, name: str, value: Any) -> None:
+    """Cached, since the GPU waits while a call's settings are checked, and most are alike."""
+    allowed.convert(name, value)
 
 
 FINITE = Range("a finite number", np.isfinite)

@@ -1,6 +1,5 @@
 """One request's settings."""
 
-import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence, Set
@@ -191,10 +190,10 @@ _COLLECTIONS: dict[str, Callable[[str, Any], Any]] = {
 }
 
 
-def reseeded(params: SamplingParams, seed: int) -> SamplingParams:
-    """As `dataclasses.replace`, which would check and copy every collection again."""
-    other = copy.copy(params)
-    object.__setattr__(other, "seed", seed)
+def replace_unchecked(params: SamplingParams, **changes: Any) -> SamplingParams:
+    """As `dataclasses.replace`, which would check and copy every setting again."""
+    other = object.__new__(SamplingParams)
+    vars(other).update(vars(params), **changes)
     return other
 
 
