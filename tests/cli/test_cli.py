@@ -39,6 +39,7 @@ def test_text_goes_to_stdout_and_the_rest_to_stderr(capsys, with_tokenizer):
     assert "24 tokens in" in err
 
 
+@pytest.mark.slow
 def test_several_outputs_with_stop_strings_and_bad_words(capsys, with_tokenizer, monkeypatch):
     calls, generate = [], LLM.generate
 

@@ -215,6 +215,7 @@ def test_nothing_compiles_after_a_warm_up(compilations):
     assert (compilations, llm.stats.compilations) == ([], before.compilations)
 
 
+@pytest.mark.slow
 def test_rows_widen_for_a_long_sequence_and_narrow_after_it(monkeypatch, tiny):
     monkeypatch.setattr(capacity, "_USUAL_LEN", 64)
     llm = LLM(TINY_LLAMA, max_num_seqs=1, max_num_batched_tokens=64)

@@ -50,10 +50,8 @@ def wide_headed(dtype):
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize(
-    ("dtype", "tolerance"),
-    [("float32", 1e-4), pytest.param("bfloat16", 0.03, marks=pytest.mark.slow)],
-)
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.03)])
+@pytest.mark.slow
 def test_each_kernel_runs_and_agrees_with_xla(kernels_run, dtype, tolerance):
     """On a GPU the batch also shrinks, which moves the last request."""
     model, prompts = wide_headed(dtype), [[5]] * 4 * ON_HOPPER + [list(range(63))]

@@ -84,6 +84,7 @@ def test_biases_and_groups_that_span_devices(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_a_step_only_adds_up_hidden_states_and_gathers_logits(name):
     runner = core_of(on_mesh(name, 4))._runner
     with runner.devices.scope():

@@ -166,6 +166,7 @@ def test_a_fault_is_located(inputs, message):
 
 
 @pytest.mark.parametrize("mask", [-1e4, -np.inf])
+@pytest.mark.slow
 def test_masked_tokens_hide_no_fault_and_are_none(mask):
     def logits(self, hidden):
         return Plain.logits(self, hidden).at[:, -3:].set(mask)

@@ -51,6 +51,7 @@ def test_tiny_llama_in_a_batch(limits):
 @pytest.mark.parametrize("name", ["qwen2", "qwen3"])
 @pytest.mark.parametrize("implementation", [None] + ["pallas"] * ON_HOPPER)
 @pytest.mark.usefixtures("argmax_sampler")
+@pytest.mark.slow
 def test_tiny_qwens(name, implementation):
     cases = tiny_cases(name)
     llm = LLM(TINY / name, max_num_batched_tokens=64, implementation=implementation)

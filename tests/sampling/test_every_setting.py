@@ -162,6 +162,7 @@ def test_min_tokens_outweighs_a_bias(implementation):
     assert output_of([1], params, ranking(7), implementation) == [7, 7, EOS]
 
 
+@pytest.mark.slow
 def test_bad_words_match_the_output_alone(implementation):
     params = greedy(bad_words=[[7, 7, 7], [1, 7], [7, 8, 7]], max_tokens=7)
     assert output_of([7, 7, 1], params, ranking(7, 8), implementation) == [7, 7, 8, 8, 7, 7, 8]
