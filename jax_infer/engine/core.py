@@ -370,16 +370,13 @@ def _end_as_cancelled(sequences: list[Sequence]) -> None:
 
 def _check_agreement(plan: StepPlan, results: StepResults) -> None:
     """The device and the scheduler each count a sequence's tokens, and must get the same."""
-    token_ids, reasons, seq_lens = results.token_ids, results.finish_reason, results.seq_lens
     for sequence, row, length in zip(plan.drawing, plan.rows, plan.lengths, strict=True):
-        reason, actual = reasons[row], seq_lens[row]
-        if not reason and length + 1 == actual < sequence.max_length and token_ids[row] >= 0:
-            continue  # as for nearly every row
+        reason = results.finish_reason[row]
         if sequence.is_retired or reason == _ERROR:
             continue
-        if token_ids[row] < 0:
+        if results.token_ids[row] < 0:
             raise _disagreement("a running request got no token")
-        if actual != length + 1:
+        if (actual := results.seq_lens[row]) != length + 1:
             raise _disagreement(f"a request should have {length + 1} tokens, and has {actual}")
         if reason != _STOP and (reason == _LENGTH) != (actual == sequence.max_length):
             raise _disagreement(f"they differ on whether a request ends at {actual} tokens")

@@ -47,7 +47,7 @@ class StepPlan:
     )  # with a new row, page or slot
     copies: Copies = dataclasses.field(default_factory=Copies)
     preempted: int = 0
-    shared_prefixes: bool = False  # so many that attention should look for them
+    shared_prefixes: bool = False  # whether enough pages are shared to use bundled attention
 
 
 class Scheduler:
@@ -97,9 +97,9 @@ class Scheduler:
         self._assign_rows(plan)
         plan.shared_prefixes = self.cache.holders_per_page >= _MANY_HOLDERS_PER_PAGE
         plan.drawing = [sequence for sequence in self.running if not sequence.num_uncomputed]
-        plan.rows = [sequence.row for sequence in plan.drawing]
-        plan.lengths = [sequence.length for sequence in plan.drawing]
         for sequence in plan.drawing:
+            plan.rows.append(sequence.row)
+            plan.lengths.append(sequence.length)
             sequence.length += 1
         lengths = (sequence.length for sequence in prefills + plan.started)
         plan.longest = max([max(plan.lengths, default=0) + 1, *lengths])

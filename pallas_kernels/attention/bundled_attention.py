@@ -15,7 +15,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention.bundles import EVERY_ROW, Bundles, find_bundles, most_rows
-from pallas_kernels.attention.pages import FEWEST_COLUMNS, ROWS, PagePipeline, flat, iota, swizzled
+from pallas_kernels.attention.paged_attention import decode_scratch
+from pallas_kernels.attention.pages import FEWEST_COLUMNS, ROWS, PagePipeline, flat, iota
 from pallas_kernels.attention.spec import AttentionSpec
 from pallas_kernels.common.launch import Ref, at_row, launch, load, store
 
@@ -75,7 +76,7 @@ def _body(
         plgpu.copy_smem_to_gmem(from_smem, out_gmem.at[row, kv_head])
 
     def for_each_row(copy: Callable[[jax.Array, jax.Array], None]) -> None:
-        copy(zero, sequence)  # which is often the only one, and needs no look-up
+        copy(zero, sequence)  # the first row is this block's own, and needs no look-up
         pl.loop(zero + 1, bundle.size)(lambda member: copy(member, bundle.rows[member]))
 
     def readers(index: jax.Array) -> jax.Array:
@@ -116,12 +117,7 @@ def bundled_attention(
         name="bundled_attention",
         grid=(batch, kv_heads),
         out_type=jax.ShapeDtypeStruct(q.shape, q.dtype),
-        scratch=[
-            plgpu.SMEM((ROWS, head_dim), q.dtype),
-            swizzled((ROWS, head_dim), q.dtype),
-            plgpu.Barrier(num_barriers=most),
-            PagePipeline.types(head_dim, q.dtype),
-        ],
+        scratch=decode_scratch(head_dim, q.dtype, (most,)),
         approx_math=True,
         infer_layouts=False,
         interpret=interpret,

@@ -47,6 +47,16 @@ def limit(head_dim: int, group: int) -> str | None:
     return None
 
 
+def decode_scratch(head_dim: int, dtype: jnp.dtype, q_barriers: tuple[int, ...] = ()) -> list[Any]:
+    """Queries unswizzled and swizzled, their barriers in this shape, and the pages' pipeline."""
+    return [
+        plgpu.SMEM((ROWS, head_dim), dtype),
+        swizzled((ROWS, head_dim), dtype),
+        plgpu.Barrier(num_barriers=q_barriers),
+        PagePipeline.types(head_dim, dtype),
+    ]
+
+
 def _paged_kv(sequence: jax.Array, kv_head: jax.Array, inputs_gmem: Ref) -> PagedKV:
     q_gmem, table_gmem, lengths_gmem, pages_gmem = inputs_gmem
     table_gmem, length = table_gmem.at[sequence], lengths_gmem[sequence]
@@ -180,12 +190,7 @@ def paged_attention(
         functools.partial(_tensor_core_body, spec=spec, interpret=interpret),
         grid=(batch, each[2], kv_heads),
         out_type=[outs],
-        scratch=[
-            plgpu.SMEM((ROWS, head_dim), q.dtype),
-            swizzled((ROWS, head_dim), q.dtype),
-            plgpu.Barrier(),
-            PagePipeline.types(head_dim, q.dtype),
-        ],
+        scratch=decode_scratch(head_dim, q.dtype),
         infer_layouts=False,
     )(inputs)
     out = _join(results[0], results[1], q.dtype, interpret) if parts > 1 else results[0]

@@ -109,11 +109,12 @@ class Softmax(NamedTuple):
 
     @property
     def denominator(self) -> jax.Array:
-        """1 for a query that saw no key."""
+        """The sum of each query's weights, or 1 if it saw no key."""
         mass = self.masses.sum(axis=1)
         return jnp.where(mass == 0, 1.0, mass)
 
     def result(self) -> jax.Array:
+        """Zeros for a query that saw no key."""
         return self.out * across(1 / self.denominator, self.out.shape[1])
 
     def where(self, rows: jax.Array, other: Self) -> Self:

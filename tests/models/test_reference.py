@@ -20,9 +20,6 @@ from tests.support import (
 
 SMOLLM2_CASES = read_json(REFERENCE / "smollm2.json")["cases"]
 SMOLLM2_RUNS = [(case, run) for case in SMOLLM2_CASES for run in case["runs"]]
-# Rounding moves these logprobs by 0.04 on average, as in transformers. One of the Llama's is far
-# more sensitive, and moves by up to 0.35 on a GPU.
-BFLOAT16_TOLERANCE = 0.5
 
 
 def test_tiny_llama_alone(tiny):
@@ -68,11 +65,12 @@ def reference_error(name, logprobs_of):
     return np.abs(np.concatenate(logprobs_of(cases)) - expected).max()
 
 
-@pytest.mark.parametrize(
-    ("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", BFLOAT16_TOLERANCE)]
-)
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.3)])
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "mamba2", "mamba2_groups", "bamba"])
 def test_each_familys_logits(name, dtype, tolerance):
+    if ON_HOPPER and (name, dtype) == ("llama", "bfloat16"):
+        tolerance = 0.4  # its worst logprob is off by 0.35 on an H200, and by 0.28 on a CPU
+
     def logprobs_of(cases):
         sequences = [case["prompt_token_ids"] + case["token_ids"] for case in cases]
         lengths = np.array([len(sequence) for sequence in sequences])
@@ -99,7 +97,7 @@ def test_attention_in_bfloat16_through_the_kv_cache(name):
         scores = ([x.logprob for e in r.prompt_logprobs[1:] for x in e.values()] for r in results)
         return [own[-len(case["token_ids"]) :] for own, case in zip(scores, cases, strict=True)]
 
-    assert reference_error(name, logprobs_of) < BFLOAT16_TOLERANCE
+    assert reference_error(name, logprobs_of) < 0.3
 
 
 @pytest.mark.hub

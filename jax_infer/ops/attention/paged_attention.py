@@ -52,12 +52,14 @@ def paged_attention(
     limit = kernel_limit(q.shape[2], group_size(q.shape[1], pages.shape[1]))
     choice = choose("paged_attention", implementation, limit=limit)
     spec = attention_spec(scale, q.shape[2])
-    static = {"choice": choice, "shared_prefixes": flag("shared_prefixes", shared_prefixes)}
-    return _paged_attention(q, table, seq_lens, pages, spec=spec, **static)
+    shared_prefixes = flag("shared_prefixes", shared_prefixes)
+    return _paged_attention(
+        q, table, seq_lens, pages, spec=spec, choice=choice, shared_prefixes=shared_prefixes
+    )
 
 
 def gains_from_shared_prefixes(rows: int, cache: KVCache, devices: int) -> bool:
-    """False if `shared_prefixes` changes nothing for any queries. `devices` share the KV heads."""
+    """Whether so many rows can be bundled, with the cache's KV heads divided among `devices`."""
     return can_bundle((rows, cache._pages.shape[-4] // devices, 1), cache._pages.dtype)
 
 
@@ -102,7 +104,7 @@ def _paged_attention(
 
 
 def _bundled_if_possible(q: jax.Array, *arrays: jax.Array, **options: Any) -> jax.Array:
-    """Only here, under any mesh and `vmap`, are the shapes those that the kernel gets."""
+    """Chosen here because a mesh or `vmap` changes the batch size that the kernel gets."""
     attend = bundled_attention if can_bundle(q.shape, q.dtype) else kernel.paged_attention
     return attend(q, *arrays, **options)
 
