@@ -96,6 +96,17 @@ def normed_qkv(qkv, positions, table, q_weight, k_weight, heads, eps):
     return prepare(q, q_weight), prepare(k, k_weight), v
 
 
+def linear(x, weights, bias=None, norm_weight=None, eps=1e-6, gated=False, residual=None):
+    x = wide(x)
+    if norm_weight is not None:
+        x = x / np.sqrt((x**2).mean(axis=1, keepdims=True) + eps) * wide(norm_weight)
+    out = x @ wide(weights) + (0 if bias is None else wide(bias))
+    if gated:
+        gate, up = np.split(out, 2, axis=1)
+        out = gate / (1 + np.exp(-gate)) * up
+    return out + (0 if residual is None else wide(residual))
+
+
 def attention(q, k, v, scale=None):
     """One token's `[heads, head_dim]` over `[tokens, kv_heads, head_dim]`."""
     q = wide(q)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable
-from typing import cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 from jax_infer import ops
 from jax_infer.layers.base import CacheSize, Kernel, Layer
 from jax_infer.layers.batch import Batch, CacheIndices, check_batch
+from jax_infer.layers.rotary import Rotary
 from jax_infer.ops.attention.paged_attention import kernel_limit as decode_limit
 from jax_infer.ops.attention.ragged_paged_attention import kernel_limit as ragged_limit
 from jax_infer.ops.attention.softmax import AttentionSpec, attention_spec
@@ -83,6 +84,28 @@ class Attention(Layer):
         )
         return attend(*(x.astype(self.dtype) for x in (q, k, v)), batch, cache)
 
+    def from_qkv(
+        self,
+        qkv: Float[Array, "tokens width"],
+        batch: Batch,
+        rope: Rotary,
+        cache: ops.KVCache | None,
+    ) -> tuple[Float[Array, "tokens heads head_dim"], ops.KVCache | None]:
+        """As calling `rope` and then this layer, on the heads of q, k and v side by side in a row.
+
+        It is faster, since the split, the rotation and the write to the cache are one kernel.
+        """
+        check_batch(batch)
+        counts = self.num_heads, self.num_kv_heads, self.num_kv_heads
+        check = Arguments(tokens=len(batch.positions), width=sum(counts) * self.head_dim)
+        check.array("qkv", qkv, "tokens width")
+        if rope.head_dim != self.head_dim:
+            raise refuse("the head_dim of rope", str(self.head_dim), rope.head_dim)
+        if batch._cache_indices_for(cache, ops.KVCache) and batch._execution.tp.mesh is None:
+            return attend_from_qkv(self, qkv, batch, rope, cache)
+        q, k, v = jax.lax.split(qkv.reshape(len(qkv), -1, self.head_dim), counts, axis=1)
+        return self(*rope(q, k, batch), v, batch, cache)
+
     def _kernels(self) -> Iterable[Kernel]:
         group = self.num_heads // self.num_kv_heads
         yield Kernel("paged_attention", decode_limit(self.head_dim, group))
@@ -105,10 +128,30 @@ def _attend(
     if (indices := batch._cache_indices_for(cache, ops.KVCache)) is None:
         return ops.prefill_attention(q, k, v, batch.segment_ids, **spec._asdict()), None
     cache = cache.write(k, v, indices.slots)
-    return attend_to_cache(q, batch, cache, spec), cache
+    return _attend_to_cache(q, batch, cache, spec), cache
 
 
-def attend_to_cache(
+def attend_from_qkv(
+    layer: Attention, qkv: jax.Array, batch: Batch, rope: Rotary, cache: Any, **norms: Any
+) -> tuple[jax.Array, ops.KVCache]:
+    """On a mesh, each device's columns of `qkv` are its own q, k and v."""
+    split = functools.partial(
+        ops.split_qkv_into_cache,
+        eps=norms.pop("eps", 0.0),
+        interleaved=rope.interleaved,
+        implementation=batch._execution.using("split_qkv_into_cache"),
+    )
+
+    def on_one_device(qkv: jax.Array, cache: Any, batch: Any, table: Any, weights: Any) -> Any:
+        q, cache = split(qkv, batch.positions, table, cache, batch._cache_indices.slots, **weights)
+        return _attend_to_cache(q, batch, cache, layer.spec), cache
+
+    in_axes = HEADS, HEADS, REPLICATED, REPLICATED, REPLICATED
+    sharded = batch._execution.tp.shard_map(on_one_device, in_axes=in_axes, out_axes=HEADS)
+    return sharded(qkv.astype(layer.dtype), cache, batch, rope.table[...], norms)
+
+
+def _attend_to_cache(
     q: jax.Array, batch: Batch, cache: ops.KVCache, spec: AttentionSpec
 ) -> jax.Array:
     """Attention on one device's heads. The batch's keys and values are already in the cache."""

@@ -32,6 +32,8 @@ class ExecutionConfig:
     implementations: tuple[tuple[str, Implementation], ...] = ()
     tp: TensorParallel = TensorParallel()  # noqa: RUF009 (it is frozen)
     shared_prefixes: bool = False  # for `paged_attention`
+    # The `id` of each weight that is an argument of the engine's program, which no kernel writes
+    constant_ids: frozenset[int] = frozenset()
 
     def using(self, op: str) -> Implementation | None:
         return dict(self.implementations).get(op)

@@ -16,6 +16,7 @@ from jax_infer import ops
 from jax_infer.layers.base import CacheSize, Kernel, Layer
 from jax_infer.layers.batch import Batch, check_batch
 from jax_infer.layers.linear import Linear
+from jax_infer.layers.projection import Module, project
 from jax_infer.ops.checks import (
     NOT_NEGATIVE,
     POSITIVE,
@@ -126,9 +127,18 @@ class Mamba2Mixer(Layer):
         )
 
     def __call__(
-        self, x: Float[Array, "tokens hidden"], batch: Batch, cache: MambaStates | None
+        self,
+        x: Float[Array, "tokens hidden"],
+        batch: Batch,
+        cache: MambaStates | None,
+        *,
+        norm: Module | None = None,
+        residual: Float[Array, "tokens hidden"] | None = None,
     ) -> tuple[Float[Array, "tokens hidden"], MambaStates | None]:
-        """The result, and the cache with each sequence's new states."""
+        """The result, and the cache with each sequence's new states.
+
+        `norm` is applied to `x` first, and `residual` is added last, as in `project`.
+        """
         check_batch(batch)
         check = Arguments(tokens=len(batch.positions), hidden=self.hidden_size)
         check.array("x", x, "tokens hidden")
@@ -143,9 +153,15 @@ class Mamba2Mixer(Layer):
             in_axes=(channels, channels, 0, REPLICATED, state_axes),
             out_axes=(channels, state_axes),
         )
-        gated, cache = mix(self.in_proj(x), self.conv1d.kernel[:, 0], vectors, batch, cache)
+        projected = project(self.in_proj, x, batch, norm=norm)
+        gated, cache = mix(projected, self.conv1d.kernel[:, 0], vectors, batch, cache)
         by_group = gated.reshape(len(x), self.sizes.num_groups, -1, self.sizes.head_dim)
-        out = self.out_proj(self.norm(by_group).reshape(len(x), -1))
+        out = project(
+            self.out_proj,
+            self.norm(by_group).reshape(len(x), -1).astype(projected.dtype),
+            batch,
+            residual=residual,
+        )
         return out, None if without_cache else cache
 
     def _kernels(self) -> Iterable[Kernel]:

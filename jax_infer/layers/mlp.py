@@ -1,13 +1,12 @@
 """The feed-forward layer of the built-in models."""
 
-import jax.numpy as jnp
-from flax import nnx
 from jaxtyping import Array, Float
 
 from jax_infer.layers.base import Layer
 from jax_infer.layers.batch import Batch
 from jax_infer.layers.factory import LayerFactory
 from jax_infer.layers.linear import split_fused
+from jax_infer.layers.projection import Module, project, swiglu
 from jax_infer.parallel.tensor_parallel import Units
 
 
@@ -23,8 +22,15 @@ class GatedMLP(Layer):
         self.gate_up_axis = self.gate_up_proj.sharded_axis
 
     def __call__(
-        self, x: Float[Array, "tokens hidden"], batch: Batch
+        self,
+        x: Float[Array, "tokens hidden"],
+        batch: Batch,
+        *,
+        norm: Module | None = None,
+        residual: Float[Array, "tokens hidden"] | None = None,
     ) -> Float[Array, "tokens hidden"]:
-        parts = split_fused(self.gate_up_proj(x), self.gate_up_axis, batch._execution.tp)
-        gate, up = (part.astype(jnp.float32) for part in parts)
-        return self.down_proj((nnx.silu(gate) * up).astype(x.dtype))
+        tp = batch._execution.tp
+        hidden = project(self.gate_up_proj, x, batch, norm=norm, gated=tp.mesh is None)
+        if tp.mesh is not None:  # where the gate is not the first half, but half of each shard
+            hidden = swiglu(*split_fused(hidden, self.gate_up_axis, tp))
+        return project(self.down_proj, hidden.astype(x.dtype), batch, residual=residual)

@@ -13,6 +13,7 @@ from jax_infer.layers.base import Kernel, Layer
 from jax_infer.layers.batch import Batch, check_batch
 from jax_infer.ops.checks import Arguments, flag, integer
 from jax_infer.ops.rope.apply_rope import kernel_limit
+from jax_infer.ops.rope.split_qkv_into_cache import kernel_limit as fused_limit
 from jax_infer.parallel.tensor_parallel import REPLICATED
 
 
@@ -68,4 +69,6 @@ class Rotary(Layer):
         )
 
     def _kernels(self) -> Iterable[Kernel]:
-        yield Kernel("apply_rope", kernel_limit(self.head_dim, self.table.shape[-1]))
+        sizes = self.head_dim, self.table.shape[-1]
+        yield Kernel("apply_rope", kernel_limit(*sizes))
+        yield Kernel("split_qkv_into_cache", fused_limit(*sizes))

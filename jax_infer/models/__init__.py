@@ -4,6 +4,7 @@ from jax_infer.layers.attention import Attention
 from jax_infer.layers.base import CacheSize
 from jax_infer.layers.batch import Batch
 from jax_infer.layers.mamba2 import Mamba2Mixer
+from jax_infer.layers.projection import project
 from jax_infer.layers.rotary import Rotary
 from jax_infer.models.bamba import Bamba
 from jax_infer.models.decoding import DecodeCache, next_logits
@@ -30,5 +31,6 @@ __all__ = [
     "Rotary",
     "from_pretrained",
     "next_logits",
+    "project",
     "save_pretrained",
 ]

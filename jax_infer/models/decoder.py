@@ -48,13 +48,14 @@ class DecoderLayer(nnx.Module):
     def __call__(
         self, x: Float[Array, "tokens hidden"], batch: Batch, rope: Any, cache: Any
     ) -> tuple[Float[Array, "tokens hidden"], Any]:
+        # Each block is handed its norm and residual, so that they can be fused with its products.
+        norm = self.input_layernorm
         if self.has_attention:
-            mixed, cache = self.self_attn(self.input_layernorm(x), batch, rope, cache)
+            x, cache = self.self_attn(x, batch, rope, cache, norm=norm, residual=x)
         else:
-            mixed, cache = self.mamba(self.input_layernorm(x), batch, cache)
-        x = x + mixed.astype(x.dtype)
+            x, cache = self.mamba(x, batch, cache, norm=norm, residual=x)
         if self.mlp is not None and self.post_attention_layernorm is not None:
-            x = x + self.mlp(self.post_attention_layernorm(x), batch)
+            x = self.mlp(x, batch, norm=self.post_attention_layernorm, residual=x)
         return x, cache
 
 
@@ -83,7 +84,6 @@ class Decoder(Layer):
     """
 
     _config_class: ClassVar[type[DecoderConfig]]
-    _rotary_class: ClassVar[type[Rotary]] = Rotary
     # What the checkpoint calls a module, where that is not its attribute's name. "model" is the
     # prefix of all but the head, and "final_norm" is `self.norm`.
     _stored_names: ClassVar[Mapping[str, str]] = {}
@@ -147,7 +147,7 @@ class Decoder(Layer):
     def _make_rope(self) -> Rotary | None:
         """One table serves every layer."""
         head_dim = self.config.heads.head_dim
-        return self._rotary_class(head_dim, self.max_positions, config=self.config.mapping)
+        return Rotary(head_dim, self.max_positions, config=self.config.mapping)
 
     def _embed(self, token_ids: jax.Array) -> jax.Array:
         return self.embed_tokens(token_ids)

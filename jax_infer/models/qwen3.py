@@ -2,7 +2,7 @@
 
 from jax_infer.layers.factory import LayerFactory
 from jax_infer.layers.mlp import GatedMLP
-from jax_infer.layers.self_attention import QkNormRotary, QkNormSelfAttention
+from jax_infer.layers.self_attention import QkNormSelfAttention
 from jax_infer.models.config import (
     Flag,
     Size,
@@ -21,7 +21,7 @@ class Qwen3Config(Qwen2Config, frozen=True):
 class Qwen3(Decoder):
     """`Qwen3ForCausalLM`: a Llama that normalises each head of q and k."""
 
-    _config_class, _rotary_class = Qwen3Config, QkNormRotary
+    _config_class = Qwen3Config
     config: Qwen3Config
 
     def _make_layer(self, index: int, make: LayerFactory) -> DecoderLayer:

@@ -7,10 +7,12 @@ from jax_infer.ops.attention.ragged_paged_attention import ragged_paged_attentio
 from jax_infer.ops.batch.merge_new_tokens import merge_new_tokens
 from jax_infer.ops.batch.move_rows import permute_rows, swap_rows
 from jax_infer.ops.batch.segment_ids import segment_ids, segment_positions
+from jax_infer.ops.matmul.fused_linear import fused_linear
 from jax_infer.ops.recurrent.causal_conv import causal_conv
 from jax_infer.ops.recurrent.mamba2_scan import mamba2_scan
 from jax_infer.ops.rope.apply_rope import apply_rope
 from jax_infer.ops.rope.rope_cache import rope_cache
+from jax_infer.ops.rope.split_qkv_into_cache import split_qkv_into_cache
 from jax_infer.ops.rope.split_qkv_rmsnorm_rope import split_qkv_rmsnorm_rope
 from jax_infer.ops.sampling.apply_penalties import apply_penalties
 from jax_infer.ops.sampling.apply_repetition_penalties import apply_repetition_penalties
@@ -22,6 +24,7 @@ __all__ = [
     "apply_repetition_penalties",
     "apply_rope",
     "causal_conv",
+    "fused_linear",
     "mamba2_scan",
     "merge_new_tokens",
     "paged_attention",
@@ -32,6 +35,7 @@ __all__ = [
     "sample_tokens",
     "segment_ids",
     "segment_positions",
+    "split_qkv_into_cache",
     "split_qkv_rmsnorm_rope",
     "swap_rows",
 ]

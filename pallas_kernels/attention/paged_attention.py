@@ -26,17 +26,18 @@ from pallas_kernels.attention.pages import (
     flat,
     full,
     iota,
-    swizzled,
 )
 from pallas_kernels.attention.spec import AttentionSpec
-from pallas_kernels.common.launch import Ref, at_row, ceil_div, launch, load, store
+from pallas_kernels.common.launch import Ref, at_row, ceil_div, launch, load, store, swizzled
 from pallas_kernels.common.tile import Tile
 
 # It takes this many thread blocks to fill the GPU. If batch * kv_heads is less, each sequence is
 # split into parts that run in parallel, as in Flash-Decoding.
 BLOCKS = 512
+FULL_WIDTH = 128 * 128  # but with 128 heads of this size, one part each keeps the memory busy
+MANY_PAGES = 128  # with more, a batch with one live row needs the blocks of its idle ones too
 FEWEST_PARTS, MOST_PARTS = 3, 32  # two parts gain less than it costs to merge them
-FEWEST_PAGES = 2  # the page table must have at least this many for each part
+FEWEST_PAGES = 2  # in a part
 
 
 def limit(head_dim: int, group: int) -> str | None:
@@ -57,6 +58,15 @@ def decode_scratch(head_dim: int, dtype: jnp.dtype, q_barriers: tuple[int, ...] 
     ]
 
 
+def _count_parts(heads: int, head_dim: int, pages: int) -> int:
+    """For so many KV heads in the whole batch, and a page table of this width."""
+    if heads * head_dim >= FULL_WIDTH:
+        return 1
+    blocks = BLOCKS if pages <= MANY_PAGES else 2 * BLOCKS
+    parts = min(blocks // heads, pages // FEWEST_PAGES, MOST_PARTS)
+    return parts if parts >= FEWEST_PARTS else 1
+
+
 def _paged_kv(sequence: jax.Array, kv_head: jax.Array, inputs_gmem: Ref) -> PagedKV:
     q_gmem, table_gmem, lengths_gmem, pages_gmem = inputs_gmem
     table_gmem, length = table_gmem.at[sequence], lengths_gmem[sequence]
@@ -69,23 +79,49 @@ def _tensor_core_body(
     kv_head: jax.Array,
     inputs_gmem: Ref,
     outs_gmem: Ref,
+    *scratch: Any,
+    **options: Any,
+) -> None:
+    """A thread block takes one part of one sequence, for one KV head and its query heads."""
+    kv_pages, parts = _paged_kv(sequence, kv_head, inputs_gmem), outs_gmem[0].shape[2]
+    share = jnp.maximum(ceil_div(kv_pages.length, parts * PAGE), FEWEST_PAGES)
+    first = part * share
+    end = jnp.clip(kv_pages.length, first * PAGE, (first + share) * PAGE)
+    q_gmem = inputs_gmem[0].at[sequence, kv_head]
+    own_gmem = [out_gmem.at[sequence, kv_head, part] for out_gmem in outs_gmem]
+    lax.cond(
+        end > first * PAGE,
+        lambda: _attend(
+            kv_pages._replace(length=end), first, q_gmem, own_gmem, *scratch, **options
+        ),
+        lambda: _write_empty(own_gmem, options["interpret"]),
+    )
+
+
+def _write_empty(outs_gmem: list[Ref], interpret: bool) -> None:
+    """A small batch is mostly idle rows and parts, so their blocks have to end quickly."""
+    out_gmem, *log_mass_gmem = outs_gmem
+    pl.loop(0, out_gmem.shape[0])(lambda query: Tile(interpret).clear(out_gmem.at[query], 0))
+    for ref in log_mass_gmem:
+        store(ref, full((ROWS,), LOWEST))
+
+
+def _attend(
+    kv_pages: PagedKV,
+    first: jax.Array,
+    q_gmem: Ref,
+    outs_gmem: list[Ref],
     rows_smem: Ref,
     q_smem: Ref,
     q_barrier: Ref,
     pipeline: PagePipeline,
     **options: Any,
 ) -> None:
-    """A thread block takes one part of one sequence, for one KV head and its query heads."""
-    kv_pages, out_gmem = _paged_kv(sequence, kv_head, inputs_gmem), outs_gmem[0]
-    _, _, parts, group, _ = out_gmem.shape
-    share = ceil_div(kv_pages.length, parts * PAGE)
-    first = part * share
-    end = jnp.clip(kv_pages.length, first * PAGE, (first + share) * PAGE)
-    kv_pages = kv_pages._replace(length=end)
-
+    """The results are the output and, if the sequence has other parts, its softmax's log mass."""
+    group = q_gmem.shape[0]
     # A swizzled buffer can only be copied eight rows at a time. To allow any number of query heads,
     # queries and results pass through an unswizzled buffer.
-    plgpu.copy_gmem_to_smem(inputs_gmem[0].at[sequence, kv_head], rows_smem.at[:group], q_barrier)
+    plgpu.copy_gmem_to_smem(q_gmem, rows_smem.at[:group], q_barrier)
     pipeline.start(kv_pages, first)
     plgpu.barrier_wait(q_barrier)
     q_smem[...] = load(rows_smem, plgpu.Layout.WGMMA)
@@ -95,13 +131,13 @@ def _tensor_core_body(
     def write(out_smem: Ref) -> None:
         store(out_smem, softmax.result().astype(out_smem.dtype))
         plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(out_smem.at[:group], out_gmem.at[sequence, kv_head, part])
+        plgpu.copy_smem_to_gmem(out_smem.at[:group], outs_gmem[0])
         plgpu.wait_smem_to_gmem(0)
 
-    if parts == 1:
+    if len(outs_gmem) == 1:
         return write(rows_smem)
     log_mass = softmax.peak + jnp.log2(softmax.denominator)
-    store(outs_gmem[1].at[sequence, kv_head, part], log_mass)
+    store(outs_gmem[1], log_mass)
     pl.run_scoped(write, plgpu.SMEM(rows_smem.shape, jnp.float32))
 
 
@@ -180,8 +216,7 @@ def paged_attention(
         body = functools.partial(_float32_body, spec=spec)
         return kernel(body, grid=q.shape[:3], out_type=typed(q.shape, q.dtype))(inputs)
 
-    parts = min(BLOCKS // (batch * kv_heads), page_table.shape[1] // FEWEST_PAGES, MOST_PARTS)
-    parts = parts if parts >= FEWEST_PARTS else 1
+    parts = _count_parts(batch * kv_heads, head_dim, page_table.shape[1])
     each = batch, kv_heads, parts
     outs = [typed((*each, group, head_dim), q.dtype)]
     if parts > 1:

@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention.spec import AttentionSpec
-from pallas_kernels.common.launch import Ref, ceil_div
+from pallas_kernels.common.launch import Ref, ceil_div, swizzled
 
 HEAD_DIMS = (64, 128)
 PAGE = 64
@@ -21,12 +21,6 @@ FEWEST_COLUMNS = 8  # that a tile in registers can have
 
 KEYS, VALUES = slice(0, PAGE), slice(PAGE, 2 * PAGE)
 LOWEST = float(jnp.finfo(jnp.float32).min)
-
-
-def swizzled(shape: tuple[int, ...], dtype: jnp.dtype) -> Ref:
-    """Shared memory, laid out for the tensor cores."""
-    transforms = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
-    return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
 def full(shape: tuple[int, ...], value: jax.Array | float) -> jax.Array:

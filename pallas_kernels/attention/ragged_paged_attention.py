@@ -23,10 +23,9 @@ from pallas_kernels.attention.pages import (
     flat,
     full,
     iota,
-    swizzled,
 )
 from pallas_kernels.attention.spec import AttentionSpec
-from pallas_kernels.common.launch import Ref, launch
+from pallas_kernels.common.launch import Ref, launch, swizzled
 
 
 def limit(head_dim: int, group: int, dtype: jnp.dtype) -> str | None:

@@ -14,7 +14,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 Ref: TypeAlias = Any
 Layout: TypeAlias = Any
 
-THREADS = 128  # CUDA threads in a thread block: one warpgroup
+THREADS = 128  # CUDA threads in a warpgroup, which is what a thread block has by default
+CLUSTER, WARPGROUP = "cluster", "warpgroup"  # axes, for `lax.axis_index`
 
 
 def launch(
@@ -29,12 +30,21 @@ def launch(
     infer_layouts: bool = True,
     detect_races: bool = True,
     barriers: bool = True,
+    cluster: int = 1,
+    warpgroups: int = 1,
+    waits_itself: bool = False,
 ) -> Callable[..., Any]:
     """A function that runs `body(*grid_index, *inputs, *outputs, *scratch)` over the grid.
 
     Layout inference takes many seconds for a long kernel, so one that states all its layouts turns
     `infer_layouts` off. With `barriers`, Mosaic synchronises the threads around every store, which
-    is needed if one thread reads what another has written.
+    is needed if one thread reads what another has written. With a `cluster`, each grid index gets
+    that many thread blocks, which can read each other's shared memory.
+
+    Thread blocks start while the kernel before is still running, and wait for it to end before
+    they run `body`. This is CUDA's programmatic dependent launch, which hides the time of a launch.
+    A body that `waits_itself` has to call `griddepcontrol_wait` before it writes anything, or reads
+    what an earlier kernel may have written.
     """
     semantics = plgpu.LoweringSemantics.Warpgroup if infer_layouts else plgpu.LoweringSemantics.Lane
 
@@ -45,6 +55,9 @@ def launch(
             index.append(lax.rem(rest, jnp.int32(size)))
             rest = lax.div(rest, jnp.int32(size))
         with jax.enable_x64(False):  # or sums of int32 would widen
+            if not (interpret or waits_itself):
+                plgpu.griddepcontrol_launch_dependents()
+                plgpu.griddepcontrol_wait()
             body(rest, *reversed(index), *refs)
 
     kernel = plgpu.kernel(
@@ -53,6 +66,10 @@ def launch(
         scratch_types=tuple(scratch),
         grid=(math.prod(grid),),
         grid_names=("block",),
+        num_threads=warpgroups if warpgroups > 1 else None,
+        thread_name=WARPGROUP if warpgroups > 1 else None,
+        cluster=(cluster,) if cluster > 1 else (),
+        cluster_names=(CLUSTER,) if cluster > 1 else (),
         kernel_name=name,
         compiler_params=plgpu.CompilerParams(
             approx_math=approx_math,
@@ -63,7 +80,9 @@ def launch(
     )
     # Without an optimization barrier, XLA passes a slice as a pointer into the sliced array, and
     # Mosaic refuses a pointer that is not aligned to 256 bytes.
-    return lambda *inputs: lax.optimization_barrier(kernel(*lax.optimization_barrier(inputs)))
+    return lambda *inputs: jax.tree.map(
+        lax.optimization_barrier, kernel(*lax.optimization_barrier(inputs))
+    )
 
 
 def overwriting(
@@ -84,6 +103,12 @@ def overwriting(
     array = lax.optimization_barrier(array.astype(array.dtype))  # without a weak type
     array, result = pl.run_state(run)((array, result_like))
     return lax.optimization_barrier(array), result
+
+
+def swizzled(shape: tuple[int, ...], dtype: jnp.dtype) -> Ref:
+    """Shared memory, laid out for the tensor cores."""
+    transforms = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
 def load(ref: Ref, layout: Layout) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Inline PTX for what Pallas lacks: gather, scatter, atomics, prefix sums and de-interleaving.
+"""Inline PTX for what Pallas lacks: gather, scatter, atomics, prefix sums and the like.
 
 These functions build Mosaic GPU's IR, and run under `plgpu.inline_mgpu`. `tile.py` and `heads.py`
 wrap them, and say in jnp what each one does.
@@ -65,6 +65,19 @@ def prefetch(ref: Value, index: Fragments) -> None:
     array = _Array(ref)
     for i in _all_entries(index):
         _assembly("@$0 prefetch.global.L2 [$1];", array.place(i))
+
+
+def sync_cluster() -> None:
+    """A barrier, after which a cluster's thread blocks see each other's stores to shared memory.
+
+    Pallas's `ClusterBarrier` does not order those stores.
+    """
+    steps = (
+        "fence.release.sync_restrict::shared::cta.cluster",
+        "barrier.cluster.arrive.relaxed.aligned",
+        "barrier.cluster.wait.aligned",
+    )
+    _assembly("".join(f"{step};" for step in steps), [])
 
 
 def count_bits(x: Fragments) -> Fragments:

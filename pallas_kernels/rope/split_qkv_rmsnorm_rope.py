@@ -1,4 +1,7 @@
-"""The QKV split, RMSNorm of each q and k head, and RoPE, fused. A thread block takes one token."""
+"""The QKV split, RMSNorm of each q and k head, RoPE and the write to the KV cache, fused.
+
+A thread block takes one token. The norm and the write are optional.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -19,14 +22,15 @@ class QkvInputs(NamedTuple):
     qkv: jax.Array  # [tokens, heads + 2 * kv_heads, head_dim]
     positions: jax.Array
     cos_sin_cache: jax.Array
-    q_weight: jax.Array
-    k_weight: jax.Array
+    q_weight: jax.Array | None  # None for no norm
+    k_weight: jax.Array | None
 
 
 class QkvSpec(NamedTuple):
     heads: int
     kv_heads: int
     eps: float
+    interleaved: bool = False
 
     @property
     def counts(self) -> tuple[int, int, int]:
@@ -43,8 +47,10 @@ def limit(head_dim: int, rotary_dim: int) -> str | None:
     return rotation_limit(head_dim, rotary_dim)
 
 
-def _normalise(tile: Heads, weight_gmem: Ref, eps: float) -> Heads:
+def _normalise(tile: Heads, weight_gmem: Ref | None, eps: float) -> Heads:
     """Each head lies within one warp, so its sum needs no barrier."""
+    if weight_gmem is None:
+        return tile
     first, *others = ((x * x).sum(axis=1) for x in tile.parts.values())
     scale = lax.rsqrt(sum(others, first) * (1 / weight_gmem.shape[0]) + eps)
     parts = {
@@ -56,10 +62,10 @@ def _normalise(tile: Heads, weight_gmem: Ref, eps: float) -> Heads:
 
 def _split(token: jax.Array, gmem: Ref, spec: QkvSpec, interpret: bool) -> list[list[Heads]]:
     """One token's q, k and v."""
-    (heads, kv_heads, eps), heads_gmem = spec, gmem.qkv.at[token]
+    (heads, kv_heads, eps, interleaved), heads_gmem = spec, gmem.qkv.at[token]
     position, head_dim = gmem.positions[token], gmem.qkv.shape[2]
     rotation = Rotation(
-        gmem.cos_sin_cache, position, head_dim, interleaved=False, interpret=interpret
+        gmem.cos_sin_cache, position, head_dim, interleaved=interleaved, interpret=interpret
     )
     q = rotation.read(heads_gmem, 0, heads)
     k = rotation.read(heads_gmem, heads, kv_heads)
@@ -70,12 +76,12 @@ def _split(token: jax.Array, gmem: Ref, spec: QkvSpec, interpret: bool) -> list[
 
 
 def _kernel(
-    body: Callable[..., None], qkv: jax.Array, counts: Sequence[int], interpret: bool
+    body: Callable[..., None], name: str, qkv: jax.Array, counts: Sequence[int], interpret: bool
 ) -> Callable[..., tuple[jax.Array, ...]]:
     tokens, _, head_dim = qkv.shape
     return launch(
         body,
-        name="split_qkv_rmsnorm_rope",
+        name=name,
         grid=(tokens,),
         out_type=tuple(jax.ShapeDtypeStruct((tokens, n, head_dim), qkv.dtype) for n in counts),
         infer_layouts=False,
@@ -90,7 +96,7 @@ def split(inputs: QkvInputs, *, spec: QkvSpec, interpret: bool) -> tuple[jax.Arr
         for tiles, out_gmem in zip(parts, outs_gmem, strict=True):
             write(tiles, out_gmem.at[token])
 
-    return _kernel(body, inputs.qkv, spec.counts, interpret)(inputs)
+    return _kernel(body, "split_qkv_rmsnorm_rope", inputs.qkv, spec.counts, interpret)(inputs)
 
 
 def split_into_pages(
@@ -111,7 +117,8 @@ def split_into_pages(
                 write(tiles, pages_gmem.at[page, :, part, offset])
 
     def overwrite(pages_gmem: Ref) -> jax.Array:
-        kernel = _kernel(functools.partial(body, pages_gmem), inputs.qkv, [spec.heads], interpret)
+        bound = functools.partial(body, pages_gmem)
+        kernel = _kernel(bound, "split_qkv_into_cache", inputs.qkv, [spec.heads], interpret)
         return kernel(inputs, slots)[0]
 
     pages_after, q = overwriting(overwrite, pages, inputs.qkv[:, : spec.heads])

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 from jax_infer import ops
-from jax_infer.ops.rope.split_qkv_rmsnorm_rope import QkvSpec, split_into_cache
 from tests.support import ON_HOPPER, normal
 
 pytestmark = pytest.mark.skipif(not ON_HOPPER, reason="only XLA's GPU compiler passes pointers")
@@ -38,11 +37,8 @@ def scan(states, using):
 
 
 def cache_write(pages, using):
-    weight, table = np.ones(64, np.float32), ops.rope_cache({"head_dim": 64}, 4)
-    arrays = normal(2, (2, 192)), LENGTHS, table, weight, weight
-    return split_into_cache(arrays, IDS[0], ops.KVCache(pages), QkvSpec(1, 1, 1e-6), using)[
-        1
-    ]._pages
+    arrays = normal(2, (2, 192)), LENGTHS, ops.rope_cache({"head_dim": 64}, 4), ops.KVCache(pages)
+    return ops.split_qkv_into_cache(*arrays, IDS[0], implementation=using)[1]._pages
 
 
 CASES = {

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_infer.ops import KVCache, rope_cache, split_qkv_rmsnorm_rope
-from jax_infer.ops.rope.split_qkv_rmsnorm_rope import QkvSpec, split_into_cache
+from jax_infer.ops import KVCache, rope_cache, split_qkv_into_cache, split_qkv_rmsnorm_rope
 from tests import oracle
 from tests.support import BF16, F16, F32, ON_HOPPER, assert_rounded, lowered_kernels, normal
 
@@ -41,6 +40,11 @@ def op(implementation, heads=2, kv_heads=1, **options):
     )
 
 
+def into_cache(args, cache, slots, **options):
+    weights = dict(zip(("q_weight", "k_weight"), args[3:], strict=False))
+    return split_qkv_into_cache(*args[:3], cache, slots, **weights, **options)
+
+
 def assert_exact(actual, args, heads=2, eps=1e-6, dtype=F32):
     for part, exact in zip(actual, oracle.normed_qkv(*args, heads, eps), strict=True):
         assert_rounded(part, exact, dtype, atol=2e-6)
@@ -58,9 +62,7 @@ def test_is_one_kernel_for_cuda(as_if_on_hopper, heads, kv_heads, head_dim, rota
     args = inputs(9, heads, kv_heads, head_dim, rotary_dim, dtype)
     assert lowered_kernels(op("pallas", heads, kv_heads), *args) == 1
     cache = KVCache.create(2, kv_heads, head_dim, dtype=dtype)
-    spec = QkvSpec(heads, kv_heads, 1e-6)
-    writing = functools.partial(split_into_cache, spec=spec, choice="pallas")
-    assert lowered_kernels(writing, args, np.arange(9), cache) == 1
+    assert lowered_kernels(into_cache, args, cache, np.arange(9)) == 1
 
 
 @pytest.mark.parametrize(SIZES, SHAPES[:: 1 if ON_HOPPER else 3])
@@ -71,8 +73,40 @@ def test_writing_the_cache_too_changes_only_the_tokens_slots(
     cache = KVCache(jnp.asarray(normal(5, (3, kv_heads, 2, 64, head_dim), dtype)))
     slots = jnp.array([191, 0, -1, 64, 192, 63])
     q, k, v = op(implementation, heads, kv_heads)(*args)
-    actual = split_into_cache(args, slots, cache, QkvSpec(heads, kv_heads, 1e-6), implementation)
+    actual = into_cache(args, cache, slots, implementation=implementation)
     chex.assert_trees_all_equal(actual, (q, cache.write(k, v, slots)))
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_without_weights_the_cache_gets_what_rope_alone_gives(implementation, interleaved):
+    qkv, positions, table = args = inputs(4, 3, 1, 64, 32, BF16)[:3]
+    cache = KVCache.create(1, 1, 64, dtype=BF16)
+    options = {"interleaved": interleaved, "implementation": implementation}
+    q, cache = into_cache(args, cache, range(4), **options)
+    heads = qkv.reshape(4, 5, 64)
+    exact = oracle.rope(heads[:, :4], positions, table, interleaved)
+    keys, values = cache._pages[0, 0, :, :4]
+    assert_rounded(jnp.concatenate([q, keys[:, None]], axis=1), exact, BF16, atol=2e-6)
+    chex.assert_trees_all_equal(values, heads[:, 4])
+
+
+def test_the_gradient_passes_through_the_cache(implementation):
+    (qkv, *rest), cache = inputs(), KVCache.create(1, 1, 64, dtype=F32)
+
+    def total(split, qkv):
+        return sum(jnp.sin(x).sum() for x in jax.tree.leaves(split([qkv, *rest])))
+
+    fused = functools.partial(
+        into_cache, cache=cache, slots=range(4), implementation=implementation
+    )
+    expected = jax.grad(total, 1)(lambda args: op("xla")(*args), qkv)
+    chex.assert_trees_all_close(jax.grad(total, 1)(fused, qkv), expected, atol=1e-5)
+
+
+def test_a_row_that_does_not_fit_the_cache_is_refused():
+    cache = KVCache.create(1, 2, 64, dtype=F32)
+    with pytest.raises(ValueError, match=re.escape("(heads + 2 * 2) * 64 for this cache, got 256")):
+        into_cache(inputs(), cache, range(4))
 
 
 def test_heads_of_zeros_and_heads_whose_squares_pass_float16(implementation):

@@ -79,11 +79,15 @@ def _ragged_paged_attention(
     tokens, _, head_dim = q.shape
     seq_lens = jnp.clip(seq_lens, 0, table.shape[1] * PAGE_SIZE)
     starts, counts = spans(counts, tokens)
-    single = counts == 1  # a lone query would waste most of a tile, so it takes the decode path
+    # A lone query would waste most of a tile, so it takes the decode path. With one row that is at
+    # most one tile, which is not worth compiling the path for.
+    single = (counts == 1) & (len(counts) > 1)
     sequences = RaggedBatch(starts, jnp.where(single, 0, counts), seq_lens, table)
     grouped = q.reshape(tokens, pages.shape[1], -1, head_dim)
     xla, pallas = (functools.partial(f, spec=spec) for f in (_xla, kernel.ragged_paged_attention))
     out = run(choice, xla, pallas, (), (grouped, sequences, pages)).reshape(q.shape)
+    if len(counts) == 1:
+        return out
 
     first, lengths = q.at[starts].get(mode="clip"), jnp.where(single, seq_lens, 0)
     decoded = _paged_attention(first, table, lengths, pages, spec=spec, choice=choice)

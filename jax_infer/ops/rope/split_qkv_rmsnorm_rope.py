@@ -1,13 +1,13 @@
 """From an attention layer's projection to its q, k and v, as Qwen3 has them."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Float32, Int
 
-from jax_infer.ops.attention.kv_cache import KVCache
 from jax_infer.ops.checks import NOT_NEGATIVE, Arguments, integer
 from jax_infer.ops.implementation import Choice, Implementation, choose, run
 from jax_infer.ops.rope.apply_rope import checked_lookup, rotate
@@ -73,41 +73,30 @@ def _split(
     per_token: tuple[jax.Array, ...], shared: tuple[jax.Array, ...], spec: QkvSpec, choice: Choice
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     def xla(*arrays: jax.Array) -> tuple[jax.Array, ...]:
-        return _xla(_by_head(*arrays), spec)
+        return split_and_rotate(by_head(spec, *arrays), spec)
 
     def fused(*arrays: jax.Array, interpret: bool) -> tuple[jax.Array, ...]:
-        return kernel.split(_by_head(*arrays), spec=spec, interpret=interpret)
+        return kernel.split(by_head(spec, *arrays), spec=spec, interpret=interpret)
 
     return run(choice, xla, fused, per_token, shared)
 
 
-@functools.partial(jax.jit, static_argnames=("spec", "choice"))
-def split_into_cache(
-    arrays: tuple[jax.Array, ...], slots: jax.Array, cache: KVCache, spec: QkvSpec, choice: Choice
-) -> tuple[jax.Array, KVCache]:
-    """The op's q, and `cache.write` of its k and v, in the same launch. Nothing is checked."""
-
-    def xla(inputs: QkvInputs, slots: jax.Array, pages: jax.Array) -> tuple[jax.Array, jax.Array]:
-        q, k, v = _xla(inputs, spec)
-        return q, KVCache(pages).write(k, v, slots)._pages
-
-    fused = functools.partial(kernel.split_into_pages, spec=spec)
-    q, pages = run(choice, xla, fused, (), (_by_head(*arrays), slots, cache._pages))
-    return q, KVCache(pages)
+def by_head(spec: QkvSpec, qkv: jax.Array, *rest: Any) -> QkvInputs:
+    heads = sum(spec.counts)
+    return QkvInputs(qkv.reshape(len(qkv), heads, qkv.shape[1] // heads), *rest)
 
 
-def _by_head(qkv: jax.Array, *rest: jax.Array) -> QkvInputs:
-    head_dim = len(rest[-1])
-    return QkvInputs(qkv.reshape(len(qkv), qkv.shape[1] // head_dim, head_dim), *rest)
+def split_and_rotate(inputs: QkvInputs, spec: QkvSpec) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The op in jnp."""
 
-
-def _xla(inputs: QkvInputs, spec: QkvSpec) -> tuple[jax.Array, jax.Array, jax.Array]:
-    def normalise(x: jax.Array, weight: jax.Array) -> jax.Array:
+    def normalise(x: jax.Array, weight: jax.Array | None) -> jax.Array:
+        if weight is None:
+            return x
         x = x.astype(jnp.float32)
         scale = lax.rsqrt(jnp.mean(x * x, axis=2, keepdims=True) + spec.eps)
         return x * scale * weight.astype(jnp.float32)[None, None]
 
     q, k, v = lax.split(inputs.qkv, spec.counts, axis=1)
     q, k = normalise(q, inputs.q_weight), normalise(k, inputs.k_weight)
-    q, k = rotate(q, k, inputs.positions, inputs.cos_sin_cache)
+    q, k = rotate(q, k, inputs.positions, inputs.cos_sin_cache, interleaved=spec.interleaved)
     return q.astype(v.dtype), k.astype(v.dtype), v

@@ -1,0 +1,109 @@
+"""Calling a linear layer together with its norm, activation and residual, so that they can fuse."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, Float
+
+from jax_infer.layers.batch import Batch, check_batch
+from jax_infer.layers.linear import Linear
+from jax_infer.ops.checks import flag
+from jax_infer.ops.matmul.fused_linear import (
+    LinearInputs,
+    LinearSpec,
+    is_faster,
+    kernel_limit,
+    run_unchecked,
+)
+from jax_infer.parallel.tensor_parallel import TensorParallel
+
+Module: TypeAlias = Callable[[jax.Array], jax.Array]
+
+
+def project(
+    layer: Module,
+    x: Float[Array, "tokens inputs"],
+    batch: Batch,
+    *,
+    norm: Module | None = None,
+    gated: bool = False,
+    residual: Float[Array, "tokens outputs"] | None = None,
+) -> Float[Array, "tokens outputs"]:
+    """`residual + activation(layer(norm(x)))`. The activation is SwiGLU if `gated`, or else none.
+
+    The modules may be of any kind. In a step with caches, a plain `nnx.Linear` and `nnx.RMSNorm`
+    run with the rest as one `ops.fused_linear`, where that is faster.
+    """
+    check_batch(batch)
+    gated = flag("gated", gated)
+    if not _is_plain_norm(norm, x) and norm is not None:
+        x, norm = norm(x), None
+    if (out := _fused(layer, x, batch, norm, gated, residual)) is not None:
+        return out
+    out = layer(x if norm is None else norm(x))
+    return _add(residual, swiglu(*jnp.split(out, 2, axis=-1)) if gated else out)
+
+
+def swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
+    return (nnx.silu(gate.astype(jnp.float32)) * up.astype(jnp.float32)).astype(up.dtype)
+
+
+def projection_limit(modules: Iterable[Any], tp: TensorParallel) -> str | None:
+    """Why `project` could run none of a model's modules through the kernel, if that is so."""
+    if tp.mesh is not None:
+        return "on a mesh, XLA partitions the products"
+    return None if any(map(_suits_kernel, modules)) else "it takes none of the linear layers"
+
+
+def _add(residual: jax.Array | None, out: jax.Array) -> jax.Array:
+    return out if residual is None else residual + out.astype(residual.dtype)
+
+
+def _fused(
+    layer: Any, x: jax.Array, batch: Batch, norm: Any, gated: bool, residual: jax.Array | None
+) -> jax.Array | None:
+    """None if no kernel should run."""
+    execution = batch._execution
+    using = execution.using("fused_linear")
+    if batch._cache_indices is None or using == "xla" or not _suits_kernel(layer, gated):
+        return None
+    weights = _value(layer, "kernel")
+    (width, columns), dtype = weights.shape[-2:], weights.dtype
+    if (x.shape[1:], x.dtype, weights.ndim) != ((width,), dtype, 2):
+        return None
+    out_type = (len(x), columns // 2 if gated else columns), dtype
+    fused = (
+        residual if residual is not None and (residual.shape, residual.dtype) == out_type else None
+    )
+    inputs = LinearInputs(x, fused, weights, _value(layer, "bias"), _value(norm, "scale"))
+    spec = LinearSpec(getattr(norm, "epsilon", 0.0), gated, id(weights) in execution.constant_ids)
+    if not is_faster(inputs, spec):
+        return None
+    out = run_unchecked(inputs, spec, using)
+    return _add(residual, out) if fused is None else out
+
+
+def _suits_kernel(layer: Any, gated: bool = False) -> bool:
+    """Only these very classes: a subclass, such as `nnx.LoRALinear`, may compute something else."""
+    if type(layer) not in (nnx.Linear, Linear) or layer.dot_general is not lax.dot_general:
+        return False
+    (inputs, columns), dtype = layer.kernel.shape[-2:], layer.kernel.dtype
+    dtypes = layer.dtype, layer.preferred_element_type, getattr(layer.bias, "dtype", None)
+    is_plain = all(own is None or dtype == own for own in dtypes)
+    return is_plain and not kernel_limit(inputs, columns // 2 if gated else columns, dtype)
+
+
+def _is_plain_norm(norm: Any, x: jax.Array) -> bool:
+    if type(norm) is not nnx.RMSNorm or norm.scale is None or norm.scale.dtype != x.dtype:
+        return False
+    axes = norm.reduction_axes, norm.feature_axes, norm.axis_name
+    return axes == (-1, -1, None) and (norm.dtype is None or norm.dtype == x.dtype)
+
+
+def _value(module: Any, name: str) -> Any:
+    variable = getattr(module, name, None)
+    return None if variable is None else variable.get_value()

@@ -1,0 +1,1 @@
+"""Matrix products, with the work around them fused in."""
