@@ -11,24 +11,22 @@ from pathlib import Path
 import jax
 
 from jax_infer.engine import LLM
-from jax_infer.engine.cache.capacity import ACCELERATOR_SEQS, CPU_SEQS
+from jax_infer.engine.cache.capacity import ACCELERATOR_SEQS, CPU_SEQS, FEWEST_ACCELERATOR_SEQS
+from jax_infer.engine.compilation.jax_cache import use_cache
 from jax_infer.engine.options import FLAG_FIELDS
-from jax_infer.engine.runner.compilation_cache import use_cache
 from jax_infer.ops.checks import refuse
 from jax_infer.ops.implementation import default_device
-
-_FEWEST_ROWS_ON_A_GPU = 4  # which run faster than 1
 
 
 def start(args: argparse.Namespace, outputs: int, commit: str | None = None) -> LLM:
     """An engine with rows for `outputs` outputs. A batch job gives `commit` to pin the revision."""
     on_cpu = default_device().platform == "cpu"
-    fewest, most = (1, CPU_SEQS) if on_cpu else (_FEWEST_ROWS_ON_A_GPU, ACCELERATOR_SEQS)
+    fewest, most = (1, CPU_SEQS) if on_cpu else (FEWEST_ACCELERATOR_SEQS, ACCELERATOR_SEQS)
     devices = jax.local_devices()
     if not 1 <= args.devices <= len(devices):
         raise refuse("--devices", f"from 1 to the {len(devices)} that JAX finds", args.devices)
-    _keep_compilations(args)
     options = {field.name: getattr(args, field.name) for field in FLAG_FIELDS}
+    options["compilation_cache"] = _cache_folder(args)
     options["revision"] = commit or args.revision
     if args.max_num_seqs is None:
         options["max_num_seqs"] = min(max(outputs, fewest), most)
@@ -53,11 +51,13 @@ def reporting(llm: LLM) -> Iterator[None]:
     )
 
 
-def _keep_compilations(args: argparse.Namespace) -> None:
+def _cache_folder(args: argparse.Namespace) -> str | Path | None:
     if args.no_compilation_cache:
         jax.config.update("jax_enable_compilation_cache", False)
     elif args.compilation_cache is None and not jax.config.jax_compilation_cache_dir:
         try:
-            use_cache(Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jax_infer"))
+            return use_cache(Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jax_infer"))
         except OSError as error:  # it was not asked for, so the text matters more
             print(f"jax-infer: warning: {error}", file=sys.stderr)
+    given: str | None = args.compilation_cache
+    return given

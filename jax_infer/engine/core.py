@@ -17,7 +17,6 @@ from jax_infer.engine.cache.capacity import Capacity
 from jax_infer.engine.cache.manager import CacheManager
 from jax_infer.engine.events import Events, notify, wait_for_commands
 from jax_infer.engine.outputs import Stats
-from jax_infer.engine.runner.compilation import CompilationMeter, warm_up
 from jax_infer.engine.runner.model_runner import LaunchedStep, ModelRunner
 from jax_infer.engine.runner.step import StepResults
 from jax_infer.engine.scheduler import Scheduler, StepPlan
@@ -60,12 +59,15 @@ class EngineCore:
         self._runner, self._capacity = runner, capacity
         self._inbox = collections.deque[_Message]()
         self._thread_is_running = threading.Lock()
-        self._jax_settings: thread.JaxSettings = []  # those of the latest request's caller
+        self._jax_settings: thread.JaxSettings = ()  # those of the latest request's caller
         self._scheduler = self._new_scheduler()
         self._unfinished: dict[Sequence, None] = {}
         self._in_flight: LaunchedStep | None = None
         self._is_paused = False  # until a caller submits, waits or updates the weights
-        self._meter, self._counts = CompilationMeter(), collections.Counter[str]()
+        # Whether calls have overlapped since the engine was last idle. Results depend on timing
+        # then, so nothing is lost by running whatever is compiled, rather than stalling them all.
+        self._has_overlap = False
+        self._counts = collections.Counter[str]()
 
     # For any thread
 
@@ -120,8 +122,8 @@ class EngineCore:
         live = [s for s in sequences if not (s.is_retired or s.events.has_ended)]
         running = [sequence for sequence in live if sequence.row >= 0]
         return Stats(
-            compilations=self._meter.compilations,
-            compile_seconds=self._meter.seconds,
+            compilations=self._runner.compiler.compilations,
+            compile_seconds=self._runner.compiler.seconds,
             running=len(running),
             waiting=len(live) - len(running),
             used_pages=len({page for sequence in running for page in sequence.pages}),
@@ -183,6 +185,7 @@ class EngineCore:
         if self.is_lockstep:
             self._check_processes_agree(message.sequences)
         self._jax_settings, self._is_paused = message.jax_settings, False
+        self._has_overlap = bool(self._unfinished) and not self.is_lockstep
         for sequence in message.sequences:
             self._unfinished[sequence] = None
             self._scheduler.add(sequence)
@@ -215,8 +218,7 @@ class EngineCore:
         self._runner.weights.check_alive()
         try:
             longest = max((sequence.length for sequence in self._scheduler.running), default=0)
-            tasks = list(self._runner.warmup_tasks(longest))
-            warm_up(tasks, self._meter, message.is_abandoned, progress=message.argument)
+            self._runner.warm_up(longest, message.is_abandoned, progress=message.argument)
         except BaseException:
             self._drop_device_state()
             raise
@@ -268,11 +270,12 @@ class EngineCore:
 
     def _generate(self, launch: bool) -> None:
         with jax.profiler.TraceAnnotation("schedule"):
-            plan = self._scheduler.schedule() if launch else None
+            can_run = self._runner.can_run if self._has_overlap else None
+            plan = self._scheduler.schedule(can_run, self._decode_steps) if launch else None
         earlier, self._in_flight = self._in_flight, None
         if plan:
-            with jax.profiler.TraceAnnotation("launch"), self._meter.watching():
-                self._in_flight = self._runner.launch(plan)
+            with jax.profiler.TraceAnnotation("launch"):
+                self._in_flight = self._runner.launch(plan, may_substitute=self._has_overlap)
             self._count(plan)
         if earlier:
             with jax.profiler.TraceAnnotation("collect"):
@@ -280,11 +283,18 @@ class EngineCore:
         elif not plan:
             raise _disagreement("a request is unfinished, but nothing is scheduled")
 
-    def _collect(self, step: LaunchedStep) -> None:
-        results, plan = self._runner.read(step), step.plan
-        _check_agreement(plan, results)
-        if step.prompt_scores:
-            step.prompt_scores.deliver()
+    def _decode_steps(self, plan: StepPlan) -> int:
+        steps = self._capacity.decode_steps(plan.size, self._scheduler.cache.used_pages)
+        return 1 if steps > 1 and self._has_overlap and not self._runner.can_loop(plan) else steps
+
+    def _collect(self, launched: LaunchedStep) -> None:
+        for index, results in enumerate(self._runner.read(launched)):
+            _check_agreement(launched.plan, results, index)
+            if launched.prompt_scores:
+                launched.prompt_scores.deliver()
+            self._append(launched.plan, results)
+
+    def _append(self, plan: StepPlan, results: StepResults) -> None:
         now, tokens, finished = time.perf_counter(), 0, []
         for sequence, row in zip(plan.drawing, plan.rows, strict=True):
             if sequence.is_retired:  # while this step was in flight
@@ -303,7 +313,7 @@ class EngineCore:
                 sequence.events.end()
 
     def _count(self, plan: StepPlan) -> None:
-        self._counts["steps"] += 1
+        self._counts["steps"] += plan.steps
         self._counts["preemptions"] += plan.preempted
         self._counts["batch_size"] = plan.size
         for sequence in plan.started:
@@ -368,7 +378,7 @@ def _end_as_cancelled(sequences: list[Sequence]) -> None:
             sequence.events.end(CancelledError("the request was cancelled"))
 
 
-def _check_agreement(plan: StepPlan, results: StepResults) -> None:
+def _check_agreement(plan: StepPlan, results: StepResults, step: int) -> None:
     """The device and the scheduler each count a sequence's tokens, and must get the same."""
     for sequence, row, length in zip(plan.drawing, plan.rows, plan.lengths, strict=True):
         reason = results.finish_reason[row]
@@ -376,8 +386,8 @@ def _check_agreement(plan: StepPlan, results: StepResults) -> None:
             continue
         if results.token_ids[row] < 0:
             raise _disagreement("a running request got no token")
-        if (actual := results.seq_lens[row]) != length + 1:
-            raise _disagreement(f"a request should have {length + 1} tokens, and has {actual}")
+        if (actual := results.seq_lens[row]) != (expected := length + step + 1):
+            raise _disagreement(f"a request should have {expected} tokens, and has {actual}")
         if reason != _STOP and (reason == _LENGTH) != (actual == sequence.max_length):
             raise _disagreement(f"they differ on whether a request ends at {actual} tokens")
 

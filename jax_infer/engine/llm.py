@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from jax_infer.checkpoint.files import Checkpoint
 from jax_infer.engine import defaults
 from jax_infer.engine.cache.capacity import Capacity
+from jax_infer.engine.compilation.jax_cache import use_cache
 from jax_infer.engine.handle import RequestHandle, Stream, as_completed, cancel_all, submit
 from jax_infer.engine.loading import load_replicas
 from jax_infer.engine.options import EngineOptions
@@ -24,7 +25,6 @@ from jax_infer.engine.request import (
     TokensPrompt,
     is_conversation,
 )
-from jax_infer.engine.runner.compilation_cache import use_cache
 from jax_infer.engine.runner.implementations import choose_all
 from jax_infer.keywords import explaining_keywords
 from jax_infer.models.interface import Model
@@ -75,8 +75,8 @@ class LLM:
         seed: Makes requests without a seed of their own repeat from run to run.
         limits: How much one request's settings may hold.
         implementation: "pallas" and "interpret" use each kernel that admits the model's shapes.
-        compilation_cache: A folder for JAX's persistent compilation cache, so that later processes
-            start sooner. JAX has one for the whole process, and this sets it.
+        compilation_cache: A folder to keep compiled programs in, so that later processes start
+            sooner. It also becomes JAX's persistent compilation cache, for the whole process.
     """
 
     @explaining_keywords
@@ -121,14 +121,15 @@ class LLM:
             data_parallel_size=data_parallel_size,
             tensor_parallel_size=tensor_parallel_size,
         )
-        if compilation_cache is not None:
-            use_cache(compilation_cache)
+        folder = None if compilation_cache is None else use_cache(compilation_cache)
         replicas = load_replicas(model, options)
         weights = [replica.place_weights() for replica in replicas]  # before free memory is counted
         first, devices = replicas[0], [replica.devices for replica in replicas]
         with first.devices.scope():
             capacity = Capacity.plan(first.model, devices, first.max_model_len, options)
-            chosen = choose_all(implementation, first.model, first.info.vocab_size, capacity)
+            chosen = choose_all(
+                implementation, first.model, first.info.vocab_size, capacity, first.devices.tp
+            )
 
         info, longest = first.info, capacity.max_model_len
         self._checkpoint, self._generation_config = first.checkpoint, first.generation_config
@@ -147,7 +148,9 @@ class LLM:
         )
 
         seed = secrets.randbits(64) if options.seed is None else options.seed
-        self._replicas = Replicas.start(replicas, weights, chosen, capacity, row_format, seed)
+        self._replicas = Replicas.start(
+            replicas, weights, chosen, capacity, row_format, seed, folder
+        )
         self._implementations = chosen
 
     @functools.cached_property

@@ -4,6 +4,7 @@ import dataclasses
 import random
 import threading
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, Self
 
 from jax_infer.engine.cache.capacity import Capacity
@@ -43,13 +44,16 @@ class Replicas:
         capacity: Capacity,
         row_format: RowFormat,
         seed: int,
+        cache_folder: Path | None,
     ) -> Self:
         """Allocate each one's caches. On a mesh of several processes, the first's seed counts."""
         cores = []
         for replica, own in zip(replicas, weights, strict=True):
             info, devices = replica.info, replica.devices
             with devices.scope():
-                runner = ModelRunner(own, info, devices, implementations, capacity, row_format)
+                runner = ModelRunner(
+                    own, info, devices, implementations, capacity, row_format, cache_folder
+                )
             cores.append(EngineCore(runner, capacity))
         return cls(cores, replicas[0].devices.all_gather(seed)[0])
 

@@ -8,6 +8,7 @@ costs only an entry in each of a plan's lists.
 import collections
 import dataclasses
 import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 from jax_infer.engine.cache.manager import CacheManager, Copies
@@ -33,7 +34,8 @@ class StepPlan:
     """A sequence that draws and has no chunk is decoding: its input is already on the device."""
 
     size: int = 0  # the bucket of rows, which every row lies in
-    longest: int = 0  # the most tokens that a row will hold after this step
+    steps: int = 1  # more only if every row is decoding. A row that finishes sits out the rest.
+    longest: int = 0  # the most tokens that a row will hold afterwards
     chunks: list[Chunk] = dataclasses.field(default_factory=list)
     # The sequences that draw a token, with their rows and their lengths before that token:
     drawing: list[Sequence] = dataclasses.field(default_factory=list)
@@ -48,6 +50,13 @@ class StepPlan:
     copies: Copies = dataclasses.field(default_factory=Copies)
     preempted: int = 0
     shared_prefixes: bool = False  # whether enough pages are shared to use bundled attention
+    precedes_decoding: bool = False  # it ends the last prefill, and the same rows go on
+
+    @property
+    def num_tokens(self) -> int:
+        """In the forward pass of one step."""
+        decoding = set(self.drawing).difference(chunk.sequence for chunk in self.chunks)
+        return len(decoding) + sum(chunk.stop - chunk.start for chunk in self.chunks)
 
 
 class Scheduler:
@@ -76,8 +85,16 @@ class Scheduler:
             self.cache.release(sequence)
             sequence.row = -1
 
-    def schedule(self) -> StepPlan | None:
-        """The next step, if there is work. At most one earlier step may have unread results."""
+    def schedule(
+        self,
+        can_run: Callable[[int, int, int], bool] | None = None,
+        decode_steps: Callable[[StepPlan], int] = lambda _: 1,
+    ) -> StepPlan | None:
+        """The next plan, if there is work. At most one earlier plan may have unread results.
+
+        Beside running sequences, another starts only if `can_run(rows, tokens, longest)` allows the
+        step that would result. `decode_steps` says how many steps a plan of decodes may take.
+        """
         plan = StepPlan()
         for sequence in [s for s in self.running if s.length == s.max_length]:
             self.remove(sequence)  # its last token is in flight
@@ -90,20 +107,31 @@ class Scheduler:
             budget -= self._add_chunk(plan, sequence, budget)
         # A preempted sequence must not restart before its last token is read.
         if not plan.preempted:
-            self._admit(plan, budget)
+            self._admit(plan, budget, can_run if self.running else None)
         if not self.running:
             return None
 
         self._assign_rows(plan)
         plan.shared_prefixes = self.cache.holders_per_page >= _MANY_HOLDERS_PER_PAGE
         plan.drawing = [sequence for sequence in self.running if not sequence.num_uncomputed]
+        if not (plan.chunks or self.waiting):
+            self._add_steps(plan, decode_steps(plan))
         for sequence in plan.drawing:
             plan.rows.append(sequence.row)
             plan.lengths.append(sequence.length)
-            sequence.length += 1
-        lengths = (sequence.length for sequence in prefills + plan.started)
-        plan.longest = max([max(plan.lengths, default=0) + 1, *lengths])
+            sequence.length = min(sequence.length + plan.steps, sequence.max_length)
+        plan.longest = max(sequence.length for sequence in self.running)
+        if plan.chunks and not self.waiting and len(plan.drawing) == len(self.running):
+            plan.precedes_decoding = all(s.length < s.max_length for s in self.running)
         return plan
+
+    def _add_steps(self, plan: StepPlan, steps: int) -> None:
+        """If some sequence can use them all, and their pages are free."""
+        if steps == 1 or all(s.length + steps > s.max_length for s in self.running):
+            return
+        if (grown := self.cache.reserve(self.running, steps)) is not None:
+            plan.steps = steps
+            plan.changed += grown
 
     def _allocate_pages(self, plan: StepPlan) -> None:
         for sequence in self.cache.needs_page(self.running):
@@ -117,7 +145,9 @@ class Scheduler:
             if sequence in self.running:
                 plan.changed.append(sequence)
 
-    def _admit(self, plan: StepPlan, budget: int) -> None:
+    def _admit(
+        self, plan: StepPlan, budget: int, can_run: Callable[[int, int, int], bool] | None
+    ) -> None:
         """Start waiting sequences in order, while there are rows, pages and tokens for them.
 
         One whose prefix a running sequence is about to publish is skipped, and its row kept free.
@@ -128,6 +158,9 @@ class Scheduler:
                 return
             if (match := self.cache.match(sequence)).should_wait:
                 continue
+            tokens = self._step_tokens - max(budget - (sequence.length - match.num_cached), 0)
+            if can_run and not can_run(len(self.running) + 1, tokens, sequence.length + 1):
+                return
             spare_pages = len(self.running) // _RUNNING_PER_SPARE_PAGE
             if not self.cache.start(sequence, match, spare_pages, plan.copies):
                 return

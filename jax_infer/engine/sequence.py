@@ -51,8 +51,8 @@ class Sequence:
         self.unschedule()
 
     def unschedule(self) -> None:
-        """Forget what the scheduler has given it, and any token that is still being drawn."""
-        # The scheduler's count, which includes a token that the device is still sampling.
+        """Forget what the scheduler has given it, and any tokens that are still being drawn."""
+        # The scheduler's count, which includes the tokens that the device is still sampling.
         self.length = len(self.request.prompt) + len(self.token_ids)
         self.num_uncomputed = 0  # tokens that it has yet to prefill, once it is running
         self.row = -1
@@ -63,9 +63,12 @@ class Sequence:
 
     @property
     def num_computed(self) -> int:
-        """How many of a running sequence's tokens are in the caches, and known to the host."""
+        """How many of a running sequence's tokens are in the caches, and known to the host.
+
+        The last known token does not count: if it is a stop token, it may never be fed back.
+        """
         known = len(self.request.prompt) + len(self.token_ids)
-        return min(self.length - (self.num_uncomputed or 1), known)
+        return min(self.length - (self.num_uncomputed or 1), known - 1)
 
     @property
     def is_scoring_prompt(self) -> bool:

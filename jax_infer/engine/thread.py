@@ -23,14 +23,14 @@ _JAX_SETTINGS: tuple[Any, ...] = (
     jax.log_compiles,
     jax.explain_cache_misses,
 )
-JaxSettings: TypeAlias = list[tuple[Any, Any]]
+JaxSettings: TypeAlias = tuple[tuple[Any, Any], ...]
 
 is_exiting = threading.Event()
 
 
 def jax_settings() -> JaxSettings:
     """Each setting, with its value in the calling thread."""
-    return [(setting, setting.value) for setting in _JAX_SETTINGS]
+    return tuple((setting, setting.value) for setting in _JAX_SETTINGS)
 
 
 @contextlib.contextmanager
@@ -51,7 +51,14 @@ class Engine(Protocol):
     def stop(self) -> None: ...
 
 
-class EngineThread(threading.Thread):
+class JoinedThread(threading.Thread):
+    """It has to end soon after `is_exiting` is set, and Python waits for that before it exits."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(daemon=True, **options)
+
+
+class EngineThread(JoinedThread):
     """Steps an engine until it has no work, or has been dropped.
 
     Callers take no lock: they start a thread whenever none seems to be running. If two start, the
@@ -59,7 +66,7 @@ class EngineThread(threading.Thread):
     """
 
     def __init__(self, engine: Engine, running: "threading.Lock") -> None:
-        super().__init__(name="jax_infer engine", daemon=True)
+        super().__init__(name="jax_infer engine")
         self._engine, self._running = weakref.ref(engine), running
 
     def run(self) -> None:
@@ -87,5 +94,5 @@ def _finish_current_steps() -> None:
     """Python crashes if it shuts down while another thread is inside XLA."""
     is_exiting.set()
     for thread in threading.enumerate():
-        if isinstance(thread, EngineThread) and thread.is_alive():
+        if isinstance(thread, JoinedThread) and thread.is_alive():
             thread.join()

@@ -36,6 +36,10 @@ class Devices:
         with jax.set_mesh(self.tp.mesh), jax.default_device(self.local):
             yield
 
+    @property
+    def all(self) -> list[Any]:
+        return [self.local] if self.tp.mesh is None else list(self.tp.mesh.devices.flat)
+
     def along(self, axis: int) -> Any:
         return self.replicated if self.tp.mesh is None else self.tp.sharding(axis)
 

@@ -111,7 +111,7 @@ def test_each_engine_flag_reaches_the_llm(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_second_run_compiles_nothing_but_a_damaged_entry(with_tokenizer, tmp_path):
+def test_damaged_entries_are_replaced_and_then_nothing_is_compiled(with_tokenizer, tmp_path):
     env = os.environ | {"PYTHONPATH": PYTHONPATH, "XDG_CACHE_HOME": str(tmp_path / "cache")}
     env |= {"JAX_COMPILATION_CACHE_DIR": "", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
     command = [sys.executable, "-m", "jax_infer", "generate", with_tokenizer, "hi", "--seed=1"]
@@ -120,17 +120,20 @@ def test_a_second_run_compiles_nothing_but_a_damaged_entry(with_tokenizer, tmp_p
         done = subprocess.run(command, env=env, capture_output=True, text=True, check=True)
         assert [line.split(":")[0] for line in done.stderr.splitlines()][-1] == "speed"
         assert "Error reading" not in done.stderr
-        files = (tmp_path / "cache" / "jax_infer").glob("*-cache")
+        files = (tmp_path / "cache" / "jax_infer").glob("*.program")
         return done.stdout, {file.name: file.stat().st_mtime_ns for file in files}
 
     first = kept_after_a_run()
-    assert {"jit_forward", "jit_draw"} <= {name.split("-")[0] for name in first[1]}
-    assert kept_after_a_run() == first
+    assert len(first[1]) == 4  # a prefill, a decode, the draw and the insertion
 
-    entry = next((tmp_path / "cache" / "jax_infer").glob("jit_draw-*-cache"))
-    entry.write_bytes(entry.read_bytes()[:1000])  # as a full disk leaves it
-    assert kept_after_a_run()[0] == first[0]
-    assert entry.stat().st_size > 1000
+    folder = tmp_path / "cache" / "jax_infer"
+    entries, of_jax = list(folder.glob("*.program")), next(folder.glob("jit_draw-*-cache"))
+    for entry in (*entries, of_jax):
+        entry.write_bytes(entry.read_bytes()[:1000])  # as a full disk leaves it
+    assert (repaired := kept_after_a_run())[0] == first[0]
+    assert all(entry.stat().st_size > 1000 for entry in entries)
+    assert not of_jax.exists()
+    assert kept_after_a_run() == repaired
 
 
 @pytest.mark.parametrize(

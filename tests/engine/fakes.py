@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import types
 import zlib
 from unittest import mock
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from jax_infer import LLM, FinishReason
 from jax_infer.engine import replicas
+from jax_infer.engine.cache import capacity
 from jax_infer.engine.runner.model_runner import LaunchedStep
 from jax_infer.engine.runner.step import StepResults
 from tests.byte_tokenizer import ids
@@ -31,19 +33,22 @@ class FakeRunner:
     A row's history is read back from there, so a wrong plan gives wrong tokens, or fails.
     """
 
-    def __init__(self, weights, info, devices, implementations, capacity, row_format):
+    def __init__(self, weights, info, devices, implementations, capacity, row_format, cache_folder):
         self.weights, self.devices, self.row_format = weights, devices, row_format
         self.capacity, self.before_launch = capacity, lambda plan: None
+        self.compiler = types.SimpleNamespace(compilations=0, seconds=0.0)
+        self.can_run = self.can_loop = lambda *_: True
         self.release()
 
     def release(self):
         self.rows, self.places, self.last_tokens, self.pages, self.states = {}, {}, {}, {}, {}
+        self.finished = set()
         self.cached_by = self.weights.arrays
 
-    def warmup_tasks(self, longest):
-        return []
+    def warm_up(self, longest, is_cancelled, *, progress):
+        pass
 
-    def launch(self, plan):
+    def launch(self, plan, *, may_substitute):
         self.before_launch(plan)
         if self.weights.arrays[0].is_deleted():
             raise RuntimeError("Array has been deleted")
@@ -52,6 +57,7 @@ class FakeRunner:
         for by_row in (self.rows, self.last_tokens):
             by_row |= {new: by_row.get(old) for old, new in plan.moves.items()}
         self.rows |= {sequence.row: sequence for sequence in plan.started}
+        self.finished -= set(plan.started)
         self.places |= {s.row: (list(s.pages), s.state_slot) for s in plan.changed}
         for blocks, pairs in ((self.pages, plan.copies.pages), (self.states, plan.copies.states)):
             blocks |= {destination: list(blocks[source]) for source, destination in pairs}
@@ -60,18 +66,33 @@ class FakeRunner:
         inputs = {row: (length - 1, [self.last_tokens.get(row)]) for row, length in decodes}
         inputs |= {s.row: (a, s.tokens(a, b).tolist()) for s, a, b in plan.chunks}
         assert sum(len(new) for _, new in inputs.values()) <= self.capacity.max_num_batched_tokens
-        for row, (start, tokens) in inputs.items():
-            assert start + len(tokens) <= plan.longest
-            self._write(*self.places[row], start, tokens)
-        table = np.zeros((plan.size, 4), np.int32)
-        for row, length in zip(plan.rows, plan.lengths, strict=True):
+        tables, lengths = [], dict(zip(plan.rows, plan.lengths, strict=True))
+        # The host may not know yet that these have stopped. A single step feeds them a wrong token.
+        for row in [row for row in lengths if self.rows[row] in self.finished]:
+            del lengths[row]
+            start, _ = inputs.pop(row)
+            if plan.steps == 1:
+                self._write(*self.places[row], start, [None])
+        for _ in range(plan.steps):
+            for row, (start, tokens) in inputs.items():
+                assert start + len(tokens) <= plan.longest
+                self._write(*self.places[row], start, tokens)
+            tables.append(table := self._draw(plan.size, lengths))
+            lengths = {row: n + 1 for row, n in lengths.items() if not table[row, 1]}
+            inputs = {row: (n - 1, [self.last_tokens[row]]) for row, n in lengths.items()}
+        return LaunchedStep(plan, tables, None)
+
+    def _draw(self, size, lengths):
+        table = np.full((size, 4), -1, np.int32)
+        for row, length in lengths.items():
             sequence, history = self.rows[row], self._history(*self.places[row], length)
             params = sequence.row_params
             (token,) = fake_tokens(history, params.seed, 1, params.allowed_token_ids or LETTERS)
             reason = FinishReason.LENGTH * (len(history) + 1 == sequence.max_length)
             reason = FinishReason.STOP if token in (params.stop_token_ids or ()) else reason
-            self.last_tokens[row], table[row, :3] = token, (token, reason, len(history) + 1)
-        return LaunchedStep(plan, table, None)
+            self.last_tokens[row], table[row] = token, (token, reason, len(history) + 1, 0)
+            self.finished |= {sequence} if reason else set()
+        return table
 
     def _write(self, pages, slot, start, tokens):
         for position, token in enumerate(tokens if self.capacity.num_pages else (), start):
@@ -82,16 +103,21 @@ class FakeRunner:
     def _history(self, pages, slot, length):
         if not self.capacity.num_pages:
             return self.states[slot]
-        history = [token for page in pages for token in self.pages[page]][:length]
+        history = [token for page in pages for token in self.pages.get(page, [None] * 64)][:length]
         assert not self.capacity.num_state_slots or history == self.states[slot]
         return history
 
     def read(self, launched):
-        return StepResults.unpack(launched.results)
+        return list(map(StepResults.unpack, launched.results))
 
 
-def fake_llm(name="llama", **options):
-    with mock.patch.object(replicas, "ModelRunner", FakeRunner):
+def looping(loops=True):
+    """Makes an `LLM` launch 8 decode steps at a time, as on a GPU."""
+    return mock.patch.object(capacity, "_can_loop", return_value=loops)
+
+
+def fake_llm(name="llama", *, loops=False, **options):
+    with mock.patch.object(replicas, "ModelRunner", FakeRunner), looping(loops):
         return LLM(TINY / name, **options)
 
 

@@ -107,7 +107,7 @@ def test_any_traffic_leaves_each_output_as_it_is_alone(cramped, assert_as_alone)
         @rule()
         def update_weights(self):
             weights = core_of(cramped)._runner.weights
-            cramped.update_weights(weights.model(weights.arrays))
+            cramped.update_weights(weights.model())
 
         def teardown(self):
             while core_of(cramped).has_work:
@@ -162,12 +162,12 @@ class OnTheDevice:
 
 
 def test_no_step_waits_for_the_tokens_of_the_one_before(tiny, monkeypatch):
-    programs, events, steps = core_of(tiny)._runner._programs, [], itertools.count()
+    compiler, events, steps = core_of(tiny)._runner.compiler, [], itertools.count()
 
-    def hiding_its_results(program, is_draw):
-        def call(*arrays, **options):
-            results = program(*jax.tree.map(shown, arrays), **options)
-            if not is_draw:
+    def hiding_its_results(key, get=compiler.get):
+        def call(*arrays):
+            results = get(key)(*jax.tree.map(shown, arrays))
+            if key.name not in ("draw", "decode"):
                 return results
             events.append(("launch", step := next(steps)))
             on_read = functools.partial(events.append, ("read", step))
@@ -180,16 +180,15 @@ def test_no_step_waits_for_the_tokens_of_the_one_before(tiny, monkeypatch):
 
     case = tiny_cases()[1]
     with monkeypatch.context() as patch:
-        for name in ("forward", "draw", "insert", "permute"):
-            patch.setattr(
-                programs, name, hiding_its_results(getattr(programs, name), name == "draw")
-            )
+        patch.setattr(compiler, "get", hiding_its_results)
         patch.setattr(jax, "block_until_ready", lambda _: events.append("wait"))
         (result,) = tiny.generate(case["prompt_token_ids"], SamplingParams(temperature=0))
     tiny.release_cache()
     assert result.outputs[0].token_ids == case["token_ids"]
-    overlapped = [event for n in range(15) for event in (("launch", n + 1), ("read", n))]
-    assert events == [("launch", 0), *overlapped, ("read", 15)]
+    last = next(steps) - 1
+    assert last > 1
+    overlapped = [event for n in range(last) for event in (("launch", n + 1), ("read", n))]
+    assert events == [("launch", 0), *overlapped, ("read", last)]
 
 
 def test_nothing_compiles_after_a_warm_up(compilations):

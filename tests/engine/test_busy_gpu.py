@@ -103,15 +103,16 @@ class Engine:
             self.llm.release_cache()
 
     def fail(self):
-        """Between the third step's forward pass and its draw."""
-        draw, steps = ModelRunner._draw, itertools.count()
+        """While a step is in flight, and the next one's input has been handed over."""
+        call, calls = ModelRunner._call, itertools.count()
 
-        def failing(*arguments):
-            if next(steps) == 2:
+        def failing(*arguments, **options):
+            outputs = call(*arguments, **options)
+            if next(calls) == 3:
                 raise MemoryError
-            return draw(*arguments)
+            return outputs
 
-        with mock.patch.object(ModelRunner, "_draw", failing), pytest.raises(MemoryError):
+        with mock.patch.object(ModelRunner, "_call", failing), pytest.raises(MemoryError):
             self.llm.generate([1, 2, 3], LETTERS)
 
     def assert_as_when_idle(self, calls):
@@ -156,9 +157,9 @@ def test_with_other_work_queued_ahead_of_each_step(engine, monkeypatch):
     work, launch = jax.jit(lambda a: jnp.tanh(a @ a), donate_argnums=0), ModelRunner.launch
     matrix = [work(jnp.ones((8192, 8192), jnp.bfloat16))]
 
-    def delayed(runner, step):
+    def delayed(runner, step, **options):
         matrix.append(work(matrix.pop()))
-        return launch(runner, step)
+        return launch(runner, step, **options)
 
     monkeypatch.setattr(ModelRunner, "launch", delayed)
     engine.assert_as_when_idle(DISTINCT_CALLS)

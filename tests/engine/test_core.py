@@ -134,7 +134,7 @@ def never_ending(results):
 @pytest.mark.parametrize("fault", [losing_a_draw, drawing_twice, ending_early, never_ending])
 def test_requests_fail_if_host_and_device_disagree(fake, fault):
     def faulty(launched):
-        fault(results := FakeRunner.read(None, launched))
+        fault(*(results := FakeRunner.read(None, launched)))
         return results
 
     expected = fake.generate("x", SEEDED)

@@ -63,11 +63,11 @@ def test_each_kernel_runs_and_agrees_with_xla(kernels_run, dtype, tolerance):
 
     llm = LLM(model, implementation=None if ON_HOPPER else KERNEL, **limits)
     actual = outputs(llm, prompts, params)
-    kernels = {"apply_rope", "paged_attention", "edit_logits", "summarise_logits", "sample_tokens"}
-    through_xla = {"ragged_paged_attention"}
+    kernels = {"split_qkv_into_cache", "paged_attention", "edit_logits", "summarise_logits"}
+    through_xla = {"ragged_paged_attention", "fused_linear"}
     if dtype != "float32":
         kernels, through_xla = {*kernels, *through_xla, "join_attention"}, set()
-    kernels |= {"segment_ids", "segment_positions", *["move_rows"] * ON_HOPPER}
+    kernels |= {"sample_tokens", "segment_ids", "segment_positions", *["move_rows"] * ON_HOPPER}
     assert kernels_run() == kernels
     assert {op for op, used in llm.implementations.items() if used != KERNEL} == through_xla
     for one, other in zip(actual, expected, strict=True):
@@ -92,14 +92,14 @@ def test_many_samples_of_a_prompt_reach_the_kernel_that_reads_it_once(kernels_ru
 
     bundled = rollouts()
     assert "bundled_attention" in kernels_run()
-    core_of(llm)._runner._shared_prefix_buckets.clear()
+    core_of(llm)._runner._buckets.shared_prefix_rows.clear()
     assert rollouts() == bundled
 
 
 @pytest.mark.slow
 def test_attention_is_told_when_a_step_shares_much(argmax_sampler):
     llm = LLM(TINY_LLAMA, max_num_seqs=4)
-    core_of(llm)._runner._shared_prefix_buckets = [4]
+    core_of(llm)._runner._buckets.shared_prefix_rows = [4]
     with mock.patch.object(ops, "paged_attention", wraps=ops.paged_attention) as attend:
         for length, shared in [(9, False), (200, True)]:
             llm.generate([5] * length, SamplingParams(n=4, max_tokens=3, ignore_eos=True))
@@ -108,9 +108,10 @@ def test_attention_is_told_when_a_step_shares_much(argmax_sampler):
 
 @pytest.mark.kernel
 def test_only_kernels_that_admit_the_model_are_used():
-    expected = dict.fromkeys(["paged_attention", "ragged_paged_attention"], "xla")
+    expected = dict.fromkeys(["paged_attention", "ragged_paged_attention", "fused_linear"], "xla")
     expected |= dict.fromkeys(
-        ["segment_ids", "apply_rope", "sample_tokens", "permute_rows"], KERNEL
+        ["segment_ids", "apply_rope", "split_qkv_into_cache", "sample_tokens", "permute_rows"],
+        KERNEL,
     )
     assert LLM(TINY_LLAMA, implementation=KERNEL).implementations == expected
 

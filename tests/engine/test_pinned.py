@@ -19,16 +19,16 @@ LETTERS = SamplingParams(seed=1, max_tokens=8, allowed_token_ids=ids("abc"))
 @pytest.fixture
 def unread(cramped, monkeypatch):
     """Weak references to the inputs and results that the device may still be using."""
-    programs, read = core_of(cramped)._runner._programs, ModelRunner.read
-    stage, draw, references = programs.stage, programs.draw, []
+    runner, read = core_of(cramped)._runner, ModelRunner.read
+    stage, draw, references = runner._programs.stage, runner._draw, []
 
     def staging(packed):
         references.append(weakref.ref(staged := stage(packed)))
         return staged
 
     def drawing(*arguments):
-        references.append(weakref.ref((outputs := draw(*arguments))[-1]))
-        return outputs
+        references.append(weakref.ref(results := draw(*arguments)))
+        return results
 
     def reading(runner, launched):
         arrays = [reference() for reference in references]
@@ -36,14 +36,14 @@ def unread(cramped, monkeypatch):
         del references[: 1 + [array is launched.results for array in arrays].index(True)]
         return read(runner, launched)
 
-    def waiting(release_all=programs.pinned.release_all):
+    def waiting(release_all=runner._pinned.release_all):
         assert not any(reference() is None for reference in references)
         references.clear()
         release_all()
 
-    monkeypatch.setattr(programs.pinned, "release_all", waiting)
-    monkeypatch.setattr(programs, "stage", staging)
-    monkeypatch.setattr(programs, "draw", drawing)
+    monkeypatch.setattr(runner._pinned, "release_all", waiting)
+    monkeypatch.setattr(runner._programs, "stage", staging)
+    monkeypatch.setattr(runner, "_draw", drawing)
     monkeypatch.setattr(ModelRunner, "read", reading)
     return references
 
@@ -65,13 +65,16 @@ def by_new_weights(llm):
     with stepped_by_hand(llm) as step:
         handle = llm.submit("x", LETTERS)
         step(2)
-        llm.update_weights(weights.model(weights.arrays))
+        llm.update_weights(weights.model())
         step()
         handle.cancel()
 
 
 def test_a_step_that_fails_is_waited_for_before_its_input_is_freed(cramped, unread):
-    with mock.patch.object(ModelRunner, "_draw", side_effect=KeyError), pytest.raises(KeyError):
+    with (
+        mock.patch.object(core_of(cramped)._runner, "_draw", side_effect=KeyError),
+        pytest.raises(KeyError),
+    ):
         cramped.generate("x", LETTERS)
     assert not unread  # which `release_all` has checked and cleared
 

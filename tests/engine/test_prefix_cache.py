@@ -54,7 +54,7 @@ def prefilled(llm, work):
 
 def update(llm):
     weights = core_of(llm)._runner.weights
-    llm.update_weights(weights.model(weights.arrays))
+    llm.update_weights(weights.model())
 
 
 engine = functools.cache(fake_llm)
@@ -119,9 +119,11 @@ def test_prompts_that_arrive_together_share(llm):
 
 
 def test_a_turn_reuses_the_turns_before_it_though_they_ended_at_a_stop_token(llm):
-    params = SamplingParams(seed=2, max_tokens=99, stop_token_ids=LETTERS)
-    (first,) = llm.generate(prompt_of(127), params)
-    again = prompt_of(127) + first.outputs[0].token_ids + [1]
+    params = SamplingParams(seed=2, max_tokens=99, stop_token_ids=[stop := LETTERS[0]])
+    seeds = (s for s in itertools.count() if fake_tokens(prompt_of(126), s, 3).count(stop) == 1)
+    seed = next(s for s in seeds if fake_tokens(prompt_of(126), s, 3)[-1] == stop)
+    (first,) = llm.generate(prompt_of(126), dataclasses.replace(params, seed=seed))
+    again = prompt_of(126) + first.outputs[0].token_ids + [1]
     assert reused(llm, again) == [64 if core_of(llm)._capacity.num_state_slots else 128]
 
 
@@ -150,11 +152,19 @@ def test_the_least_recently_used_prompt_is_evicted_from_its_end():
 
 
 @pytest.mark.parametrize(
-    ("kind", "pages"), [("llama", 4), ("llama", 9), ("mamba2", 9), ("bamba", 9), ("bamba", 24)]
+    ("kind", "pages", "loops"),
+    [
+        ("llama", 4, True),
+        ("llama", 9, False),
+        ("llama", 9, True),
+        ("mamba2", 9, True),
+        ("bamba", 9, False),
+        ("bamba", 24, True),
+    ],
 )
-def test_any_traffic_leaves_each_output_as_it_is_cold(kind, pages, monkeypatch):
+def test_any_traffic_leaves_each_output_as_it_is_cold(kind, pages, loops, monkeypatch):
     monkeypatch.setattr(manager, "PAGES_REMEMBERED", 8)
-    limits = {"max_num_seqs": 6, "max_num_batched_tokens": 100}
+    limits = {"max_num_seqs": 6, "max_num_batched_tokens": 100, "loops": loops}
     llm = fake_llm(
         kind, kv_cache_bytes=pages * TINY_PAGE_BYTES // (1 if kind == "llama" else 2), **limits
     )

@@ -141,14 +141,9 @@ def test_prompt_logprobs_are_transformers(tiny):
 
 
 def test_prompt_logprobs_hold_few_logits_at_a_time(tiny, monkeypatch):
-    programs = core_of(tiny)._runner._programs
-    score, sizes = programs.score, []
-
-    def watched(size, weights, hidden, *rest):
-        sizes.append(len(hidden))
-        return score(size, weights, hidden, *rest)
-
-    monkeypatch.setattr(programs, "score", watched)
+    runner = core_of(tiny)._runner
+    score, sizes = runner._score, []
+    monkeypatch.setattr(runner, "_score", lambda asked: sizes.append(len(asked)) or score(asked))
     tiny.generate([[1] * 200] * 2, greedy(prompt_logprobs=0, n=2))
     assert sizes == [256] * 2
 

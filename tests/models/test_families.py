@@ -116,5 +116,5 @@ def test_a_scaling_sets_the_lengths(tmp_path, scaling, usual, longest):
 
 @pytest.mark.kernel
 def test_each_familys_kernel_is_the_default(as_if_on_hopper):
-    for name, op in (("qwen2", "apply_rope"), ("qwen3", "split_qkv_rmsnorm_rope")):
+    for name, op in (("qwen2", "apply_rope"), ("qwen3", "split_qkv_into_cache")):
         assert LLM(TINY / name).implementations[op] == "pallas"

@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 
 from jax_infer import LLM, SamplingParams
 from jax_infer.checkpoint import tensors
-from jax_infer.engine.runner.step import StepShape
+from jax_infer.engine.runner.programs import ProgramKey
 from jax_infer.models import Bamba, Llama, Mamba2, from_pretrained
 from jax_infer.ops import implementation
 from tests.support import (
@@ -87,14 +87,17 @@ def test_biases_and_groups_that_span_devices(name):
 @pytest.mark.slow
 def test_a_step_only_adds_up_hidden_states_and_gathers_logits(name):
     runner = core_of(on_mesh(name, 4))._runner
-    with runner.devices.scope():
-        mixed, decode, draw, *_ = (task.lower for task in runner.warmup_tasks(0))
-        hidden = runner._info.hidden_size
-        for lower, tokens in ((mixed, 64), (decode, 1)):
-            transfers = list(collectives(lower().compile()))
-            assert {kind for kind, _ in transfers} == {"all-reduce"}
-            assert max(size for _, size in transfers) == tokens * hidden
-        assert list(collectives(draw().compile())) == [("all-gather", 260)]
+    buckets, length = runner._buckets, runner._length
+
+    def transfers(keys):
+        with runner.devices.scope():
+            return list(collectives(runner.compiler.get(keys[0])))
+
+    hidden = runner._carry.hidden.shape[1]
+    for keys, tokens in ((buckets.mixed(64, length), 64), (buckets.decode(1, length), 1)):
+        assert {kind for kind, _ in transfers(keys)} == {"all-reduce"}
+        assert max(size for _, size in transfers(keys)) == tokens * hidden
+    assert transfers(buckets.draw(1, length)) == [("all-gather", 260)]
 
 
 @pytest.mark.slow
@@ -208,19 +211,14 @@ def test_the_sharded_step_lowers_for_cuda_with_its_kernels(monkeypatch):
     config = read_json(TINY / "bamba" / "config.json") | {"head_dim": 64, "mamba_d_state": 32}
     model = Bamba(config | {"num_hidden_layers": 2}, rngs=nnx.Rngs(0), dtype="bfloat16")
     runner = core_of(LLM(model, mesh=mesh_of(4), implementation="pallas", **LIMITS))._runner
-    programs, arrays, text = runner._programs, runner.weights.arrays, ""
-    steps = [StepShape(1, 4, 64), StepShape(1, 4)]
-    calls = [
-        (programs.forward, s, (arrays, runner._caches, runner._carry, s.idle()[0])) for s in steps
+    keys = [
+        *runner._buckets.every_step(runner._length),
+        ProgramKey("permute", None, runner._length),
     ]
-    calls += [(programs.draw, 1, (arrays, runner._state, runner._carry))]
-    calls += [(programs.permute, 1, (runner._state, np.zeros(1, np.int32)))]
     with runner.devices.scope():
-        for program, size, arguments in calls:
-            text += (
-                program._jit(size).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
-            )
-    kernels = ["segment_ids", "apply_rope", "ragged_paged_attention", "paged_attention"]
+        traced = map(runner._programs.trace, keys)
+        text = "".join(each.lower(lowering_platforms=("cuda",)).as_text() for each in traced)
+    kernels = ["segment_ids", "split_qkv_into_cache", "ragged_paged_attention", "paged_attention"]
     kernels += ["mamba2_scan", "sample_tokens", "move_rows"]
     assert [name for name in kernels if rf"\00{name}_mosaic_gpu" not in text] == []
 

@@ -110,7 +110,10 @@ class TestSmolLM2:
     @pytest.mark.skipif(not ON_HOPPER, reason="the kernels are the default only on Hopper")
     def test_it_runs_the_kernels(self, llm):
         through_xla = {op for op, used in llm.implementations.items() if used != "pallas"}
-        assert through_xla == {"ragged_paged_attention"}  # which has no kernel in float32
+        assert through_xla == {
+            "ragged_paged_attention",
+            "fused_linear",
+        }  # which have no kernel in float32
 
     def test_alone(self, llm):
         for case, run in SMOLLM2_RUNS[:: 1 if ON_HOPPER else 13]:

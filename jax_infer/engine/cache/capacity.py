@@ -17,11 +17,15 @@ from jax_infer.models.interface import Model
 from jax_infer.ops import KVCache
 from jax_infer.ops.attention.kv_cache import PAGE_SIZE, pages_for
 from jax_infer.ops.checks import integer, refuse
+from jax_infer.ops.implementation import choose
 from jax_infer.ops.rope.scalings import Lengths
 from jax_infer.parallel.devices import Devices
 
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 2048, 8192
-CPU_SEQS, ACCELERATOR_SEQS = 16, 256
+CPU_SEQS, ACCELERATOR_SEQS, FEWEST_ACCELERATOR_SEQS = 16, 256, 8
+# The time of a dispatch's steps after its first: with empty caches, and at most. A new request can
+# wait for two dispatches, the one that is running and the one queued behind it.
+_AIM_SECONDS, _MOST_SECONDS, _MOST_DECODE_STEPS = 0.004, 0.005, 8
 # By default the batch's arrays have room for this many tokens a row, and grow only when a sequence
 # needs it. So a model's long limit costs the usual steps nothing.
 _USUAL_LEN, _GROWTH = 8192, 4
@@ -47,6 +51,7 @@ class Capacity:
     num_state_slots: int  # one for each row, and more for snapshots. 0 without recurrent layers.
     state_dtype: np.dtype
     on_cpu: bool
+    step_time: "StepTime | None" = None  # if several decode steps may share a dispatch
 
     @classmethod
     def plan(
@@ -88,6 +93,7 @@ class Capacity:
             num_state_slots=slots,
             state_dtype=held_as,
             on_cpu=on_cpu,
+            step_time=StepTime.of(model, memory) if _can_loop(replicas[0], options) else None,
         )
 
     def max_tokens(
@@ -113,10 +119,22 @@ class Capacity:
             )
         return max_tokens
 
+    def decode_steps(self, rows: int, pages: int = 0) -> int:
+        """How many steps to launch at once for a bucket of rows that hold so many pages.
+
+        Each number is a program to compile, so it is 1 or the same for all of a bucket's plans.
+        """
+        if self.step_time is None:
+            return 1
+        steps = min(1 + int(_AIM_SECONDS / self.step_time.estimate(rows, 0)), _MOST_DECODE_STEPS)
+        return steps if (steps - 1) * self.step_time.estimate(rows, pages) <= _MOST_SECONDS else 1
+
     # Every size is a program to compile. On a GPU, a step of up to about 64 rows or 256 tokens
-    # spends its time reading the weights, and XLA multiplies 4 rows faster than it does 1.
+    # spends its time reading the weights, and the tensor cores take no fewer than 8 rows.
     def row_buckets(self) -> Buckets:
-        return _sizes((1, 4, 16) if self.on_cpu else (4, 16), 64, self.max_num_seqs)
+        return _sizes(
+            (1, 4, 16) if self.on_cpu else (FEWEST_ACCELERATOR_SEQS, 16), 64, self.max_num_seqs
+        )
 
     def token_buckets(self) -> Buckets:
         return _sizes((64,) if self.on_cpu else (), 256, self.max_num_batched_tokens)
@@ -128,12 +146,19 @@ class Capacity:
         return Buckets(sizes)
 
 
+def _can_loop(devices: Devices, options: EngineOptions) -> bool:
+    """`StepTime` knows only one Hopper GPU with the kernels."""
+    is_fast = choose("LLM", options.implementation) in ("pallas", "pallas_on_gpu")
+    return is_fast and devices.local.platform == "gpu" and devices.tp.mesh is None
+
+
 def _sizes(small: tuple[int, ...], doubling_from: int, most: int) -> Buckets:
     doubling = Buckets.powers_of_two(min(doubling_from, most), most).sizes
     return Buckets(min(size, most) for size in (*small, *doubling))
 
 
 _CPU_BYTES = 2**30
+_BYTES_A_SECOND, _FLOPS, _LAYER_SECONDS = 3e12, 6e14, 25e-6  # the last is for a layer's launches
 _LEAST_SHARE_FOR_PAGES = 8  # Mamba2's states leave at least 1/8 of the memory to the KV cache
 _SHARE_FOR_SCRATCH = 10  # gpu_memory_utilization leaves 1/10 of JAX's memory to a step's own arrays
 
@@ -180,6 +205,28 @@ class Memory(NamedTuple):
         return (self.total - state_slots * self.states) // self.page if self.page else 0
 
 
+class StepTime(NamedTuple):
+    """A rough time for a decode step on an H100. No clock is read, so that a schedule repeats."""
+
+    layers: int
+    weight_bytes: int
+    memory: Memory
+
+    @classmethod
+    def of(cls, model: Any, memory: Memory) -> Self:
+        caches = layers_of(jax.eval_shape(lambda: model.create_caches(CacheSize(1, 1))))
+        return cls(len(caches), _weight_bytes(model), memory)
+
+    def estimate(self, rows: int, pages: int) -> float:
+        moved = self.weight_bytes + pages * self.memory.page + 2 * rows * self.memory.states
+        operations = rows * self.weight_bytes  # two for each weight of two bytes
+        return max(self.layers, 1) * _LAYER_SECONDS + moved / _BYTES_A_SECOND + operations / _FLOPS
+
+
+def _weight_bytes(model: Any) -> int:
+    return sum(x.nbytes for x in jax.tree.leaves(nnx.state(model, nnx.Param)))
+
+
 def _budget(model: Any, devices: Devices, utilization: float | None) -> int:
     """The bytes for the caches on each device, which has the weights already."""
     if "bytes_limit" not in (stats := devices.local.memory_stats() or {}):
@@ -188,7 +235,7 @@ def _budget(model: Any, devices: Devices, utilization: float | None) -> int:
     free = limit - stats["bytes_in_use"]
     if utilization is None:
         return int(free // 2)  # which leaves room for the step's own arrays, and for a trainer
-    weights = sum(x.nbytes for x in jax.tree.leaves(nnx.state(model, nnx.Param))) // devices.tp.size
+    weights = _weight_bytes(model) // devices.tp.size
     if (budget := int(utilization * limit) - weights) <= 0:
         raise refuse(
             "gpu_memory_utilization", f"above {weights / limit:.2f}, for the weights", utilization

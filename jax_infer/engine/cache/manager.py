@@ -48,9 +48,13 @@ class CacheManager:
         self._at_snapshot: dict[Sequence, None] = {}  # since the last step
 
     @property
+    def used_pages(self) -> int:
+        return self._pages.size - self._pages.num_free
+
+    @property
     def holders_per_page(self) -> float:
         """The mean, over the pages that running sequences hold."""
-        return self._pages.num_references / max(self._pages.size - self._pages.num_free, 1)
+        return self._pages.num_references / max(self.used_pages, 1)
 
     def match(self, sequence: Sequence) -> Match:
         if sequence.request.salt is None:
@@ -96,6 +100,21 @@ class CacheManager:
     def needs_page(self, sequences: Iterable[Sequence]) -> list[Sequence]:
         size = self._page_size
         return [s for s in sequences if s.length > len(s.pages) * size] if self._has_kv else []
+
+    def reserve(self, sequences: Iterable[Sequence], steps: int) -> list[Sequence] | None:
+        """Add pages for so many decode steps, if enough are free. Returns those who got one."""
+        size = self._page_size
+        # The last token of a sequence is never fed back, so it needs no slot.
+        lacking = [
+            s
+            for s in (sequences if self._has_kv else ())
+            if min(s.length + steps, s.max_length) - 1 > len(s.pages) * size
+        ]
+        if len(lacking) > self._pages.num_free:
+            return None
+        for sequence in lacking:
+            self.add_page(sequence)
+        return lacking
 
     def add_page(self, sequence: Sequence) -> bool:
         if has_room := self._pages.num_free > 0:

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jax_infer.engine.cache.capacity import Capacity
@@ -12,6 +13,8 @@ from jax_infer.layers.base import CacheSize
 from jax_infer.layers.mamba2 import MambaStates
 from jax_infer.ops import KVCache
 from jax_infer.parallel.devices import Devices
+
+COPIES_AT_A_TIME = {KVCache: 32, MambaStates: 8}  # each takes scratch memory, and states are large
 
 # Axes are counted from the end, since layers may be stacked.
 _HEAD_AXES: dict[type, Any] = {KVCache: KVCache(-4), MambaStates: MambaStates(conv=-1, scan=-3)}  # type: ignore[arg-type]
@@ -29,7 +32,7 @@ def cache_types(weights: Weights, devices: Devices, capacity: Capacity) -> Any:
 
     return jax.tree.map(
         lambda cache: jax.tree.map(sharded, cache, _HEAD_AXES[type(cache)]),
-        jax.eval_shape(lambda: weights.model(weights.arrays).create_caches(size)),
+        jax.eval_shape(lambda: weights.model().create_caches(size)),
         is_leaf=_is_cache,
     )
 
@@ -54,6 +57,10 @@ def copy_blocks(kind: type, caches: Any, pairs: jax.Array) -> Any:
         return jax.tree.map(copy, cache, _BLOCK_AXES[kind]) if type(cache) is kind else cache
 
     return jax.tree.map(in_layer, caches, is_leaf=_is_cache)
+
+
+def padded_pairs(kind: type, pairs: list[tuple[int, int]]) -> np.ndarray:
+    return np.array(pairs + [(0, -1)] * (COPIES_AT_A_TIME[kind] - len(pairs)), np.int32)
 
 
 def _is_cache(node: Any) -> bool:

@@ -5,24 +5,33 @@ from flax import nnx
 
 from jax_infer.engine.cache.capacity import Capacity
 from jax_infer.layers.base import Kernel, Layer
+from jax_infer.layers.projection import projection_limit
 from jax_infer.ops.batch.move_rows import kernel_limit as moving_limit
 from jax_infer.ops.batch.segment_ids import kernel_limit as segments_limit
 from jax_infer.ops.implementation import Implementation, choose
 from jax_infer.ops.sampling.sample_rows import kernel_limit as sampling_limit
+from jax_infer.parallel.tensor_parallel import TensorParallel
 
 
 def choose_all(
-    requested: Implementation | None, model: nnx.Module, vocab_size: int, capacity: Capacity
+    requested: Implementation | None,
+    model: nnx.Module,
+    vocab_size: int,
+    capacity: Capacity,
+    tp: TensorParallel,
 ) -> dict[str, Implementation]:
     """As each op would choose on one device, except that a kernel's limit is no error.
 
-    Where layers differ, an op gets its kernel only if that suits them all.
+    Where layers differ, an op gets its kernel only if that suits them all. `fused_linear` is
+    chosen for each layer, so it gets its kernel if that suits any.
     """
     rows, tokens = capacity.max_num_seqs, capacity.max_num_batched_tokens
-    layers = [module for _, module in nnx.iter_modules(model) if isinstance(module, Layer)]
+    modules = [module for _, module in nnx.iter_modules(model)]
+    layers = [module for module in modules if isinstance(module, Layer)]
     kernels = [
         Kernel("segment_ids", segments_limit(rows, tokens)),
         *(kernel for layer in layers for kernel in layer._kernels()),
+        Kernel("fused_linear", projection_limit(modules, tp)),
         Kernel("sample_tokens", sampling_limit(vocab_size)),
         Kernel(
             "permute_rows", moving_limit((rows, capacity.max_model_len), np.dtype("int32"), rows)

@@ -80,9 +80,8 @@ def layers_of(caches: Any) -> list[KVCache | MambaStates]:
 def _trace(graph: Any, variables: Any) -> tuple[jax.Array, jax.Array]:
     model, shape = nnx.merge(graph, variables), step.StepShape(_ROWS, 1, _TOKENS)
     layers_of(caches := model.create_caches(CacheSize(1, _ROWS)))
-    batch = step.batch_of(
-        shape, ExecutionConfig(), jnp.zeros(sum(shape.sizes), int), jnp.zeros(_ROWS, int)
-    )
+    inputs = shape.unpack(jnp.zeros(sum(shape.sizes), int))
+    batch = step.batch_of(shape, ExecutionConfig(), inputs, jnp.zeros(_ROWS, int))
     results = model(batch, caches)
     if not isinstance(results, tuple) or len(results) != 2:
         raise ValueError(f"__call__ must return (hidden, caches), got {_summary(results)}")

@@ -29,7 +29,8 @@ def _predicted(chunk: Chunk) -> tuple[int, np.ndarray]:
 class PromptScores:
     """Starts the scoring of a step's chunks, each given with its offset among the step's tokens.
 
-    `score(offsets, tokens, alternatives)` scores each token by the logits at its offset.
+    `score` takes rows of an offset, a token and a number of alternatives. It scores each token by
+    the logits at its offset.
     """
 
     def __init__(self, chunks: Sequence[tuple[Chunk, int]], score: Callable[..., Scores]) -> None:
@@ -37,7 +38,7 @@ class PromptScores:
         jobs = np.concatenate([_jobs(*pair) for pair in chunks])
         jobs = np.pad(jobs, ((0, -len(jobs) % POSITIONS_AT_A_TIME), (0, 0)))
         parts = jobs.reshape(-1, POSITIONS_AT_A_TIME, jobs.shape[1])
-        self._parts = [jax.copy_to_host_async(score(*part.T)) for part in parts]
+        self._parts = [jax.copy_to_host_async(score(part)) for part in parts]
 
     def deliver(self) -> None:
         """Wait for the scores, and give them to their requests."""

@@ -1,12 +1,14 @@
 """One step on the device: `forward` runs the model, and `draw` samples the next tokens.
 
 They are two programs so that the sampler, which is slow to lower, is compiled for a few sizes of
-batch rather than for every shape of step.
+batch rather than for every shape of step. `decode` repeats the two, so that the host launches
+several steps at once.
 """
 
 import dataclasses
 import functools
 import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +20,7 @@ from jax_infer import ops
 from jax_infer.layers.batch import Batch, ExecutionConfig, cached_batch
 from jax_infer.models.interface import Model
 from jax_infer.parallel.tensor_parallel import TensorParallel, all_gather_logits
-from jax_infer.sampling import BatchState
+from jax_infer.sampling import BatchState, FinishReason
 from jax_infer.sampling.step import sample_first_rows
 
 
@@ -60,6 +62,14 @@ class StepShape:
         return packed, inputs
 
 
+class DecodeLoop(NamedTuple):
+    """What `decode` is compiled for."""
+
+    shape: StepShape
+    draw_rows: int
+    steps: int
+
+
 class StepCarry(NamedTuple):
     """What stays on the device between `forward`, `draw` and the next step, for every row."""
 
@@ -91,14 +101,13 @@ class StepResults(NamedTuple):
 
 
 def batch_of(
-    shape: StepShape, execution: ExecutionConfig, packed: jax.Array, new_tokens: jax.Array
+    shape: StepShape, execution: ExecutionConfig, inputs: StepInputs, new_tokens: jax.Array
 ) -> Batch:
     """The model's input for this step.
 
     The host reads results one step late, so it may schedule a row that has just finished, whose new
     token is -1. That is harmless: the row still owns its pages, and the sampler skips it.
     """
-    inputs = shape.unpack(packed)
     token_ids = ops.merge_new_tokens(inputs.token_ids, new_tokens, inputs.source_rows)
     query_lens = None if shape.tokens is None else inputs.query_lens
     return cached_batch(
@@ -110,7 +119,7 @@ def forward(
     model: Model,
     caches: Any,
     carry: StepCarry,
-    packed: jax.Array,
+    inputs: StepInputs,
     shape: StepShape,
     execution: ExecutionConfig,
 ) -> tuple[Any, StepCarry, jax.Array | None]:
@@ -118,11 +127,10 @@ def forward(
     execution = dataclasses.replace(execution, shared_prefixes=shape.shared_prefixes)
     with jax.named_scope("inputs"):
         batch = execution.tp.shard_map(functools.partial(batch_of, shape, execution))(
-            packed, carry.token_ids
+            inputs, carry.token_ids
         )
     with jax.named_scope("model"):
         hidden, caches = model(batch, caches)
-    inputs = shape.unpack(packed)
     last = hidden if shape.tokens is None else hidden[jnp.cumsum(inputs.query_lens) - 1]
     draws = jnp.pad(inputs.draws > 0, (0, len(carry.draws) - shape.rows))
     carry = StepCarry(carry.hidden.at[: shape.rows].set(last), draws, carry.token_ids)
@@ -147,6 +155,41 @@ def draw(
     results = StepResults(*(columns[name][:rows] for name in StepResults._fields))
     carry = carry._replace(token_ids=jnp.where(carry.draws, out.token_ids, carry.token_ids))
     return state, carry, results.pack()
+
+
+def decode(
+    forward: Callable[..., Any],
+    draw: Callable[..., Any],
+    caches: Any,
+    state: BatchState,
+    carry: StepCarry,
+    scheduled: StepInputs,
+    steps: int,
+) -> tuple[Any, BatchState, StepCarry, jax.Array]:
+    """Several decode steps, for the rows that the host has scheduled and reserved pages for.
+
+    Their lengths and tokens come from `state`, and a row that has finished is idle from then on.
+    """
+    rows = jnp.arange(len(scheduled.draws))
+
+    def one_step(arrays: tuple[Any, BatchState, StepCarry], _: None) -> Any:
+        caches, state, carry = arrays
+        is_running = state._rows.finish_reason[: len(rows)] == FinishReason.RUNNING.value
+        is_live = is_running & (scheduled.draws > 0)
+        seq_lens = jnp.where(is_live, state.seq_lens[: len(rows)], 0)
+        inputs = scheduled._replace(
+            token_ids=state.token_ids[rows, jnp.maximum(seq_lens - 1, 0)],
+            source_rows=jnp.full_like(seq_lens, -1),
+            seq_lens=seq_lens,
+            draws=is_live.astype(jnp.int32),
+            state_slots=jnp.where(is_live, scheduled.state_slots, -1),
+        )
+        caches, carry, _ = forward(caches, carry, inputs)
+        state, carry, results = draw(state, carry)
+        return (caches, state, carry), results[: len(rows)]
+
+    arrays, results = lax.scan(one_step, (caches, state, carry), length=steps)
+    return *arrays, results
 
 
 def logits_of(model: Model, hidden: jax.Array, tp: TensorParallel, vocab_size: int) -> jax.Array:

@@ -20,8 +20,10 @@ class Weights:
 
     def __init__(self, model: Any, devices: Devices, *, is_laid_out: bool) -> None:
         self._devices = devices
-        self._graph, variables = nnx.split(model)
-        self._tree, arrays = jax.tree.structure(variables), _named(variables)
+        graph, variables = nnx.split(model)
+        tree, arrays = jax.tree.structure(variables), _named(variables)
+        # It holds no array, so neither does a program that is still being compiled.
+        self.model_of = lambda arrays: nnx.merge(graph, jax.tree.unflatten(tree, arrays))
         _check_real(arrays)
         self._tables = _named(nnx.filter_state(variables, RotaryTable)).keys()
         self._sharded_axes = layout.sharded_axes_of(model, devices.tp)
@@ -29,8 +31,8 @@ class Weights:
         self._shardings = {name: devices.sharding_for(x) for name, x in arrays.items()}
         self.arrays = [self._placed(name, x, is_laid_out) for name, x in arrays.items()]
 
-    def model(self, arrays: list[Any]) -> Any:
-        return nnx.merge(self._graph, jax.tree.unflatten(self._tree, arrays))
+    def model(self) -> Any:
+        return self.model_of(self.arrays)
 
     @property
     def are_alive(self) -> bool:

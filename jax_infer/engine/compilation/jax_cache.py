@@ -16,7 +16,7 @@ _LAST_CHECK = "checked"  # an empty file: entries older than it are known to be 
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
 
-def use_cache(folder: str | os.PathLike[str]) -> None:
+def use_cache(folder: str | os.PathLike[str]) -> Path:
     """Turn on JAX's persistent compilation cache, for this whole process and for every program."""
     if not isinstance(folder, str | os.PathLike) or folder == "":
         raise refuse("compilation_cache", "a folder", folder)
@@ -31,6 +31,7 @@ def use_cache(folder: str | os.PathLike[str]) -> None:
     if jax.config.jax_compilation_cache_dir != str(path):
         compilation_cache.set_cache_dir(str(path))
         compilation_cache.reset_cache()  # JAX settles on a folder, or on none, at first use
+    return path
 
 
 def _delete_damaged_entries(folder: Path) -> None:
