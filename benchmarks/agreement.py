@@ -21,7 +21,13 @@ PROMPT_LENGTHS = (1, 63, 64, 200, 256, 379, 700, 1500)
 NEW_TOKENS = 96
 FLOAT32_TOLERANCE = 1e-3
 BASE_TOO_SMALL_BY = 50
-KERNELS = ("paged_attention", "edit_logits", "summarise_logits", "sample_tokens")
+KERNELS = (
+    "split_qkv_into_cache",
+    "paged_attention",
+    "edit_logits",
+    "summarise_logits",
+    "sample_tokens",
+)
 
 
 def with_wrong_base(folder: Path) -> Path:
@@ -38,8 +44,8 @@ def compare(
     folder: Path,
     dtype: str,
     references: dict[str, Any],
-    kernels: list[str],
     prompts: list[list[int]],
+    kernels: Sequence[str] = (),
 ) -> dict[str, Any]:
     limits: dict[str, Any] = {"max_num_seqs": len(prompts), "max_num_batched_tokens": 1024}
     llm = LLM(folder, dtype=dtype, max_model_len=2048, seed=0, **limits)
@@ -57,23 +63,25 @@ def compare(
         theirs = np.abs(random_model.forced_logprobs(references[dtype], results) - exact)
         row |= {"transformers_max_error": theirs.max(), "transformers_mean_error": theirs.mean()}
         agrees = ours.max() <= 2 * theirs.max() and ours.mean() <= 2 * theirs.mean()
-    seen = [kernel for kernel in kernels if any(kernel in launch.name for launch in launches)]
-    return row | {"agrees": bool(agrees), "kernels_seen": seen}
+    wanted = [*kernels, *KERNELS, *["fused_linear"] * (dtype == "bfloat16")]
+    if missing := [kernel for kernel in wanted if not any(kernel in x.name for x in launches)]:
+        raise AssertionError(f"the default path did not reach {missing} in {dtype}")
+    return row | {"agrees": bool(agrees), "kernels_seen": wanted}
 
 
 def measure(
-    config: dict[str, Any] = llama_1b.CONFIG, own_kernels: Sequence[str] = ("apply_rope",)
+    config: dict[str, Any] = llama_1b.CONFIG, own_kernels: Sequence[str] = ()
 ) -> list[dict[str, Any]]:
-    rows, kernels = [], [*own_kernels, *KERNELS]
+    rows, prompts = [], llama_1b.prompts(PROMPT_LENGTHS)
     with random_model.checkpoint(config) as folder:
         references = {d: random_model.in_transformers(folder, d) for d in ("float32", "bfloat16")}
         for base, source in (("right", folder), ("wrong", with_wrong_base(folder))):
             for dtype in references:
-                row = compare(source, dtype, references, kernels, llama_1b.prompts(PROMPT_LENGTHS))
+                row = compare(source, dtype, references, prompts, own_kernels)
                 rows.append({"rope_base": base} | row)
                 print(rows[-1], flush=True)
     for row in rows:
-        if row["agrees"] != (row["rope_base"] == "right") or row["kernels_seen"] != kernels:
+        if row["agrees"] != (row["rope_base"] == "right"):
             raise AssertionError(f"not as expected: {row}")
     return rows
 

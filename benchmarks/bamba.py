@@ -23,7 +23,7 @@ MOST_OF_THE_GPU = {
 }
 ROWS, MAX_MODEL_LEN = 256, 4096
 TOKENS_IN, TOKENS_OUT = 215_000, 198_000  # as in the run that vLLM published
-KERNELS = "apply_rope", "segment_ids", "mamba2_scan"
+KERNELS = "segment_ids", "mamba2_scan"
 
 
 def agree(_: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The engine's warm-up, latency, idle time and long prompts, on Llama-3.2-1B's shape."""
+"""The engine's latency under mixed traffic and on long prompts, on Llama-3.2-1B's shape."""
 
 import concurrent.futures
 import multiprocessing
@@ -6,18 +6,16 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from benchmarks.support import llama_1b, record, steps
-from benchmarks.support.timer import trace
+from benchmarks.support import llama_1b, record
+from benchmarks.support.workloads import LIMITS
 from jax_infer import LLM, SamplingParams
 from jax_infer.engine import CompletionOutput
-from jax_infer.engine.runner.model_runner import ModelRunner
 from jax_infer.models import Llama
 
 MIXED_REQUESTS = 1000
@@ -51,33 +49,6 @@ def timed(
     return seconds, outputs
 
 
-def uniform(llm: LLM, batch: int, tokens: int, **settings: Any) -> dict[str, Any]:
-    """As many tokens out as in: the wall time, and a decode step's profile."""
-    work = llm, llama_1b.prompts([tokens] * batch), [asking(tokens, **settings)] * batch
-    seconds, outputs = sorted((timed(*work) for _ in range(3)), key=lambda run: run[0])[1]
-    _, decodes = steps.prompt_and_decode_steps(trace(lambda: timed(*work)[0]))
-    # The profiler slows the host, so the time from step to step comes from a run without it.
-    heard = sorted({moment for output in outputs for moment in output.token_seconds})
-    return {
-        "seconds": round(seconds, 3),
-        "tokens_per_second": round(batch * tokens / seconds),
-        "step_us": round(1e6 * (heard[-1] - heard[-1 - len(decodes)]) / len(decodes), 1),
-        "profile": steps.profile(decodes),
-    }
-
-
-def waiting_after_each_step(llm: LLM) -> dict[str, Any]:
-    launch = ModelRunner.launch
-
-    def launch_and_wait(runner: ModelRunner, plan: Any) -> Any:
-        launched = launch(runner, plan)
-        runner.read(launched)
-        return launched
-
-    with mock.patch.object(ModelRunner, "launch", launch_and_wait):
-        return uniform(llm, 256, 128)
-
-
 def mixed(llm: LLM) -> dict[str, Any]:
     lengths = np.random.default_rng(0).lognormal(np.log([[256], [128]]), 1, (2, MIXED_REQUESTS))
     ins, outs = np.clip(lengths, 1, [[3072], [1024]]).astype(int).tolist()
@@ -107,30 +78,10 @@ def under_load(llm: LLM, ins: Sequence[int], params: Sequence[SamplingParams]) -
     }
 
 
-def warmed_up(cache: str) -> tuple[LLM, dict[str, Any]]:
-    llm = load(cache, max_num_seqs=256, max_num_batched_tokens=8192, max_model_len=4096)
-    start = time.perf_counter()
+def mixed_traffic(cache: str) -> dict[str, Any]:
+    llm = load(cache, **LIMITS)
     llm.warmup(progress=False)
-    seconds = round(time.perf_counter() - start, 1)
-    return llm, {"seconds": seconds, "programs": llm.stats.compilations}
-
-
-def cold_start(cache: str) -> dict[str, Any]:
-    return {"cold_warmup": warmed_up(cache)[1]}
-
-
-def warm_start(cache: str) -> dict[str, Any]:
-    llm, warmup = warmed_up(cache)
-    results = {
-        "cached_warmup": warmup,
-        "mixed": mixed(llm),
-        "single": uniform(llm, 1, 256),
-        "batch": uniform(llm, 256, 128),
-        "batch_waiting": waiting_after_each_step(llm),
-    }
-    if llm.stats.compilations != warmup["programs"]:
-        raise AssertionError("something was compiled after the warm-up")
-    return results
+    return {"mixed": mixed(llm)}
 
 
 def long_prompts(cache: str) -> dict[str, Any]:
@@ -163,7 +114,7 @@ def in_new_process(work: Callable[[str], dict[str, Any]], cache: str) -> dict[st
 def measure() -> dict[str, Any]:
     results: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as cache:
-        for work in (cold_start, warm_start, long_prompts):
+        for work in (mixed_traffic, long_prompts):
             results |= in_new_process(work, cache)
     return results
 

@@ -16,11 +16,11 @@ def measure() -> list[dict[str, Any]]:
     checkpoint = Checkpoint(reference["model"])
     checkpoint.weight_files()
     prompts = [case["prompt_token_ids"] for case in reference["cases"]]
-    kernels, folder = ["apply_rope", *agreement.KERNELS], checkpoint.folder
+    folder = checkpoint.folder
     references = {d: random_model.in_transformers(folder, d) for d in ("float32", "bfloat16")}
-    rows = [agreement.compare(folder, d, references, kernels, prompts) for d in references]
+    rows = [agreement.compare(folder, d, references, prompts) for d in references]
     print(rows, flush=True)
-    if not all(row["agrees"] and row["kernels_seen"] == kernels for row in rows):
+    if not all(row["agrees"] for row in rows):
         raise AssertionError(f"not as expected: {rows}")
     return [{"rope_base": "right"} | row for row in rows]
 

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks import versus_vllm
 from benchmarks.report import pages
-from benchmarks.support import engines
+from benchmarks.support import engines, steps
 from benchmarks.support.timer import Launch, Timing, per_call
 from benchmarks.support.workloads import SHAPES, WORKLOADS, Ceilings, Shape, floor_seconds
 from tests.support import TINY_LLAMA, read_json
@@ -39,6 +39,16 @@ def test_the_floors_at_an_h200s_rates(shape, workload, seconds):
 @pytest.mark.parametrize(("shape", "billions"), [("1b", 1.24), ("8b", 8.19), ("bamba", 9.78)])
 def test_the_shapes_have_their_published_sizes(shape, billions):
     assert SHAPES[shape].weight_bytes / 2e9 == pytest.approx(billions, abs=0.01)
+
+
+def test_a_trace_is_cut_into_steps_and_their_phases():
+    step = ["fused_linear", "paged_attention", "gemm", "edit_logits", "sample_tokens", "scatter"]
+    names = ["ragged_paged_attention", *step * 3]
+    launches = [Launch(name, 2, 3 * i, "jit_decode") for i, name in enumerate(names)]
+    prompts, decodes = steps.prompt_and_decode_steps(launches)
+    assert (len(prompts), len(decodes)) == (1, 2)
+    each = dict.fromkeys(["the rest of the model", "dense layers", "attention", "logits"], 2)
+    assert steps.profile(decodes) == each | {"sampling": 4, steps.GAPS[1]: 5.5, "launches": 6}
 
 
 def start_fake(shape, missing):

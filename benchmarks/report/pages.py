@@ -109,11 +109,30 @@ def traffic(load: dict[str, Any]) -> str:
 
 
 def serving(results: dict[str, Any]) -> dict[str, str]:
-    """The tables that benchmarks.serving fills, by their names in the template."""
+    return {
+        "traffic": traffic(results["mixed"]),
+        "long_prompts": table(
+            ["tokens", "ms to first token", "ms between tokens", "peak GB", "MB above rest"],
+            (
+                [
+                    f"{row['tokens']:,}",
+                    row["first_token_ms"],
+                    row["between_tokens_ms"],
+                    f"{row['peak_bytes'] / 1e9:.2f}",
+                    f"{(row['peak_bytes'] - row['resting_bytes']) / 1e6:.0f}",
+                ]
+                for row in results["long"]
+            ),
+        ),
+    }
+
+
+def decode(results: dict[str, Any]) -> dict[str, str]:
+    """The tables that benchmarks.decode fills, by their names in the template."""
     runs = {
         "one request, 256 in, 256 out": results["single"],
         "256 requests, 128 in, 128 out": results["batch"],
-        "the same, with a wait after each step": results["batch_waiting"],
+        "Qwen3-0.6B's shape: one request, 256 in, 256 out": results["qwen3_single"],
     }
     starts = (results[f"{kind}_warmup"] for kind in ("cold", "cached"))
 
@@ -132,20 +151,6 @@ def serving(results: dict[str, Any]) -> dict[str, str]:
             ],
         ),
         "phases": phases({name: run["profile"] for name, run in runs.items()}),
-        "traffic": traffic(results["mixed"]),
-        "long_prompts": table(
-            ["tokens", "ms to first token", "ms between tokens", "peak GB", "MB above rest"],
-            (
-                [
-                    f"{row['tokens']:,}",
-                    row["first_token_ms"],
-                    row["between_tokens_ms"],
-                    f"{row['peak_bytes'] / 1e9:.2f}",
-                    f"{(row['peak_bytes'] - row['resting_bytes']) / 1e6:.0f}",
-                ]
-                for row in results["long"]
-            ),
-        ),
         "warmup": table(
             ["compilation cache", "seconds", "programs"],
             (
@@ -166,17 +171,6 @@ def bamba(results: dict[str, Any]) -> dict[str, str]:
         "bamba_resting": f"{load['resting_bytes'] / 1e9:.1f}",
         "bamba_peak": f"{load['peak_bytes'] / 1e9:.1f}",
     }
-
-
-def qwen3_steps(variants: dict[str, Any]) -> str:
-    def figures(run: dict[str, Any]) -> list[str]:
-        return [f"{x:,.0f}" for x in (busy(run), run["profile"]["launches"], run["step_us"])]
-
-    columns = "µs of GPU work", "launches", "µs a step"
-    return table(
-        ["", *(f"{batch}: {column}" for batch in (1, 256) for column in columns)],
-        ([name, *figures(v["single"]), *figures(v["batch"])] for name, v in variants.items()),
-    )
 
 
 def side_by_side(tables: dict[str, list[dict[str, Any]]], lines: dict[str, str]) -> str:
@@ -246,7 +240,6 @@ def page(template: Path) -> str:
         agreement=agreement(records["agreement"]["results"]),
         smollm2_agreement=agreement(records["smollm2"]["results"]),
         qwen3_agreement=agreement(qwen3["agreement"]),
-        qwen3_steps=qwen3_steps(qwen3["steps"]),
         top_p_mean=op_table(tables["top_p"], "warm_mean_us"),
         step_parts=table(["", "mean µs"], parts),
         other_ropes=op_table(other_ropes),
@@ -254,6 +247,7 @@ def page(template: Path) -> str:
         packed_scans=side_by_side(tables, PACKED_SCANS),
         versus_vllm=versus_vllm(records["versus_vllm"]),
         **serving(records["serving"]["results"]),
+        **decode(records["decode"]["results"]),
         **bamba(records["bamba"]["results"]),
         **{name: op_table(rows) for name, rows in tables.items()},
     )

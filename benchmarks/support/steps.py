@@ -10,33 +10,40 @@ from benchmarks.support.timer import Launch
 PHASES = "dense layers", "attention", "Mamba2's scan", "the rest of the model", "logits", "sampling"
 GAPS = "idle between programs", "idle within programs"
 
-_FORWARD, _DRAW = "jit_forward", "jit_draw"
-_MATRIX_PRODUCTS = "gemm", "nvjet", "cutlass", "dot", "splitK"
+_STEP_PROGRAMS = "jit_forward", "jit_draw", "jit_decode"
+_MATRIX_PRODUCTS = "gemm", "nvjet", "cutlass", "dot", "splitK", "fused_linear", "gated_matmul"
+_FIRST_OF_THE_SAMPLER, _LAST_OF_THE_SAMPLER = "edit_logits", "sample_tokens"
 
 
 def prompt_and_decode_steps(launches: Sequence[Launch]) -> tuple[list[list[Launch]], ...]:
-    """The launches of each step up to the last one with a prompt in it, and of each after that."""
-    steps: list[list[Launch]] = []
-    previous = _DRAW
+    """The launches of each step up to the last one with a prompt in it, and of each after that.
+
+    A step ends with the sampler's last kernel, so the state's update counts towards the next.
+    """
+    steps: list[list[Launch]] = [[]]
     for launch in launches:
-        if launch.program in (_FORWARD, _DRAW):
-            if (previous, launch.program) == (_DRAW, _FORWARD):
-                steps.append([])
+        if launch.program in _STEP_PROGRAMS:
             steps[-1].append(launch)
-            previous = launch.program
+            if _LAST_OF_THE_SAMPLER in launch.name:
+                steps.append([])
     prompts = [i for i, step in enumerate(steps) if any("ragged" in x.name for x in step)]
-    return steps[: prompts[-1] + 1], steps[prompts[-1] + 1 :]
+    return steps[: prompts[-1] + 1], steps[prompts[-1] + 1 : -1]
 
 
-def _phase(launch: Launch) -> str:
-    is_product = any(name in launch.name for name in _MATRIX_PRODUCTS)
-    if launch.program == _DRAW:
-        return "logits" if is_product else "sampling"
-    if "attention" in launch.name:
+def _phases(step: Sequence[Launch]) -> list[str]:
+    """One for each launch. The last product before the sampler is the head."""
+    sampler = next(i for i, launch in enumerate(step) if _FIRST_OF_THE_SAMPLER in launch.name)
+    phases = [_phase_in_the_model(launch.name) for launch in step[:sampler]]
+    phases[max(i for i, phase in enumerate(phases) if phase == "dense layers")] = "logits"
+    return phases + ["sampling"] * (len(step) - sampler)
+
+
+def _phase_in_the_model(name: str) -> str:
+    if "attention" in name:
         return "attention"
-    if "mamba2_scan" in launch.name:
+    if "mamba2_scan" in name:
         return "Mamba2's scan"
-    return "dense layers" if is_product else "the rest of the model"
+    return "dense layers" if any(x in name for x in _MATRIX_PRODUCTS) else "the rest of the model"
 
 
 def profile(steps: Sequence[Sequence[Launch]]) -> dict[str, Any]:
@@ -44,10 +51,10 @@ def profile(steps: Sequence[Sequence[Launch]]) -> dict[str, Any]:
     launches = list(itertools.chain(*steps))
     totals: dict[str, float] = collections.defaultdict(float)
     busy_until, program = launches[0].start, launches[0].program
-    for launch in launches:
+    for launch, phase in zip(launches, itertools.chain(*map(_phases, steps)), strict=True):
         totals[GAPS[launch.program == program]] += max(launch.start - busy_until, 0)
         end = max(launch.start + launch.microseconds, busy_until)
-        totals[_phase(launch)] += end - max(launch.start, busy_until)  # launches can overlap
+        totals[phase] += end - max(launch.start, busy_until)  # launches can overlap
         busy_until, program = end, launch.program
     totals["launches"] = len(launches)
     return {name: round(total / len(steps), 1) for name, total in totals.items()}

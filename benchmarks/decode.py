@@ -1,0 +1,74 @@
+"""The engine's warm-up, and where a decode step's time goes, on two small shapes."""
+
+import tempfile
+import time
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+
+from benchmarks import serving
+from benchmarks.support import llama_1b, qwen3_06b, record, steps
+from benchmarks.support.timer import trace
+from benchmarks.support.workloads import LIMITS
+from jax_infer import LLM
+from jax_infer.models import Qwen3
+
+KV_CACHE_BYTES = 2**33
+
+
+def uniform(llm: LLM, batch: int, tokens: int) -> dict[str, Any]:
+    """As many tokens out as in: the wall time, and a decode step's profile."""
+    work = llm, llama_1b.prompts([tokens] * batch), [serving.asking(tokens)] * batch
+    seconds, outputs = sorted((serving.timed(*work) for _ in range(3)), key=lambda run: run[0])[1]
+    _, decodes = steps.prompt_and_decode_steps(trace(lambda: serving.timed(*work)[0]))
+    # The profiler slows the host, so the time from step to step comes from a run without it.
+    heard = outputs[-1].token_seconds
+    return {
+        "seconds": round(seconds, 3),
+        "tokens_per_second": round(batch * tokens / seconds),
+        "step_us": round(1e6 * (heard[-1] - heard[-1 - len(decodes)]) / len(decodes), 1),
+        "profile": steps.profile(decodes),
+    }
+
+
+def warmed_up(cache: str) -> tuple[LLM, dict[str, Any]]:
+    llm = serving.load(cache, kv_cache_bytes=KV_CACHE_BYTES, **LIMITS)
+    start = time.perf_counter()
+    llm.warmup(progress=False)
+    seconds = round(time.perf_counter() - start, 1)
+    return llm, {"seconds": seconds, "programs": llm.stats.compilations}
+
+
+def cold_start(cache: str) -> dict[str, Any]:
+    return {"cold_warmup": warmed_up(cache)[1]}
+
+
+def warm_start(cache: str) -> dict[str, Any]:
+    llm, warmup = warmed_up(cache)
+    results = {
+        "cached_warmup": warmup,
+        "single": uniform(llm, 1, 256),
+        "batch": uniform(llm, 256, 128),
+    }
+    if llm.stats.compilations != warmup["programs"]:
+        raise AssertionError("something was compiled after the warm-up")
+    return results
+
+
+def smaller_model(_: str) -> dict[str, Any]:
+    model = Qwen3(qwen3_06b.CONFIG, rngs=nnx.Rngs(0), dtype=jnp.bfloat16, max_positions=4096)
+    llm = LLM(model, seed=0, enable_prefix_caching=False, kv_cache_bytes=KV_CACHE_BYTES, **LIMITS)
+    return {"qwen3_single": uniform(llm, 1, 256)}  # whose slowest call does the compiling
+
+
+def measure() -> dict[str, Any]:
+    results: dict[str, Any] = {}
+    with tempfile.TemporaryDirectory() as cache:
+        for work in (cold_start, warm_start, smaller_model):
+            results |= serving.in_new_process(work, cache)
+    return results
+
+
+if __name__ == "__main__":
+    record.run("decode", measure)
