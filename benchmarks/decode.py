@@ -10,11 +10,19 @@ from flax import nnx
 from benchmarks import serving
 from benchmarks.support import llama_1b, qwen3_06b, record, steps
 from benchmarks.support.timer import trace
-from benchmarks.support.workloads import LIMITS
+from benchmarks.support.workloads import LIMITS, SHAPES
 from jax_infer import LLM
-from jax_infer.models import Qwen3
+from jax_infer.models import Llama, Qwen3
 
-KV_CACHE_BYTES = 2**33
+KV_CACHE_BYTES = SHAPES["1b"].kv_cache_bytes
+
+
+def load(family: Any, config: dict[str, Any], cache: str) -> LLM:
+    model = family(
+        config, rngs=nnx.Rngs(0), dtype=jnp.bfloat16, max_positions=LIMITS["max_model_len"]
+    )
+    memory: dict[str, Any] = {"kv_cache_bytes": KV_CACHE_BYTES, "enable_prefix_caching": False}
+    return LLM(model, seed=0, compilation_cache=cache, **memory, **LIMITS)
 
 
 def uniform(llm: LLM, batch: int, tokens: int) -> dict[str, Any]:
@@ -33,7 +41,7 @@ def uniform(llm: LLM, batch: int, tokens: int) -> dict[str, Any]:
 
 
 def warmed_up(cache: str) -> tuple[LLM, dict[str, Any]]:
-    llm = serving.load(cache, kv_cache_bytes=KV_CACHE_BYTES, **LIMITS)
+    llm = load(Llama, llama_1b.CONFIG, cache)
     start = time.perf_counter()
     llm.warmup(progress=False)
     seconds = round(time.perf_counter() - start, 1)
@@ -56,9 +64,8 @@ def warm_start(cache: str) -> dict[str, Any]:
     return results
 
 
-def smaller_model(_: str) -> dict[str, Any]:
-    model = Qwen3(qwen3_06b.CONFIG, rngs=nnx.Rngs(0), dtype=jnp.bfloat16, max_positions=4096)
-    llm = LLM(model, seed=0, enable_prefix_caching=False, kv_cache_bytes=KV_CACHE_BYTES, **LIMITS)
+def smaller_model(cache: str) -> dict[str, Any]:
+    llm = load(Qwen3, qwen3_06b.CONFIG, cache)
     return {"qwen3_single": uniform(llm, 1, 256)}  # whose slowest call does the compiling
 
 

@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from jax_infer import import_time  # noqa: F401 (which notes the time now)
+
 if TYPE_CHECKING:
     from jax_infer import ops
     from jax_infer.buckets import Buckets

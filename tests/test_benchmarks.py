@@ -44,7 +44,7 @@ def test_the_shapes_have_their_published_sizes(shape, billions):
 def test_a_trace_is_cut_into_steps_and_their_phases():
     step = ["fused_linear", "paged_attention", "gemm", "edit_logits", "sample_tokens", "scatter"]
     names = ["ragged_paged_attention", *step * 3]
-    launches = [Launch(name, 2, 3 * i, "jit_decode") for i, name in enumerate(names)]
+    launches = [Launch(name, 2, 3 * i, "jit_decode_loop") for i, name in enumerate(names)]
     prompts, decodes = steps.prompt_and_decode_steps(launches)
     assert (len(prompts), len(decodes)) == (1, 2)
     each = dict.fromkeys(["the rest of the model", "dense layers", "attention", "logits"], 2)

@@ -15,7 +15,7 @@ from tests.support import ROOT
 # A module may import from its own layer and those below. Those on one line are independent.
 LAYERS = [
     ["pallas_kernels"],
-    ["jax_infer.ops", "jax_infer.keywords", "jax_infer.progress"],
+    ["jax_infer.ops", "jax_infer.keywords", "jax_infer.progress", "jax_infer.import_time"],
     ["jax_infer.buckets", "jax_infer.sampling", "jax_infer.parallel"],
     ["jax_infer.layers"],
     ["jax_infer.checkpoint"],

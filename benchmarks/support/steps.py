@@ -10,7 +10,7 @@ from benchmarks.support.timer import Launch
 PHASES = "dense layers", "attention", "Mamba2's scan", "the rest of the model", "logits", "sampling"
 GAPS = "idle between programs", "idle within programs"
 
-_STEP_PROGRAMS = "jit_forward", "jit_draw", "jit_decode"
+_STEP_PROGRAMS = "jit_forward", "jit_draw", "jit_decode_loop"
 _MATRIX_PRODUCTS = "gemm", "nvjet", "cutlass", "dot", "splitK", "fused_linear", "gated_matmul"
 _FIRST_OF_THE_SAMPLER, _LAST_OF_THE_SAMPLER = "edit_logits", "sample_tokens"
 

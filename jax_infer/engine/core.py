@@ -64,8 +64,8 @@ class EngineCore:
         self._unfinished: dict[Sequence, None] = {}
         self._in_flight: LaunchedStep | None = None
         self._is_paused = False  # until a caller submits, waits or updates the weights
-        # Whether calls have overlapped since the engine was last idle. Results depend on timing
-        # then, so nothing is lost by running whatever is compiled, rather than stalling them all.
+        # Whether calls have overlapped since the engine was last idle. Batching then depends on
+        # timing anyway, so the engine may also work around programs that are still compiling.
         self._has_overlap = False
         self._counts = collections.Counter[str]()
 
@@ -270,7 +270,7 @@ class EngineCore:
 
     def _generate(self, launch: bool) -> None:
         with jax.profiler.TraceAnnotation("schedule"):
-            can_run = self._runner.can_run if self._has_overlap else None
+            can_run = self._runner.prepare_step if self._has_overlap else None
             plan = self._scheduler.schedule(can_run, self._decode_steps) if launch else None
         earlier, self._in_flight = self._in_flight, None
         if plan:
@@ -285,7 +285,9 @@ class EngineCore:
 
     def _decode_steps(self, plan: StepPlan) -> int:
         steps = self._capacity.decode_steps(plan.size, self._scheduler.cache.used_pages)
-        return 1 if steps > 1 and self._has_overlap and not self._runner.can_loop(plan) else steps
+        return (
+            1 if steps > 1 and self._has_overlap and not self._runner.prepare_loop(plan) else steps
+        )
 
     def _collect(self, launched: LaunchedStep) -> None:
         for index, results in enumerate(self._runner.read(launched)):

@@ -98,10 +98,10 @@ class Attention(Layer):
         check_batch(batch)
         counts = self.num_heads, self.num_kv_heads, self.num_kv_heads
         check = Arguments(tokens=len(batch.positions), width=sum(counts) * self.head_dim)
-        check.array("qkv", qkv, "tokens width")
-        if rope.head_dim != self.head_dim:
-            raise refuse("the head_dim of rope", str(self.head_dim), rope.head_dim)
-        if batch._cache_indices_for(cache, ops.KVCache) and batch._execution.tp.mesh is None:
+        qkv = jnp.asarray(check.array("qkv", qkv, "tokens width"))
+        if not isinstance(rope, Rotary) or rope.head_dim != self.head_dim:
+            raise refuse("rope", f"a Rotary for heads of {self.head_dim}", type(rope).__name__)
+        if can_fuse(self, rope, batch, cache) and batch._execution.tp.mesh is None:
             return attend_from_qkv(self, qkv, batch, rope, cache)
         q, k, v = jax.lax.split(qkv.reshape(len(qkv), -1, self.head_dim), counts, axis=1)
         return self(*rope(q, k, batch), v, batch, cache)
@@ -129,6 +129,12 @@ def _attend(
         return ops.prefill_attention(q, k, v, batch.segment_ids, **spec._asdict()), None
     cache = cache.write(k, v, indices.slots)
     return _attend_to_cache(q, batch, cache, spec), cache
+
+
+def can_fuse(layer: Any, rope: Any, batch: Batch, cache: Any) -> bool:
+    """Only these very classes, since `attend_from_qkv` calls neither, and only with a cache."""
+    is_plain = type(layer) is Attention and type(rope) is Rotary
+    return batch._cache_indices_for(cache, ops.KVCache) is not None and is_plain
 
 
 def attend_from_qkv(

@@ -6,12 +6,13 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.nnx.nn.dtypes import promote_dtype
 from jax import lax
 from jaxtyping import Array, Float
 
 from jax_infer.layers.batch import Batch, check_batch
 from jax_infer.layers.linear import Linear
-from jax_infer.ops.checks import flag
+from jax_infer.ops.checks import FLOATS, flag, refuse
 from jax_infer.ops.matmul.fused_linear import (
     LinearInputs,
     LinearSpec,
@@ -36,15 +37,20 @@ def project(
     """`residual + activation(layer(norm(x)))`. The activation is SwiGLU if `gated`, or else none.
 
     The modules may be of any kind. In a step with caches, a plain `nnx.Linear` and `nnx.RMSNorm`
-    run with the rest as one `ops.fused_linear`, where that is faster.
+    run with the rest as one `ops.fused_linear`, where that is faster. A `residual` gives the
+    result its dtype.
     """
     check_batch(batch)
     gated = flag("gated", gated)
+    if norm is not None and not callable(norm):
+        raise refuse("norm", "a module, such as an nnx.RMSNorm", type(norm).__name__)
     if not _is_plain_norm(norm, x) and norm is not None:
         x, norm = norm(x), None
     if (out := _fused(layer, x, batch, norm, gated, residual)) is not None:
         return out
     out = layer(x if norm is None else norm(x))
+    if gated and out.shape[-1] % 2:
+        raise ValueError(f"layer must give an even width to be gated, got {out.shape[-1]}")
     return _add(residual, swiglu(*jnp.split(out, 2, axis=-1)) if gated else out)
 
 
@@ -60,7 +66,12 @@ def projection_limit(modules: Iterable[Any], tp: TensorParallel) -> str | None:
 
 
 def _add(residual: jax.Array | None, out: jax.Array) -> jax.Array:
-    return out if residual is None else residual + out.astype(residual.dtype)
+    if residual is None:
+        return out
+    if residual.shape != out.shape or residual.dtype not in FLOATS:
+        got = f"{residual.dtype}{list(residual.shape)}"
+        raise ValueError(f"residual must be floats of shape {list(out.shape)}, got {got}")
+    return residual + out.astype(residual.dtype)
 
 
 def _fused(
@@ -89,7 +100,9 @@ def _fused(
 
 def _suits_kernel(layer: Any, gated: bool = False) -> bool:
     """Only these very classes: a subclass, such as `nnx.LoRALinear`, may compute something else."""
-    if type(layer) not in (nnx.Linear, Linear) or layer.dot_general is not lax.dot_general:
+    if type(layer) not in (nnx.Linear, Linear):
+        return False
+    if (layer.dot_general, layer.promote_dtype) != (lax.dot_general, promote_dtype):
         return False
     (inputs, columns), dtype = layer.kernel.shape[-2:], layer.kernel.dtype
     dtypes = layer.dtype, layer.preferred_element_type, getattr(layer.bias, "dtype", None)
@@ -100,8 +113,10 @@ def _suits_kernel(layer: Any, gated: bool = False) -> bool:
 def _is_plain_norm(norm: Any, x: jax.Array) -> bool:
     if type(norm) is not nnx.RMSNorm or norm.scale is None or norm.scale.dtype != x.dtype:
         return False
-    axes = norm.reduction_axes, norm.feature_axes, norm.axis_name
-    return axes == (-1, -1, None) and (norm.dtype is None or norm.dtype == x.dtype)
+    options = norm.reduction_axes, norm.feature_axes, norm.axis_name, norm.promote_dtype
+    return options == (-1, -1, None, promote_dtype) and (
+        norm.dtype is None or norm.dtype == x.dtype
+    )
 
 
 def _value(module: Any, name: str) -> Any:

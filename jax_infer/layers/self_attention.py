@@ -8,7 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jax_infer import ops
-from jax_infer.layers.attention import Attention, attend_from_qkv
+from jax_infer.layers.attention import Attention, attend_from_qkv, can_fuse
 from jax_infer.layers.base import CacheSize, Kernel, Layer
 from jax_infer.layers.batch import Batch
 from jax_infer.layers.factory import LayerFactory
@@ -55,19 +55,22 @@ class SelfAttention(Layer):
         residual: Float[Array, "tokens hidden"] | None = None,
     ) -> tuple[Float[Array, "tokens hidden"], ops.KVCache | None]:
         qkv = project(self.qkv_proj, x, batch, norm=norm)
-        if batch._cache_indices_for(cache, ops.KVCache) is None:
-            out, _ = self.attention(*self._split(qkv, batch, rope), batch, None)
-        else:
+        if can_fuse(self.attention, rope, batch, cache):
             out, cache = attend_from_qkv(self.attention, qkv, batch, rope, cache, **self._norms())
+        else:
+            out, cache = self.attention(*self._rotated(qkv, batch, rope), batch, cache)
         return project(self.o_proj, out.reshape(len(x), -1), batch, residual=residual), cache
 
-    def _split(
+    def _rotated(
         self, qkv: jax.Array, batch: Batch, rope: Rotary
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """q, k and v, ready for attention without a cache."""
-        parts = split_fused(qkv, self.qkv_axis, batch._execution.tp)
-        q, k, v = (part.reshape(len(qkv), -1, rope.head_dim) for part in parts)
+        """q, k and v, ready for attention."""
+        q, k, v = self._split(qkv, batch, rope.head_dim)
         return *rope(q, k, batch), v
+
+    def _split(self, qkv: jax.Array, batch: Batch, head_dim: int) -> list[jax.Array]:
+        parts = split_fused(qkv, self.qkv_axis, batch._execution.tp)
+        return [part.reshape(len(qkv), -1, head_dim) for part in parts]
 
     def _norms(self) -> dict[str, Any]:
         """The keywords for the fused ops' norm of q and k."""
@@ -83,9 +86,12 @@ class QkNormSelfAttention(SelfAttention):
         super().__init__(make, heads, qkv_bias=qkv_bias, output_bias=output_bias)
         self.q_norm, self.k_norm = make.norm(heads.head_dim), make.norm(heads.head_dim)
 
-    def _split(
+    def _rotated(
         self, qkv: jax.Array, batch: Batch, rope: Rotary
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        if type(rope) is not Rotary or batch._execution.tp.mesh is not None:
+            q, k, v = self._split(qkv, batch, rope.head_dim)
+            return *rope(self.q_norm(q), self.k_norm(k), batch), v
         heads = {"num_heads": self.attention.num_heads, "num_kv_heads": self.attention.num_kv_heads}
         options: dict[str, Any] = heads | self._norms()
         options["implementation"] = batch._execution.using("split_qkv_rmsnorm_rope")

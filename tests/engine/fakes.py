@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import types
+import weakref
 import zlib
 from unittest import mock
 
@@ -37,12 +38,12 @@ class FakeRunner:
         self.weights, self.devices, self.row_format = weights, devices, row_format
         self.capacity, self.before_launch = capacity, lambda plan: None
         self.compiler = types.SimpleNamespace(compilations=0, seconds=0.0)
-        self.can_run = self.can_loop = lambda *_: True
+        self.prepare_step = self.prepare_loop = lambda *_: True
         self.release()
 
     def release(self):
         self.rows, self.places, self.last_tokens, self.pages, self.states = {}, {}, {}, {}, {}
-        self.finished = set()
+        self.finished = weakref.WeakSet()
         self.cached_by = self.weights.arrays
 
     def warm_up(self, longest, is_cancelled, *, progress):

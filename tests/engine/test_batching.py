@@ -167,7 +167,7 @@ def test_no_step_waits_for_the_tokens_of_the_one_before(tiny, monkeypatch):
     def hiding_its_results(key, get=compiler.get):
         def call(*arrays):
             results = get(key)(*jax.tree.map(shown, arrays))
-            if key.name not in ("draw", "decode"):
+            if key.name not in ("draw", "decode_loop"):
                 return results
             events.append(("launch", step := next(steps)))
             on_read = functools.partial(events.append, ("read", step))

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import threading
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jax_infer.engine.compilation import fingerprint
 from jax_infer.engine.compilation.compiler import Compiler
 from jax_infer.engine.compilation.store import ProgramStore
 from jax_infer.engine.runner.buckets import ProgramBuckets
+from jax_infer.engine.runner.programs import ProgramKey
 from jax_infer.models import Llama, from_pretrained
 from tests.engine.fakes import stepped_by_hand
 from tests.support import TINY, TINY_LLAMA, as_in, assert_reference, core_of, read_json, tiny_cases
@@ -51,6 +53,13 @@ def test_a_program_that_failed_to_compile_is_tried_again(tiny, monkeypatch):
             tiny.generate([1])
 
 
+def test_programs_compile_even_if_no_thread_can_be_started(tiny, monkeypatch):
+    compiler, key = Compiler(core_of(tiny)._runner._programs, None), ProgramKey("resize", 8, 4)
+    monkeypatch.setattr(threading.Thread, "start", mock.Mock(side_effect=RuntimeError))
+    assert list(compiler.as_ready([key], lambda: False)) == [key]
+    assert compiler.get(key)
+
+
 def test_the_number_of_a_gpus_programs_for_steps(fake):
     """Each takes seconds, so a feature that multiplies them has to change this on purpose."""
     capacity = dataclasses.replace(
@@ -64,7 +73,7 @@ def test_the_number_of_a_gpus_programs_for_steps(fake):
         key.name
         for key in ProgramBuckets(capacity, [64, 128, 256], draws_by_kernel=True).every_step(256)
     ]
-    assert names == ["forward"] * 14 + ["draw"] * 2 + ["decode"] * 8
+    assert names == ["forward"] * 14 + ["draw"] * 2 + ["decode_loop"] * 8
 
 
 @pytest.fixture
@@ -141,12 +150,25 @@ def test_each_family_has_a_fingerprint(name):
     assert name_of(from_pretrained(TINY / name))
 
 
+@functools.wraps(jax.lax.dot_general)
+def disguised(*arrays, **options):
+    return 2 * jax.lax.dot_general(*arrays, **options)
+
+
+def test_there_is_none_once_a_method_or_the_source_has_changed(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(nnx.RMSNorm, "__call__", lambda _, x: x)
+        assert name_of(llama()) is None
+    monkeypatch.setattr(fingerprint, "IMPORT_TIME", 0)
+    assert name_of(llama()) is None
+
+
 def test_a_model_with_code_of_the_users_has_none():
     class Norm(nnx.RMSNorm):
         pass
 
     subclassed, patched, hooked = llama(), llama(), llama()
     subclassed.norm = Norm(64, rngs=nnx.Rngs(0))
-    patched.layers[0].mlp.down_proj.dot_general = functools.partial(jax.lax.dot_general)
+    patched.layers[0].mlp.down_proj.dot_general = disguised
     hooked.norm.scale.set_metadata(on_get_value=lambda _, x: 2 * x)
     assert list(map(name_of, (subclassed, patched, hooked))) == [None] * 3

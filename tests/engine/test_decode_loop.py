@@ -31,9 +31,10 @@ def test_rows_that_end_inside_the_loop_get_transformers_tokens(name):
     results = llm.generate([case["prompt_token_ids"]] * 4, params)
     for result, count in zip(results, (len(tokens), len(tokens), 6, stop + 1), strict=True):
         assert_reference(result, {key: case[key][:count] for key in ("token_ids", "logprobs")})
-    assert "decode" in {key.name for key, _ in core_of(llm)._runner.compiler._ready}
+    assert "decode_loop" in {key.name for key, _ in core_of(llm)._runner.compiler._ready}
 
 
+@pytest.mark.slow
 def test_the_sampler_draws_and_penalises_in_the_loop_as_in_single_steps(tiny):
     with looping():
         llm = LLM(TINY / "llama", max_num_seqs=4)

@@ -11,10 +11,29 @@ from flax import nnx
 
 from jax_infer import LLM, SamplingParams
 from jax_infer.layers.batch import ExecutionConfig, cached_batch
-from jax_infer.models import Attention, Batch, CacheSize, Llama, Rotary, project
+from jax_infer.models import (
+    Attention,
+    Batch,
+    CacheSize,
+    DecodeCache,
+    Llama,
+    Rotary,
+    from_pretrained,
+    next_logits,
+    project,
+)
 from pallas_kernels.matmul import fused_linear
 from tests import oracle
-from tests.support import BF16, KERNEL, ON_HOPPER, chosen_logprobs, core_of, lowered_kernels, normal
+from tests.support import (
+    BF16,
+    KERNEL,
+    ON_HOPPER,
+    TINY,
+    chosen_logprobs,
+    core_of,
+    lowered_kernels,
+    normal,
+)
 
 ROWS = jnp.arange(4)
 DECODE = cached_batch(ROWS, None, ROWS + 1, ROWS[:, None], ROWS, ExecutionConfig())
@@ -72,6 +91,39 @@ def test_from_qkv_is_rope_and_then_attention(interleaved):
         attention.from_qkv(qkv[:, 1:], batch, rope, None)
 
 
+@pytest.mark.parametrize("name", ["llama", "qwen3"])
+def test_a_subclass_of_rotary_is_called_with_a_cache_too(name):
+    class Sharper(Rotary):
+        def __call__(self, q, k, batch):
+            return super().__call__(3 * q, k, batch)
+
+    model, ids = from_pretrained(TINY / name, dtype="float32"), jnp.array([1, 2, 3])
+
+    @nnx.jit
+    def both_ways(model):
+        cached, _ = next_logits(
+            model, ids[None], DecodeCache.create(model, batch_size=1, max_len=4)
+        )
+        return cached, model.logits(model(Batch.pack(ids, [3]))[0][-1:])
+
+    model.rope.__class__ = Sharper
+    chex.assert_trees_all_close(*both_ways(model), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"norm": np.ones(4)}, "norm must be a module"),
+        ({"gated": True}, "an even width to be gated, got 3"),
+        ({"residual": np.ones((4, 1), np.float32)}, r"shape \[4, 3\], got float32\[4, 1\]"),
+        ({"residual": np.ones((4, 3), np.int32)}, "residual must be floats"),
+    ],
+)
+def test_bad_arguments_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        project(lambda x: x[:, :3], jnp.ones((4, 4)), DECODE, **options)
+
+
 def wide_llama():
     config = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 8192, "head_dim": 64}
     config |= {"num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 256}
@@ -104,7 +156,7 @@ def test_the_default_path_reaches_each_fused_kernel_and_agrees_with_xla(kernels_
     llm = LLM(model, **limits)
     (output,) = llm.generate(prompt, SamplingParams(max_tokens=20, logprobs=0))[0].outputs
     assert {"fused_linear", "gated_matmul", "split_qkv_into_cache"} <= kernels_run()
-    assert "decode" in {key.name for key, _ in core_of(llm)._runner.compiler._ready}
+    assert "decode_loop" in {key.name for key, _ in core_of(llm)._runner.compiler._ready}
     logits = model.logits(model(Batch.pack(prompt + output.token_ids, [220]))[0])[199:-1]
     expected = jax.nn.log_softmax(logits)[np.arange(20), np.array(output.token_ids)]
     chex.assert_trees_all_close(chosen_logprobs(output), np.array(expected), atol=0.02)

@@ -23,9 +23,10 @@ from jax_infer.parallel.devices import Devices
 
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 2048, 8192
 CPU_SEQS, ACCELERATOR_SEQS, FEWEST_ACCELERATOR_SEQS = 16, 256, 8
-# The time of a dispatch's steps after its first: with empty caches, and at most. A new request can
-# wait for two dispatches, the one that is running and the one queued behind it.
-_AIM_SECONDS, _MOST_SECONDS, _MOST_DECODE_STEPS = 0.004, 0.005, 8
+# How much longer than one step a dispatch should take with empty caches, and how much it may take
+# at most. A new request can wait for two: the one that is running, and the one queued behind it.
+_AIM_SECONDS, _MOST_SECONDS = 0.004, 0.005
+_MOST_DECODE_STEPS = 8  # by which the host's share of a step is too small to matter
 # By default the batch's arrays have room for this many tokens a row, and grow only when a sequence
 # needs it. So a model's long limit costs the usual steps nothing.
 _USUAL_LEN, _GROWTH = 8192, 4

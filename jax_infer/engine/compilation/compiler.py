@@ -8,6 +8,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +25,11 @@ class _Job(NamedTuple):
     key: ProgramKey
     settings: thread.JaxSettings
     result: concurrent.futures.Future[Any]
+    lock: "threading.Lock"
+
+    def take(self) -> bool:
+        """True for only the first caller, who then has to run it or drop it."""
+        return self.lock.acquire(blocking=False)
 
 
 class Compiler:
@@ -45,12 +51,14 @@ class Compiler:
 
     def start(self, keys: Iterable[ProgramKey]) -> None:
         """Have these compiled in the background, in this order."""
-        settings = thread.jax_settings()
         for key in keys:
-            if (key, settings) not in self._jobs:
-                self._jobs[key, settings] = job = _Job(key, settings, concurrent.futures.Future())
-                self._queue.append(job)
-                thread.JoinedThread(target=self._work, name="jax_infer compiler").start()
+            if (key, thread.jax_settings()) not in self._jobs:
+                self._queue.append(job := self._new_job(key))
+                try:
+                    thread.JoinedThread(target=self._work, name="jax_infer compiler").start()
+                except RuntimeError:  # no thread can be started, so `get` will do the work
+                    if job.take():
+                        del self._jobs[job[:2]]
 
     def is_ready(self, key: ProgramKey) -> bool:
         """Whether `get` would return, or raise, at once."""
@@ -61,8 +69,11 @@ class Compiler:
         """The compiled program. After an error, the next call tries again."""
         entry = key, thread.jax_settings()
         if entry not in self._ready:
-            self.start([key])
+            job = self._jobs.get(entry) or self._new_job(key)
             with self._waiting():
+                # A step is waiting, so this goes ahead of whatever is in the background.
+                if job.take():
+                    self._run(job, contextlib.nullcontext())
                 if error := self._jobs[entry].result.exception():
                     del self._jobs[entry]
                     raise error
@@ -76,14 +87,13 @@ class Compiler:
         """Compile them all, and yield each in turn. Cancelling drops those that have not begun."""
         self.start(keys)
         for key in keys:
-            result = self._jobs[key, thread.jax_settings()].result
-            while not (result.done() or is_cancelled()):
+            job = self._jobs.get((key, thread.jax_settings()))
+            while job and not (job.result.done() or is_cancelled()):
                 with self._waiting():
-                    concurrent.futures.wait([result], _POLL_SECONDS)
+                    concurrent.futures.wait([job.result], _POLL_SECONDS)
             if is_cancelled():
-                with contextlib.suppress(IndexError):
-                    while True:
-                        del self._jobs[self._queue.pop()[:2]]
+                for job in filter(_Job.take, list(self._jobs.values())):
+                    del self._jobs[job[:2]]
                 return
             yield key
 
@@ -95,28 +105,36 @@ class Compiler:
         finally:
             self.seconds += time.perf_counter() - start
 
-    def _work(self) -> None:
-        with self._threads:
-            try:
-                job = self._queue.popleft()
-            except IndexError:  # it was dropped
-                return
-            try:
-                with thread.applied(job.settings), self._programs.devices.scope():
-                    job.result.set_result(self._make(job.key))
-            except BaseException as error:
-                job.result.set_exception(error)
+    def _new_job(self, key: ProgramKey) -> _Job:
+        job = _Job(key, thread.jax_settings(), concurrent.futures.Future(), threading.Lock())
+        self._jobs[key, job.settings] = job
+        return job
 
-    def _make(self, key: ProgramKey) -> jax.stages.Compiled:
-        if self._store is None:
-            return self._compile(key)
-        name = key, self._programs.argument_types(key)
-        return self._store.load_or_make(name, functools.partial(self._compile, key))
+    def _work(self) -> None:
+        with self._threads, contextlib.suppress(IndexError):  # which ends the loop
+            while True:
+                if (job := self._queue.popleft()).take():
+                    self._run(job, self._lowering)
+
+    def _run(self, job: _Job, lock: AbstractContextManager[Any]) -> None:
+        make = functools.partial(self._compile, job.key, lock)
+        try:
+            with thread.applied(job.settings), self._programs.devices.scope():
+                if self._store is None:
+                    job.result.set_result(make())
+                else:
+                    name = job.key, self._programs.argument_types(job.key)
+                    job.result.set_result(self._store.load_or_make(name, make))
+        except BaseException as error:
+            job.result.set_exception(error)
 
     def _compile(
-        self, key: ProgramKey, options: dict[str, Any] | None = None
+        self,
+        key: ProgramKey,
+        lock: AbstractContextManager[Any],
+        options: dict[str, Any] | None = None,
     ) -> jax.stages.Compiled:
-        with self._lowering:
+        with lock:
             if thread.is_exiting.is_set():
                 raise RuntimeError("the engine has stopped, since Python is exiting")
             lowered = self._programs.trace(key).lower()

@@ -3,21 +3,28 @@
 import dataclasses
 import functools
 import hashlib
-import importlib.metadata
 import inspect
 import os
 import platform
+import re
 from collections.abc import Mapping, Set
 from pathlib import Path
 from typing import Any
 
+import flax
 import jax
+import jaxlib
 import numpy as np
 import pydantic
 from flax import nnx
 
-_OWN_PACKAGES = "jax_infer", "pallas_kernels"
-_DEPENDENCIES = "jax", "jaxlib", "flax", "numpy"
+from jax_infer.import_time import IMPORT_TIME
+
+_ROOT = Path(__file__).parents[3]
+_OWN_FOLDERS = _ROOT / "jax_infer", _ROOT / "pallas_kernels"
+_DEPENDENCIES = jax, jaxlib, flax, np
+_KNOWN_FOLDERS = *_OWN_FOLDERS, *(Path(next(iter(module.__path__))) for module in _DEPENDENCIES)
+_KNOWN_PACKAGES = {folder.name for folder in _KNOWN_FOLDERS}
 _VARIABLE_PREFIXES = "XLA_FLAGS", "MOSAIC_GPU_", "NVIDIA_TF32_OVERRIDE"
 
 
@@ -26,24 +33,25 @@ class _UnknownCodeError(Exception):
 
 
 def of_engine(model: nnx.Module, devices: list[Any], *settings: object) -> str | None:
-    """None if the model holds a class or function of the user's.
+    """None if only tracing can show what the model computes.
 
-    Such code can read anything, so only tracing it shows what it computes.
+    That is so if it holds code of the user's, which can read anything, or if this library's files
+    have changed since they were imported.
     """
     graph = list(nnx.iter_graph(model))
     paths = {id(node): path for path, node in graph}  # a node that several others hold has one path
     try:
-        nodes = [(path, _describe_node(node, paths)) for path, node in graph]
+        code = _of_source(), [(path, _describe_node(node, paths)) for path, node in graph]
     except _UnknownCodeError:
         return None
-    versions = [importlib.metadata.version(name) for name in _DEPENDENCIES]
+    versions = platform.python_version(), [module.__version__ for module in _DEPENDENCIES]
     variables = sorted(
         item for item in os.environ.items() if item[0].startswith(_VARIABLE_PREFIXES)
     )
-    hardware = [(d.id, d.device_kind, d.client.platform_version) for d in devices]
-    system = platform.python_version(), platform.machine(), os.cpu_count()
-    whole = _of_source(), versions, variables, hardware, system, nodes, settings
-    return hashlib.sha256(repr(whole).encode()).hexdigest()
+    hardware = _of_processor(), [(d.id, d.device_kind, d.client.platform_version) for d in devices]
+    return hashlib.sha256(
+        repr((code, versions, variables, hardware, settings)).encode()
+    ).hexdigest()
 
 
 def of_jax_config() -> list[tuple[str, Any]]:
@@ -51,13 +59,22 @@ def of_jax_config() -> list[tuple[str, Any]]:
     return sorted(item for item in jax.config.values.items() if "cache" not in item[0])
 
 
-@functools.cache
 def _of_source() -> str:
-    root, digest = Path(__file__).parents[3], hashlib.sha256()
-    for package in _OWN_PACKAGES:
-        for path in sorted((root / package).rglob("*.py")):
-            digest.update(path.read_bytes())
+    digest = hashlib.sha256()
+    for path in sorted(path for folder in _OWN_FOLDERS for path in folder.rglob("*.py")):
+        digest.update(path.read_bytes())
+        if path.stat().st_ctime > IMPORT_TIME:
+            raise _UnknownCodeError
     return digest.hexdigest()
+
+
+def _of_processor() -> object:
+    """XLA compiles for the host's instruction set, and would load the result on any other."""
+    linux = Path("/proc/cpuinfo")
+    features = (
+        re.search(r"^(flags|Features).*", linux.read_text(), re.M) if linux.exists() else None
+    )
+    return platform.machine(), os.cpu_count(), features[0] if features else platform.node()
 
 
 def _describe_node(node: Any, paths: Mapping[int, Any]) -> Any:
@@ -94,6 +111,17 @@ def _describe(value: Any, paths: Mapping[int, Any]) -> Any:
 
 
 def _name(code: Any) -> str:
-    if code.__module__.partition(".")[0] not in _OWN_PACKAGES + _DEPENDENCIES:
+    """Of a known package's function, or of its class, if no method of that has been replaced."""
+    functions = [code]
+    if isinstance(code, type):
+        own = (vars(base) for base in code.__mro__ if issubclass(base, nnx.Module))
+        functions = [x for members in own for x in members.values() if inspect.isfunction(x)]
+    files = {function.__code__.co_filename for function in functions}
+    if code.__module__.partition(".")[0] not in _KNOWN_PACKAGES or not all(map(_is_known, files)):
         raise _UnknownCodeError
     return f"{code.__module__}.{code.__qualname__}"
+
+
+@functools.cache
+def _is_known(file: str) -> bool:
+    return any(map(Path(file).is_relative_to, _KNOWN_FOLDERS))

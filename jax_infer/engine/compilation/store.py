@@ -38,14 +38,14 @@ class ProgramStore:
         path = self._folder / f"{hashlib.sha256(key.encode()).hexdigest()}.program"
         try:
             return self._load(path)
-        except Exception as error:  # it is missing, or damaged, or for another processor
+        except Exception as error:  # it is missing or damaged
             logging.getLogger("jax_infer").debug("compiling anew: %r", error)
         # A CPU program that came from JAX's cache serialises without its code, and then fails when
         # it is run. An option that has no effect, with a new value, makes that cache miss.
         program = make({"xla_dump_emitter_re": uuid.uuid4().hex})
         try:
             self._save(path, program)
-        except OSError as error:
+        except Exception as error:  # the program itself is good
             logging.getLogger("jax_infer").warning("a compiled program was not kept: %s", error)
         return program
 

@@ -52,7 +52,7 @@ class ProgramBuckets:
         """Several decode steps in one dispatch."""
         shape = self.decode(rows, length, shared_prefixes)[0].size
         size = DecodeLoop(shape, self._draws.fit(rows), self._capacity.decode_steps(shape.rows))
-        return ProgramKey("decode", size, length)
+        return ProgramKey("decode_loop", size, length)
 
     def every_step(self, length: int) -> list[ProgramKey]:
         """Each `forward` comes before each `draw`."""

@@ -111,17 +111,12 @@ class ModelRunner:
         self._page_table = np.zeros((self._rows, pages), np.int32)
         self._state_slots = np.zeros(self._rows, np.int32)
 
-    def can_run(self, rows: int, tokens: int, longest: int) -> bool:
-        """Whether such a step, and the decoding after it, would not have to wait for the compiler.
+    def prepare_step(self, rows: int, tokens: int, longest: int) -> bool:
+        """Start compiling what such a step and its decodes lack. True if that is nothing."""
+        return self._prepare(rows, tokens, max(self._buckets.lengths.fit(longest), self._length))
 
-        If they would, it starts on what they lack.
-        """
-        missing = self._missing(rows, tokens, max(self._buckets.lengths.fit(longest), self._length))
-        self.compiler.start(missing)
-        return not missing
-
-    def can_loop(self, plan: StepPlan) -> bool:
-        """The same, for several decode steps in one dispatch."""
+    def prepare_loop(self, plan: StepPlan) -> bool:
+        """Start compiling the loop for a plan of decodes. True if it is ready."""
         self.compiler.start([key := self._loop(plan)])
         return self.compiler.is_ready(key)
 
@@ -132,7 +127,8 @@ class ModelRunner:
         """
         self._allocate()
         length = self._buckets.lengths.fit(plan.longest)
-        if not (may_substitute and length < self._length and self._missing(plan.size, 0, length)):
+        may_stay_long = may_substitute and length < self._length
+        if not may_stay_long or self._prepare(plan.size, plan.num_tokens, length):
             self._resize(length)
         shape, keys = self._choose_programs(plan, may_substitute)
         order = self._order(plan.moves)
@@ -170,19 +166,21 @@ class ModelRunner:
         keys += [ProgramKey("copy", kind) for kind in self._cache_kinds]
         keys += [ProgramKey("permute", None, self._length), ProgramKey("score")]
         keys = self._buckets.every_step(self._length) + keys
-        self.compiler.start(self._buckets.draw(0, self._length))  # which take longest
+        self.compiler.start(self._buckets.draw(0, self._length))  # the slowest to compile
         ready, hidden = self.compiler.as_ready(keys, is_cancelled), None if progress else True
         for key in Bar(ready, "Warming up", len(keys), unit="program", disable=hidden, leave=False):
             jax.block_until_ready(self._run_without_effect(key))  # a first run loads the kernels
 
-    def _missing(self, rows: int, tokens: int, length: int) -> list[ProgramKey]:
+    def _prepare(self, rows: int, tokens: int, length: int) -> bool:
         buckets = self._buckets
         parts = (
             buckets.mixed(tokens, length),
             buckets.draw(rows, length),
             buckets.decode(rows, length),
         )
-        return [keys[0] for keys in parts if not any(map(self.compiler.is_ready, keys))]
+        missing = [keys[0] for keys in parts if not any(map(self.compiler.is_ready, keys))]
+        self.compiler.start(missing)
+        return not missing
 
     def _choose_programs(
         self, plan: StepPlan, may_substitute: bool
@@ -197,8 +195,9 @@ class ModelRunner:
         parts = forwards, buckets.draw(plan.size, length)
         self.compiler.start(keys[0] for keys in reversed(parts))  # `draw` takes longest
         if plan.precedes_decoding:
-            loop = self._loop(plan)
-            self.compiler.start([decodes[0], *[loop] * (loop.size.steps > 1)])
+            self.compiler.start(decodes[:1])
+            if (loop := self._loop(plan)).size.steps > 1:
+                self.compiler.start([loop])
         chosen = [
             next(filter(self.compiler.is_ready, keys), keys[0]) if may_substitute else keys[0]
             for keys in parts
@@ -246,7 +245,7 @@ class ModelRunner:
                 self._forward(key, key.size.idle()[0])
             case "draw":  # the last `forward` was idle, so no row draws
                 self._draw(key)
-            case "decode":
+            case "decode_loop":
                 self._decode(key, key.size.shape.idle()[0])
             case "insert":
                 self._insert([], key.size)

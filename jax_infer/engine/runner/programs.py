@@ -32,7 +32,7 @@ from jax_infer.sampling.state import permuted, with_max_len, with_rows
 
 
 class ProgramKey(NamedTuple):
-    name: Literal["forward", "draw", "decode", "score", "insert", "permute", "resize", "copy"]
+    name: Literal["forward", "draw", "decode_loop", "score", "insert", "permute", "resize", "copy"]
     size: Any = None  # whatever else it is compiled for
     length: int = 0  # how many tokens a row of the `BatchState` has room for, if it takes that
 
@@ -127,20 +127,22 @@ class Programs:
         replicated = self.devices.replicated
         return _Definition(draw, types, (1, 2), (replicated, replicated, self._staging))
 
-    def _decode(self, size: step.DecodeLoop, length: int) -> _Definition:
+    def _decode_loop(self, size: step.DecodeLoop, length: int) -> _Definition:
         """`forward` and `draw`, several times over."""
 
-        def decode(weights: Any, caches: Any, state: Any, carry: Any, packed: Any) -> Any:
+        def decode_loop(weights: Any, caches: Any, state: Any, carry: Any, packed: Any) -> Any:
             forward = functools.partial(self._run_model(size.shape), weights)
             draw = functools.partial(self._run_sampler(size.draw_rows, length), weights)
             inputs = size.shape.unpack(self._to_device(packed))
-            *arrays, results = step.decode(forward, draw, caches, state, carry, inputs, size.steps)
+            *arrays, results = step.decode_loop(
+                forward, draw, caches, state, carry, inputs, size.steps
+            )
             return *arrays, self._to_host(results)
 
         arrays = self._weight_types, self.cache_types, self._state_type(length), self.carry_type
         replicated, packed = self.devices.replicated, self._staged(sum(size.shape.sizes))
         outputs = self._cache_shardings, replicated, replicated, self._staging
-        return _Definition(decode, (*arrays, packed), (1, 2, 3), outputs)
+        return _Definition(decode_loop, (*arrays, packed), (1, 2, 3), outputs)
 
     def _score(self, *_: Any) -> _Definition:
         tp, row_format = self.devices.tp, self._row_format
@@ -194,7 +196,7 @@ class Programs:
         return self._shared((rows, length), run_sampler)
 
     def _shared(self, name: Any, function: Callable[..., Any]) -> Callable[..., Any]:
-        """For a function that `decode` holds too. JAX would lower it for each program anew."""
+        """For a function that is also in `decode_loop`. JAX would lower it for each anew."""
         if not self._has_loops:
             return function
         return self._lowered_once.setdefault((name, thread.jax_settings()), _lower_once(function))

@@ -1,8 +1,8 @@
 """One step on the device: `forward` runs the model, and `draw` samples the next tokens.
 
 They are two programs so that the sampler, which is slow to lower, is compiled for a few sizes of
-batch rather than for every shape of step. `decode` repeats the two, so that the host launches
-several steps at once.
+batch rather than for every shape of step. `decode_loop` repeats the two, so that the host
+launches several steps at once.
 """
 
 import dataclasses
@@ -63,7 +63,7 @@ class StepShape:
 
 
 class DecodeLoop(NamedTuple):
-    """What `decode` is compiled for."""
+    """What `decode_loop` is compiled for."""
 
     shape: StepShape
     draw_rows: int
@@ -157,7 +157,7 @@ def draw(
     return state, carry, results.pack()
 
 
-def decode(
+def decode_loop(
     forward: Callable[..., Any],
     draw: Callable[..., Any],
     caches: Any,
