@@ -43,6 +43,7 @@ bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks.bamba
 	$(BIN)/python -m benchmarks.generate
 	$(BIN)/python -m benchmarks.decode
+	$(BIN)/python -m benchmarks.warmup
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.report.pages
 	$(BIN)/python -m benchmarks.report.plot

@@ -1,7 +1,5 @@
-"""The engine's warm-up, and where a decode step's time goes, on two small shapes."""
+"""Where a decode step's time goes, on two small shapes."""
 
-import tempfile
-import time
 from typing import Any
 
 import jax.numpy as jnp
@@ -17,7 +15,7 @@ from jax_infer.models import Llama, Qwen3
 KV_CACHE_BYTES = SHAPES["1b"].kv_cache_bytes
 
 
-def load(family: Any, config: dict[str, Any], cache: str) -> LLM:
+def load(family: Any, config: dict[str, Any], cache: str | None = None) -> LLM:
     model = family(
         config, rngs=nnx.Rngs(0), dtype=jnp.bfloat16, max_positions=LIMITS["max_model_len"]
     )
@@ -40,41 +38,14 @@ def uniform(llm: LLM, batch: int, tokens: int) -> dict[str, Any]:
     }
 
 
-def warmed_up(cache: str) -> tuple[LLM, dict[str, Any]]:
-    llm = load(Llama, llama_1b.CONFIG, cache)
-    start = time.perf_counter()
-    llm.warmup(progress=False)
-    seconds = round(time.perf_counter() - start, 1)
-    return llm, {"seconds": seconds, "programs": llm.stats.compilations}
-
-
-def cold_start(cache: str) -> dict[str, Any]:
-    return {"cold_warmup": warmed_up(cache)[1]}
-
-
-def warm_start(cache: str) -> dict[str, Any]:
-    llm, warmup = warmed_up(cache)
-    results = {
-        "cached_warmup": warmup,
-        "single": uniform(llm, 1, 256),
-        "batch": uniform(llm, 256, 128),
-    }
-    if llm.stats.compilations != warmup["programs"]:
-        raise AssertionError("something was compiled after the warm-up")
-    return results
-
-
-def smaller_model(cache: str) -> dict[str, Any]:
-    llm = load(Qwen3, qwen3_06b.CONFIG, cache)
-    return {"qwen3_single": uniform(llm, 1, 256)}  # whose slowest call does the compiling
-
-
 def measure() -> dict[str, Any]:
-    results: dict[str, Any] = {}
-    with tempfile.TemporaryDirectory() as cache:
-        for work in (cold_start, warm_start, smaller_model):
-            results |= serving.in_new_process(work, cache)
-    return results
+    """The slowest of a workload's three calls is the one that compiles."""
+    llama, qwen3 = load(Llama, llama_1b.CONFIG), load(Qwen3, qwen3_06b.CONFIG)
+    return {
+        "single": uniform(llama, 1, 256),
+        "batch": uniform(llama, 256, 128),
+        "qwen3_single": uniform(qwen3, 1, 256),
+    }
 
 
 if __name__ == "__main__":

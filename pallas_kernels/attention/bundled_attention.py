@@ -18,7 +18,7 @@ from pallas_kernels.attention.bundles import EVERY_ROW, Bundles, find_bundles, m
 from pallas_kernels.attention.paged_attention import decode_scratch
 from pallas_kernels.attention.pages import FEWEST_COLUMNS, ROWS, PagePipeline, flat, iota
 from pallas_kernels.attention.spec import AttentionSpec
-from pallas_kernels.common.launch import Ref, at_row, launch, load, store
+from pallas_kernels.common.launch import Ref, at_row, launch, load, store, when
 
 
 def can_bundle(q_shape: tuple[int, ...], dtype: jnp.dtype) -> bool:
@@ -85,7 +85,7 @@ def _body(
         stop = jnp.where(member == EVERY_ROW, zero + ROWS, start + group)
         return ((query >= start) & (query < stop)).astype(jnp.int32)
 
-    @pl.when(bundle.size > 0)
+    @when(bundle.size > 0)
     def attend() -> None:
         for_each_row(load_queries)
         pipeline.start(pages, zero)

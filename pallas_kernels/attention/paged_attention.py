@@ -28,7 +28,7 @@ from pallas_kernels.attention.pages import (
     iota,
 )
 from pallas_kernels.attention.spec import AttentionSpec
-from pallas_kernels.common.launch import Ref, at_row, ceil_div, launch, load, store, swizzled
+from pallas_kernels.common.launch import Ref, at_row, ceil_div, cond, launch, load, store, swizzled
 from pallas_kernels.common.tile import Tile
 
 # It takes this many thread blocks to fill the GPU. If batch * kv_heads is less, each sequence is
@@ -89,7 +89,7 @@ def _tensor_core_body(
     end = jnp.clip(kv_pages.length, first * PAGE, (first + share) * PAGE)
     q_gmem = inputs_gmem[0].at[sequence, kv_head]
     own_gmem = [out_gmem.at[sequence, kv_head, part] for out_gmem in outs_gmem]
-    lax.cond(
+    cond(
         end > first * PAGE,
         lambda: _attend(
             kv_pages._replace(length=end), first, q_gmem, own_gmem, *scratch, **options

@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention.spec import AttentionSpec
-from pallas_kernels.common.launch import Ref, ceil_div, swizzled
+from pallas_kernels.common.launch import Ref, ceil_div, cond, swizzled, when
 
 HEAD_DIMS = (64, 128)
 PAGE = 64
@@ -164,7 +164,7 @@ class PagePipeline(NamedTuple):
             keys_smem, values_smem = (self.kv_smem.at[stage, part] for part in (KEYS, VALUES))
             plgpu.barrier_wait(self.barriers.at[stage])
 
-            @pl.when(tokens < PAGE)
+            @when(tokens < PAGE)
             def _() -> None:
                 # The page's previous owner may have left a NaN here, and 0 * NaN is NaN.
                 live = iota((PAGE, head_dim), 0) < tokens
@@ -173,7 +173,7 @@ class PagePipeline(NamedTuple):
 
             visible, fewest = (x - index * PAGE for x in causal) if causal else (tokens, tokens)
             raw = _matmul(q_smem, keys_smem.transpose((1, 0)))
-            scores = lax.cond(
+            scores = cond(
                 fewest < PAGE,
                 lambda: jnp.where(iota((ROWS, PAGE), 1) < visible, raw, -jnp.inf),
                 lambda: raw,
@@ -191,7 +191,7 @@ class PagePipeline(NamedTuple):
         return lax.fori_loop(first, pages.num_pages, visit, Softmax.empty(head_dim))
 
     def _fetch(self, pages: Pages, index: jax.Array, page_gmem: Ref) -> None:
-        @pl.when(index < pages.num_pages)
+        @when(index < pages.num_pages)
         def _() -> None:
             stage = lax.rem(index, jnp.int32(STAGES))
             plgpu.copy_gmem_to_smem(page_gmem, self.kv_smem.at[stage], self.barriers.at[stage])

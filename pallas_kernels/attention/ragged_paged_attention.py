@@ -25,7 +25,7 @@ from pallas_kernels.attention.pages import (
     iota,
 )
 from pallas_kernels.attention.spec import AttentionSpec
-from pallas_kernels.common.launch import Ref, launch, swizzled
+from pallas_kernels.common.launch import Ref, launch, swizzled, when
 
 
 def limit(head_dim: int, group: int, dtype: jnp.dtype) -> str | None:
@@ -86,7 +86,7 @@ def _body(
 
     @pl.loop(visited_gmem[0, tile], visited_gmem[1, tile])
     def _(sequence: jax.Array) -> None:
-        pl.when(sequences.queries[sequence] > 0)(lambda: visit(sequence))
+        when(sequences.queries[sequence] > 0)(lambda: visit(sequence))
 
     plgpu.commit_smem()
     plgpu.copy_smem_to_gmem(out_smem, out_gmem.at[place])

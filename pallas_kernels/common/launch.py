@@ -139,6 +139,19 @@ def ceil_div(x: jax.Array, y: int) -> jax.Array:
     return lax.div(x + (y - 1), jnp.int32(y))
 
 
+def cond(
+    condition: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any
+) -> Any:
+    """`lax.cond` without its cast of a bool, for which Mosaic runs `ptxas` every time."""
+    index = lax.select(condition, jnp.int32(1), jnp.int32(0))
+    return lax.switch(index, (if_false, if_true), *operands)
+
+
+def when(condition: Any) -> Callable[[Callable[[], Any]], None]:
+    """`pl.when`, in the same way."""
+    return lambda work: cond(condition, work, lambda: None)
+
+
 def select(condition: jax.Array, if_true: Any, if_false: Any) -> Any:
     """`jnp.where` for pytrees."""
     return jax.tree.map(lambda x, y: jnp.where(condition, x, y), if_true, if_false)

@@ -20,7 +20,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.common import ptx
-from pallas_kernels.common.launch import CLUSTER, Layout, Ref, launch, load, store, swizzled
+from pallas_kernels.common.launch import CLUSTER, Layout, Ref, launch, load, store, swizzled, when
 
 TOKENS, WIDTH = 8, 64  # the smallest tile of the input, and of the result
 MOST_TOKENS = 16  # in a thread block. With more, the weights are read again for each so many.
@@ -202,7 +202,7 @@ class _Block:
             x_smem = smem.x.at[stage := self.stage(step)]
             if not self.interpret:  # the next kernel may start once this has asked for everything
                 is_all_fetched = step == jnp.maximum(self.stop - stages, self.first)
-                pl.when(is_all_fetched)(plgpu.griddepcontrol_launch_dependents)
+                when(is_all_fetched)(plgpu.griddepcontrol_launch_dependents)
             plgpu.barrier_wait(smem.barriers.at[stage])
             if self.gmem.norm_weight is not None:
                 x = load(x_smem, _layout()).astype(jnp.float32)
@@ -216,7 +216,7 @@ class _Block:
                     accumulator, _transposed(smem.weights.at[stage, part]), _transposed(x_smem)
                 )
             plgpu.wgmma_wait(0)
-            pl.when(step + stages < self.stop)(lambda: self.fetch(step + stages))
+            when(step + stages < self.stop)(lambda: self.fetch(step + stages))
             return squares
 
         zeros = plgpu.layout_cast(jnp.zeros(smem.squares.shape, jnp.float32), _layout())

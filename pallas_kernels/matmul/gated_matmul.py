@@ -18,7 +18,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import ArrayLike
 
-from pallas_kernels.common.launch import CLUSTER, WARPGROUP, Ref, launch, load, swizzled
+from pallas_kernels.common.launch import CLUSTER, WARPGROUP, Ref, launch, load, swizzled, when
 from pallas_kernels.matmul.fused_linear import LinearInputs, LinearSpec
 
 _MULTIPLIERS, _OWN_TOKENS = 2, 64  # warpgroups, and the tokens of each
@@ -87,7 +87,7 @@ def _body(
         @pl.loop(0, steps)
         def _(step: jax.Array) -> None:
             stage, span = _stage(done + step), pl.ds(step * _DEPTH, _DEPTH)
-            pl.when(done + step >= _STAGES)(lambda: plgpu.barrier_wait(smem.emptied.at[stage]))
+            when(done + step >= _STAGES)(lambda: plgpu.barrier_wait(smem.emptied.at[stage]))
             fill = functools.partial(plgpu.copy_gmem_to_smem, barrier=smem.filled.at[stage])
             fill(x_gmem.at[pl.ds(token, _TOKENS), span], smem.x.at[stage])
             for part in range(2):
@@ -111,7 +111,7 @@ def _body(
                 for part, accumulator in enumerate(accumulators):
                     plgpu.wgmma(accumulator, smem.x.at[stage, own], smem.weights.at[stage, part])
                 plgpu.wgmma_wait(len(accumulators))  # for the last step's products
-                pl.when(step > 0)(lambda: release(done + step - 1))
+                when(step > 0)(lambda: release(done + step - 1))
 
             return [accumulator[...] for accumulator in accumulators]
 
@@ -128,7 +128,7 @@ def _body(
     def release(step: jax.Array) -> None:
         plgpu.barrier_arrive(smem.emptied.at[_stage(step)])
 
-    @pl.when(warpgroup == _MULTIPLIERS)
+    @when(warpgroup == _MULTIPLIERS)
     def _() -> None:
         plgpu.set_max_registers(_FEW_REGISTERS, action="decrease")
         for_each_tile(copy)
@@ -136,7 +136,7 @@ def _body(
         remaining = pl.loop(0, jnp.minimum(count * steps, _STAGES))
         remaining(lambda stage: plgpu.barrier_wait(smem.emptied.at[stage]))
 
-    @pl.when(warpgroup < _MULTIPLIERS)
+    @when(warpgroup < _MULTIPLIERS)
     def _() -> None:
         plgpu.set_max_registers(_MANY_REGISTERS, action="increase")
         for_each_tile(multiply)

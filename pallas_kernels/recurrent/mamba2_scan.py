@@ -15,7 +15,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.common.launch import Ref, launch, load, overwriting, store
+from pallas_kernels.common.launch import Ref, launch, load, overwriting, store, when
 from pallas_kernels.common.tile import WIDE_COLUMNS, WIDE_ROWS, wide_layout
 
 MOST_ROWS, MOST_ENTRIES = 64, 64 * 128  # of a state, for each thread block
@@ -85,7 +85,7 @@ def mamba2_scan(
                 store(y_gmem.at[token, head, rows], y.astype(y_gmem.dtype))
             return h
 
-        @pl.when(length > 0)
+        @when(length > 0)
         def _() -> None:
             own_gmem = states_gmem.at[slot, head, rows]
             h = load(own_gmem, layout).astype(jnp.float32)

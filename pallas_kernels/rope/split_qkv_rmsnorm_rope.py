@@ -10,10 +10,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 
 from pallas_kernels.attention.pages import PAGE
-from pallas_kernels.common.launch import Ref, launch, overwriting
+from pallas_kernels.common.launch import Ref, launch, overwriting, when
 from pallas_kernels.rope.heads import LANES_PER_HEAD, Heads, Rotation, write
 from pallas_kernels.rope.heads import limit as rotation_limit
 
@@ -110,7 +109,7 @@ def split_into_pages(
         slot, (q, *kv) = slots_gmem[token], _split(token, inputs_gmem, spec, interpret)
         write(q, q_gmem.at[token])
 
-        @pl.when((slot >= 0) & (slot < len(pages) * PAGE))
+        @when((slot >= 0) & (slot < len(pages) * PAGE))
         def _() -> None:
             page, offset = lax.div(slot, jnp.int32(PAGE)), lax.rem(slot, jnp.int32(PAGE))
             for part, tiles in enumerate(kv):

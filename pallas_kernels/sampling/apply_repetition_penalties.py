@@ -15,6 +15,7 @@ from pallas_kernels.common.launch import (
     overwriting,
     pad_rows,
     row_layout,
+    when,
 )
 
 TILE = 1024
@@ -49,7 +50,7 @@ def _body(
     if length % tile:
         # The last thread block also takes the rest of the row, as a second, overlapping tile.
         # Both are read before either is written, so even in place no entry is penalised twice.
-        @pl.when(index == length // tile - 1)
+        @when(index == length // tile - 1)
         def _() -> None:
             rest = pl.ds(length - tile, tile)
             out_gmem[row, rest] = penalised(rest)

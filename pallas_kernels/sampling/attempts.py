@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.common.launch import select
+from pallas_kernels.common.launch import cond, select
 from pallas_kernels.sampling import draw
 from pallas_kernels.sampling.cutoff import BLOCK_ROWS, Search
 from pallas_kernels.sampling.draw import BLOCK, Noise, Rank
@@ -40,7 +40,7 @@ def first_kept_attempt(search: Search, noise: Noise, attempts: jax.Array) -> jax
     def attempt(draws: _Draws) -> _Draws:
         made, first, _, _ = draws
         token = _attempt(search, noise, made)
-        verdict, rank = lax.cond(
+        verdict, rank = cond(
             search.row.top_p < 1,
             lambda: _by_bounds(search, token),
             lambda: (jnp.int32(_KEPT), none),
@@ -51,7 +51,7 @@ def first_kept_attempt(search: Search, noise: Noise, attempts: jax.Array) -> jax
 
     def settle(draws: _Draws) -> _Draws:
         made, first, second, kept = lax.while_loop(goes_on, attempt, draws)
-        found = lax.cond(first.id >= 0, lambda: _by_a_pass(search, first, second), lambda: none.id)
+        found = cond(first.id >= 0, lambda: _by_a_pass(search, first, second), lambda: none.id)
         return _Draws(made, none, none, jnp.where(found < 0, kept, found))
 
     return lax.while_loop(goes_on, settle, _Draws(jnp.int32(0), none, none, none.id)).kept

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.common.launch import Ref, ceil_div
+from pallas_kernels.common.launch import Ref, ceil_div, cond
 from pallas_kernels.common.tile import Tile
 from pallas_kernels.sampling.draw import Rank
 from pallas_kernels.sampling.summarise import Logits, Summary
@@ -43,7 +43,7 @@ class Candidates:
         return Candidates(
             self.tile,
             jnp.where(condition, self.tiles, other.tiles),
-            lambda index, _: lax.cond(condition, self._at, other._at, index),
+            lambda index, _: cond(condition, self._at, other._at, index),
         )
 
     def _at(self, index: jax.Array) -> tuple[jax.Array, jax.Array]:

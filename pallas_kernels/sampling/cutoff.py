@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.common.launch import THREADS, Ref, select
+from pallas_kernels.common.launch import THREADS, Ref, cond, select
 from pallas_kernels.sampling import draw
 from pallas_kernels.sampling.candidates import Blocks, CandidateList, Candidates
 from pallas_kernels.sampling.draw import BLOCK, LOWEST, DrawSettings, Rank
@@ -139,7 +139,7 @@ class Search:
             # If `few` starts at the likeliest token, it is enough for top-p as well.
             both = (stage == 0) & (few.before.size == 0)
             nucleus = goal._replace(top_p=top_p, total=kept.mass)
-            kept = lax.cond(both, lambda: few.cut(nucleus, self.scratch.few), lambda: kept)
+            kept = cond(both, lambda: few.cut(nucleus, self.scratch.few), lambda: kept)
             return jnp.where(both | (top_p >= 1), 2, stage + 1), kept, listing
 
         # Stage 0 applies min-p and top-k. Stage 1 applies top-p to the mass that they leave.
@@ -178,7 +178,7 @@ class Search:
             # Bisect on log2(peak - floor), since logits come in any scale.
             floor, log_depth, step = carry
             logit = summary.peak - jnp.exp2(log_depth)
-            holds = lax.cond(races, has_k_blocks, leaves_little_mass, logit)
+            holds = cond(races, has_k_blocks, leaves_little_mass, logit)
             log_depth += jnp.where(holds, -step, step)
             return jnp.where(holds, logit, floor), log_depth, step / 2
 

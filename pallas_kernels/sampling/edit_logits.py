@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.common.launch import Ref, at_row, launch
+from pallas_kernels.common.launch import Ref, at_row, cond, launch
 from pallas_kernels.common.tile import Tile
 from pallas_kernels.sampling.apply_penalties import ROWS, History, Tally, for_tiles
 from pallas_kernels.sampling.rows import Rows
@@ -120,7 +120,7 @@ def edit_logits(logits: jax.Array, rows: Rows, *, interpret: bool) -> Edits:
         constrained = (rows.bias_entries > 0) | (rows.bad_word_entries > 0)
         constrained |= rows.seq_len < rows.min_len
         tally, out = Tally(slots_smem, *tally_gmem), Edits(None, slots_gmem, values_gmem)
-        size_gmem[row] = lax.cond(
+        size_gmem[row] = cond(
             rows.live & (rows.history().has_penalties() | constrained),
             lambda: _edit(tile, logits_gmem, rows, tally, out),
             lambda: jnp.int32(0),

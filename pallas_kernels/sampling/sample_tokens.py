@@ -5,9 +5,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from pallas_kernels.common.launch import Ref, at_row, launch, select
+from pallas_kernels.common.launch import Ref, at_row, cond, launch, select
 from pallas_kernels.common.tile import Tile
 from pallas_kernels.sampling import draw
 from pallas_kernels.sampling.attempts import first_kept_attempt
@@ -47,13 +46,13 @@ def _draw(search: Search, wants_kept: jax.Array) -> tuple[jax.Array, KeptPrefix]
         def filtered() -> tuple[jax.Array, KeptPrefix]:
             kept, tokens = search.kept()
             race = lambda: _race(tokens, kept.rank, summary, noise)  # noqa: E731
-            return lax.cond(token < 0, race, lambda: token), kept
+            return cond(token < 0, race, lambda: token), kept
 
         needs_search = (token < 0) | (wants_kept & (row.top_p < 1))
-        return lax.cond(needs_search, filtered, lambda: (token, _everything(summary)))
+        return cond(needs_search, filtered, lambda: (token, _everything(summary)))
 
     # Mosaic lowers a `cond`'s false branch twice, so the shorter code goes there.
-    return lax.cond(draw.is_greedy(row.temperature) ^ True, at_random, greedy)
+    return cond(draw.is_greedy(row.temperature) ^ True, at_random, greedy)
 
 
 def _everything(summary: Summary) -> KeptPrefix:
@@ -64,7 +63,7 @@ def _token(
     search: Search, wanted: jax.Array, wants_kept: jax.Array
 ) -> tuple[jax.Array, KeptPrefix]:
     can_draw = (search.summary.peak > -jnp.inf) & (search.summary.total > 0)  # not with a NaN
-    return lax.cond(
+    return cond(
         wanted & can_draw,
         lambda: _draw(search, wants_kept),
         lambda: (jnp.int32(-1), KeptPrefix.empty()),
@@ -130,7 +129,7 @@ def sample(
             write_likeliest(rows.alternatives, among, reported, summary, out)
             return summary.log_weight(logit_of(token, reported, summary)) - jnp.log(among.mass)
 
-        scores_gmem.logprobs[index] = lax.cond(
+        scores_gmem.logprobs[index] = cond(
             (token >= 0) & (kind != UNREPORTED),
             report,
             lambda: jnp.where(token >= 0, -jnp.inf, jnp.float32(0)),

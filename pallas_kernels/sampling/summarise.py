@@ -5,10 +5,9 @@ from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.common.launch import Ref, at_row, launch, store
+from pallas_kernels.common.launch import Ref, at_row, cond, launch, store, when
 from pallas_kernels.common.tile import Tile
 from pallas_kernels.sampling import draw
 from pallas_kernels.sampling.draw import BLOCK
@@ -56,8 +55,8 @@ class Logits:
             bits = words_of_blocks(tile, allowed, blocks) & tile.bit(tile.column())
             return jnp.where(bits != 0, x, banned(x))
 
-        x = lax.cond(size > 0, lambda: cells.look_up(tile, values, blocks, x), lambda: x)
-        return lax.cond(masked != 0, mask, lambda x: x, x), ids
+        x = cond(size > 0, lambda: cells.look_up(tile, values, blocks, x), lambda: x)
+        return cond(masked != 0, mask, lambda x: x, x), ids
 
     def unchanged_unless(self, condition: jax.Array) -> Self:
         assert self.changes
@@ -137,12 +136,10 @@ def summarise(
             return write(PROCESSED, Logits(logits_gmem).read(tile, blocks)[0], own.temperature)
         logits, temperature = Logits.of(logits_gmem, own, edits), own.temperature
 
-        @pl.when(own.live)
+        @when(own.live)
         def _() -> None:
             raw = logits.raw(tile, blocks)
-            pl.when(own.reported == RAW)(
-                lambda: write(RAW, raw.astype(jnp.float32), jnp.float32(1))
-            )
+            when(own.reported == RAW)(lambda: write(RAW, raw.astype(jnp.float32), jnp.float32(1)))
             write(PROCESSED, logits.changed(tile, blocks, raw)[0], temperature)
 
     summary = jax.ShapeDtypeStruct((batch, 1 + (edits is not None), tiles * BLOCKS), jnp.float32)
