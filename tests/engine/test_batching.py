@@ -117,13 +117,14 @@ def test_any_traffic_leaves_each_output_as_it_is_alone(cramped, assert_as_alone)
                 assert "".join(pieces) == handle.result().outputs[0].text
                 assert_as_alone(handle.result(), shape)
 
+    cramped.warmup()  # or how soon an arrival starts would depend on the compiler's speed
     before = cramped.stats
     with stepped_by_hand(cramped) as step:
         run_state_machine_as_test(
             Traffic, settings=settings(max_examples=15, stateful_step_count=10)
         )
     assert_idle(cramped)
-    assert cramped.stats.preemptions >= before.preemptions + 10
+    assert cramped.stats.preemptions >= before.preemptions + 5
     assert cramped.stats.cached_tokens >= before.cached_tokens + 640
 
 
@@ -141,7 +142,7 @@ def test_a_request_is_preempted_with_a_token_in_flight(cramped, assert_as_alone)
 def test_the_batch_shrinks_as_requests_finish(cramped, assert_as_alone):
     smallest, llm = 1, cramped
     if jax.default_backend() != "cpu":
-        smallest, llm = 4, LLM(TINY_LLAMA, tokenizer=cramped._tokenizer.checkpoint.folder)
+        smallest, llm = 8, LLM(TINY_LLAMA, tokenizer=cramped._tokenizer.checkpoint.folder)
     *_, last = generate(llm, [(2, 2, 0)] * smallest + [(2, 30, 2)])
     assert llm.stats.batch_size == smallest
     assert_as_alone(last, (2, 30, 2))

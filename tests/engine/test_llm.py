@@ -54,7 +54,7 @@ def wide_headed(dtype):
 @pytest.mark.slow
 def test_each_kernel_runs_and_agrees_with_xla(kernels_run, dtype, tolerance):
     """On a GPU the batch also shrinks, which moves the last request."""
-    model, prompts = wide_headed(dtype), [[5]] * 4 * ON_HOPPER + [list(range(63))]
+    model, prompts = wide_headed(dtype), [[5]] * 8 * ON_HOPPER + [list(range(63))]
     asking = functools.partial(SamplingParams, seed=1, repetition_penalty=1.2, logprobs=0)
     params = [asking(max_tokens=2 if len(prompt) == 1 else 4) for prompt in prompts]
     limits = {"max_num_seqs": len(prompts), "max_num_batched_tokens": 48}
@@ -235,7 +235,8 @@ def test_only_the_buckets_in_use_are_compiled_and_each_once(compilations):
     llm = LLM(TINY_LLAMA, max_num_seqs=4)
     compilations.clear()
     llm.generate([[1, 2]] * 3, GREEDY)
-    assert 3 <= llm.stats.compilations == len(compilations) <= 4  # two steps, a draw, an insert
+    # Two steps, a draw, an insert, and with the kernels a loop of steps.
+    assert 3 <= llm.stats.compilations == len(compilations) <= 4 + ON_HOPPER
     compilations.clear()
     llm.generate(
         [[1, 2, 3]] * 4, SamplingParams(temperature=2, top_k=3, logprobs=0, seed=1, ignore_eos=True)

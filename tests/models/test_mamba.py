@@ -71,7 +71,7 @@ class TestTokenForToken:
 
 def test_states_follow_a_request_that_changes_rows():
     cases, on_cpu = tiny_cases("mamba2"), jax.default_backend() == "cpu"
-    smallest, llm = (1, in_chunks("mamba2")) if on_cpu else (4, LLM(TINY / "mamba2"))
+    smallest, llm = (1, in_chunks("mamba2")) if on_cpu else (8, LLM(TINY / "mamba2"))
     for last in cases[:2]:
         assert_generates(llm, [shortened(cases[2], 4)] * smallest + [last])
         assert llm.stats.batch_size == smallest

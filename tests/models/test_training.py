@@ -195,10 +195,13 @@ def test_a_request_under_way_goes_on_with_the_new_weights_alone(llm, model):
     (output,) = handle.result().outputs
     batch, generated = packed([CASE["prompt_token_ids"]], [output.token_ids])
     new = nnx.jit(every_logprob)(model, batch)[generated]
-    version = llm.weight_version  # one token had been read, and another was in flight
-    assert output.weight_versions == [version - 1] * 2 + [version] * (len(new) - 2)
-    chex.assert_trees_all_close(chosen_logprobs(output)[:2], chosen_logprobs(before)[:2], atol=1e-4)
-    chex.assert_trees_all_close(chosen_logprobs(output)[2:], new[2:], atol=1e-4)
+    # One token had been read, and another step was in flight, or with the kernels a loop of them.
+    old, version = 1 + core_of(llm)._capacity.decode_steps(1), llm.weight_version
+    assert old < len(new)
+    assert output.weight_versions == [version - 1] * old + [version] * (len(new) - old)
+    actual = chosen_logprobs(output)
+    chex.assert_trees_all_close(actual[:old], chosen_logprobs(before)[:old], atol=1e-4)
+    chex.assert_trees_all_close(actual[old:], new[old:], atol=1e-4)
 
 
 def test_a_part_of_the_state_updates_that_part(llm, model):
