@@ -134,7 +134,6 @@ def decode(results: dict[str, Any]) -> dict[str, str]:
         "256 requests, 128 in, 128 out": results["batch"],
         "Qwen3-0.6B's shape: one request, 256 in, 256 out": results["qwen3_single"],
     }
-    starts = (results[f"{kind}_warmup"] for kind in ("cold", "cached"))
 
     def across(name: str, figure: Callable[[dict[str, Any]], str]) -> list[str]:
         return [name, *map(figure, runs.values())]
@@ -151,14 +150,12 @@ def decode(results: dict[str, Any]) -> dict[str, str]:
             ],
         ),
         "phases": phases({name: run["profile"] for name, run in runs.items()}),
-        "warmup": table(
-            ["compilation cache", "seconds", "programs"],
-            (
-                [name, start["seconds"], start["programs"]]
-                for name, start in zip(("empty", "filled"), starts, strict=True)
-            ),
-        ),
     }
+
+
+def warmup(results: dict[str, Any]) -> str:
+    lines = ([state, start["seconds"], start["programs"]] for state, start in results.items())
+    return table(["compilation cache", "seconds", "programs"], lines)
 
 
 def bamba(results: dict[str, Any]) -> dict[str, str]:
@@ -245,7 +242,8 @@ def page(template: Path) -> str:
         other_ropes=op_table(other_ropes),
         segment_ids_wall=table(["", "µs on the host's clock"], walls),
         packed_scans=side_by_side(tables, PACKED_SCANS),
-        versus_vllm=versus_vllm(records["versus_vllm"]),
+        warmup=warmup(records["warmup"]["results"]),
+        **{name: versus_vllm(records[name]) for name in records if name.startswith("versus_vllm")},
         **serving(records["serving"]["results"]),
         **decode(records["decode"]["results"]),
         **bamba(records["bamba"]["results"]),
