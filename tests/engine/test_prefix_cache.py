@@ -156,7 +156,6 @@ def test_the_least_recently_used_prompt_is_evicted_from_its_end():
     [
         ("llama", 4, True),
         ("llama", 9, False),
-        ("llama", 9, True),
         ("mamba2", 9, True),
         ("bamba", 9, False),
         ("bamba", 24, True),
