@@ -44,7 +44,7 @@ def project(
     gated = flag("gated", gated)
     if norm is not None and not callable(norm):
         raise refuse("norm", "a module, such as an nnx.RMSNorm", type(norm).__name__)
-    if not _is_plain_norm(norm, x) and norm is not None:
+    if not is_plain_norm(norm, x) and norm is not None:
         x, norm = norm(x), None
     if (out := _fused(layer, x, batch, norm, gated, residual)) is not None:
         return out
@@ -110,7 +110,8 @@ def _suits_kernel(layer: Any, gated: bool = False) -> bool:
     return is_plain and not kernel_limit(inputs, columns // 2 if gated else columns, dtype)
 
 
-def _is_plain_norm(norm: Any, x: jax.Array) -> bool:
+def is_plain_norm(norm: Any, x: jax.Array) -> bool:
+    """Whether a fused op may read `norm`'s scale and epsilon instead of calling it on `x`."""
     if type(norm) is not nnx.RMSNorm or norm.scale is None or norm.scale.dtype != x.dtype:
         return False
     options = norm.reduction_axes, norm.feature_axes, norm.axis_name, norm.promote_dtype

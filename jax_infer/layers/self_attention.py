@@ -13,7 +13,7 @@ from jax_infer.layers.base import CacheSize, Kernel, Layer
 from jax_infer.layers.batch import Batch
 from jax_infer.layers.factory import LayerFactory
 from jax_infer.layers.linear import split_fused
-from jax_infer.layers.projection import Module, project
+from jax_infer.layers.projection import Module, is_plain_norm, project
 from jax_infer.layers.rotary import Rotary
 from jax_infer.ops.rope.split_qkv_rmsnorm_rope import kernel_limit
 
@@ -55,8 +55,9 @@ class SelfAttention(Layer):
         residual: Float[Array, "tokens hidden"] | None = None,
     ) -> tuple[Float[Array, "tokens hidden"], ops.KVCache | None]:
         qkv = project(self.qkv_proj, x, batch, norm=norm)
-        if can_fuse(self.attention, rope, batch, cache):
-            out, cache = attend_from_qkv(self.attention, qkv, batch, rope, cache, **self._norms())
+        norms = self._fused_norms(qkv)
+        if norms is not None and can_fuse(self.attention, rope, batch, cache):
+            out, cache = attend_from_qkv(self.attention, qkv, batch, rope, cache, **norms)
         else:
             out, cache = self.attention(*self._rotated(qkv, batch, rope), batch, cache)
         return project(self.o_proj, out.reshape(len(x), -1), batch, residual=residual), cache
@@ -72,8 +73,8 @@ class SelfAttention(Layer):
         parts = split_fused(qkv, self.qkv_axis, batch._execution.tp)
         return [part.reshape(len(qkv), -1, head_dim) for part in parts]
 
-    def _norms(self) -> dict[str, Any]:
-        """The keywords for the fused ops' norm of q and k."""
+    def _fused_norms(self, qkv: jax.Array) -> dict[str, Any] | None:
+        """The keywords for the fused ops' norm of q and k, or None if they cannot do it."""
         return {}
 
 
@@ -89,16 +90,21 @@ class QkNormSelfAttention(SelfAttention):
     def _rotated(
         self, qkv: jax.Array, batch: Batch, rope: Rotary
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        if type(rope) is not Rotary or batch._execution.tp.mesh is not None:
+        norms = self._fused_norms(qkv)
+        if norms is None or type(rope) is not Rotary or batch._execution.tp.mesh is not None:
             q, k, v = self._split(qkv, batch, rope.head_dim)
             return *rope(self.q_norm(q), self.k_norm(k), batch), v
         heads = {"num_heads": self.attention.num_heads, "num_kv_heads": self.attention.num_kv_heads}
-        options: dict[str, Any] = heads | self._norms()
+        options: dict[str, Any] = heads | norms
         options["implementation"] = batch._execution.using("split_qkv_rmsnorm_rope")
         return ops.split_qkv_rmsnorm_rope(qkv, batch.positions, rope.table[...], **options)
 
-    def _norms(self) -> dict[str, Any]:
-        q, k = (cast(nnx.Param, norm.scale)[...] for norm in (self.q_norm, self.k_norm))
+    def _fused_norms(self, qkv: jax.Array) -> dict[str, Any] | None:
+        norms = self.q_norm, self.k_norm
+        are_plain = all(is_plain_norm(norm, qkv) for norm in norms)
+        if not are_plain or self.q_norm.epsilon != self.k_norm.epsilon:
+            return None
+        q, k = (cast(nnx.Param, norm.scale)[...] for norm in norms)
         return {"q_weight": q, "k_weight": k, "eps": self.q_norm.epsilon}
 
     def _kernels(self) -> Iterable[Kernel]:

@@ -91,23 +91,36 @@ def test_from_qkv_is_rope_and_then_attention(interleaved):
         attention.from_qkv(qkv[:, 1:], batch, rope, None)
 
 
+def with_and_without_a_cache(model):
+    @nnx.jit
+    def both_ways(model, ids):
+        cache = DecodeCache.create(model, batch_size=1, max_len=4)
+        plain = model.logits(model(Batch.pack(ids, [3]))[0][-1:])
+        return next_logits(model, ids[None], cache)[0], plain
+
+    return both_ways(model, jnp.array([1, 2, 3]))
+
+
 @pytest.mark.parametrize("name", ["llama", "qwen3"])
 def test_a_subclass_of_rotary_is_called_with_a_cache_too(name):
     class Sharper(Rotary):
         def __call__(self, q, k, batch):
             return super().__call__(3 * q, k, batch)
 
-    model, ids = from_pretrained(TINY / name, dtype="float32"), jnp.array([1, 2, 3])
-
-    @nnx.jit
-    def both_ways(model):
-        cached, _ = next_logits(
-            model, ids[None], DecodeCache.create(model, batch_size=1, max_len=4)
-        )
-        return cached, model.logits(model(Batch.pack(ids, [3]))[0][-1:])
-
+    model = from_pretrained(TINY / name, dtype="float32")
     model.rope.__class__ = Sharper
-    chex.assert_trees_all_close(*both_ways(model), atol=1e-4)
+    chex.assert_trees_all_close(*with_and_without_a_cache(model), atol=1e-4)
+
+
+def test_a_replaced_norm_of_q_is_called():
+    class Tripled(nnx.RMSNorm):
+        def __call__(self, x):
+            return 3 * super().__call__(x)
+
+    replaced, scaled = (from_pretrained(TINY / "qwen3", dtype="float32") for _ in range(2))
+    replaced.layers[0].self_attn.q_norm.__class__ = Tripled
+    scaled.layers[0].self_attn.q_norm.scale[...] *= 3
+    chex.assert_trees_all_close(*map(with_and_without_a_cache, (replaced, scaled)), atol=1e-4)
 
 
 @pytest.mark.parametrize(
