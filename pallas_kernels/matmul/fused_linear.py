@@ -102,7 +102,7 @@ def _misfit(blocks: int) -> float:
     return max(_FEWEST_BLOCKS / blocks, blocks / _MOST_BLOCKS, 1)
 
 
-def suits(inputs: LinearInputs, spec: LinearSpec) -> bool:
+def is_faster(inputs: LinearInputs, spec: LinearSpec) -> bool:
     """Whether this should beat XLA, for shapes that `limit` admits."""
     tokens, (width, columns) = len(inputs.x), inputs.weights.shape
     tiling = Tiling.choose(tokens, width, outputs := columns // spec.parts, spec.parts)

@@ -29,7 +29,7 @@ _LEAST_USE = 0.9
 _FEW_REGISTERS, _MANY_REGISTERS = 40, 232
 
 
-def admits(inputs: LinearInputs, spec: LinearSpec) -> bool:
+def can_run(inputs: LinearInputs, spec: LinearSpec) -> bool:
     is_plain = spec.gated and inputs.bias is None and inputs.residual is None
     tokens, outputs = len(inputs.x), inputs.weights.shape[1] // 2
     return (
@@ -37,10 +37,10 @@ def admits(inputs: LinearInputs, spec: LinearSpec) -> bool:
     )
 
 
-def suits(inputs: LinearInputs, spec: LinearSpec) -> bool:
+def is_faster(inputs: LinearInputs, spec: LinearSpec) -> bool:
     """Whether this should beat XLA, which it does unless its last round of tiles has too few."""
     rounds = len(inputs.x) * inputs.weights.shape[1] / (2 * _COLUMNS * _TOKENS * _MULTIPROCESSORS)
-    return admits(inputs, spec) and rounds >= _LEAST_USE * math.ceil(rounds)
+    return can_run(inputs, spec) and rounds >= _LEAST_USE * math.ceil(rounds)
 
 
 class Scratch(NamedTuple):

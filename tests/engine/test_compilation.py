@@ -11,7 +11,7 @@ import pytest
 from flax import nnx
 
 from jax_infer import LLM, SamplingParams
-from jax_infer.engine.cache.capacity import Memory, StepTime
+from jax_infer.engine.cache.step_time import StepTime
 from jax_infer.engine.compilation import fingerprint
 from jax_infer.engine.compilation.compiler import Compiler
 from jax_infer.engine.compilation.store import ProgramStore
@@ -68,7 +68,7 @@ def test_the_number_of_a_gpus_programs_for_steps(fake):
         on_cpu=False,
         max_num_seqs=256,
         max_num_batched_tokens=8192,
-        step_time=StepTime(16, 2_500_000_000, Memory(0, 2**21, 0)),
+        step_time=StepTime(16, 2_500_000_000, 2**21, 0),
     )
     names = [
         key.name

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from jax_infer import LLM, SamplingParams
-from jax_infer.engine.cache.capacity import Memory, StepTime
+from jax_infer.engine.cache.step_time import StepTime
 from tests.engine.fakes import LETTERS, fake_llm, fake_tokens, looping, stepped_by_hand
 from tests.support import TINY, TINY_PAGE_BYTES, as_in, assert_reference, core_of, tiny_cases
 
@@ -93,6 +93,6 @@ def test_a_page_that_ends_in_a_stop_token_is_not_cached():
 def test_a_dispatch_is_short_for_a_large_model_or_cache(
     fake, layers, gigabytes, rows, pages, steps
 ):
-    step_time = StepTime(layers, int(gigabytes * 1e9), Memory(0, 2**21, 0))
+    step_time = StepTime(layers, int(gigabytes * 1e9), 2**21, 0)
     capacity = dataclasses.replace(core_of(fake)._capacity, step_time=step_time)
     assert capacity.decode_steps(rows, pages) == steps

@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 
 from jax_infer.buckets import Buckets
+from jax_infer.engine.cache.step_time import StepTime
 from jax_infer.engine.options import EngineOptions
 from jax_infer.engine.runner.model_info import layers_of
 from jax_infer.layers.base import CacheSize
@@ -23,10 +24,6 @@ from jax_infer.parallel.devices import Devices
 
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 2048, 8192
 CPU_SEQS, ACCELERATOR_SEQS, FEWEST_ACCELERATOR_SEQS = 16, 256, 8
-# How much longer than one step a dispatch should take with empty caches, and how much it may take
-# at most. A new request can wait for two: the one that is running, and the one queued behind it.
-_AIM_SECONDS, _MOST_SECONDS = 0.004, 0.005
-_MOST_DECODE_STEPS = 8  # by which the host's share of a step is too small to matter
 # By default the batch's arrays have room for this many tokens a row, and grow only when a sequence
 # needs it. So a model's long limit costs the usual steps nothing.
 _USUAL_LEN, _GROWTH = 8192, 4
@@ -52,7 +49,7 @@ class Capacity:
     num_state_slots: int  # one for each row, and more for snapshots. 0 without recurrent layers.
     state_dtype: np.dtype
     on_cpu: bool
-    step_time: "StepTime | None" = None  # if several decode steps may share a dispatch
+    step_time: StepTime | None = None  # if several decode steps may share a dispatch
 
     @classmethod
     def plan(
@@ -85,6 +82,7 @@ class Capacity:
             most_pages = max(rows * pages_for(usual_len), pages_for(longest))
         pages = min(memory.pages(slots), most_pages)
         held = pages * PAGE_SIZE or _LONGEST_WITHOUT_ATTENTION
+        step_time = StepTime(memory.layers, _weight_bytes(model), memory.page, memory.states)
         return cls(
             max_model_len=min(longest, max(held, usual_len)),
             usual_len=usual_len,
@@ -94,7 +92,7 @@ class Capacity:
             num_state_slots=slots,
             state_dtype=held_as,
             on_cpu=on_cpu,
-            step_time=StepTime.of(model, memory) if _can_loop(replicas[0], options) else None,
+            step_time=step_time if _can_loop(replicas[0], options) else None,
         )
 
     def max_tokens(
@@ -121,14 +119,8 @@ class Capacity:
         return max_tokens
 
     def decode_steps(self, rows: int, pages: int = 0) -> int:
-        """How many steps to launch at once for a bucket of rows that hold so many pages.
-
-        Each number is a program to compile, so it is 1 or the same for all of a bucket's plans.
-        """
-        if self.step_time is None:
-            return 1
-        steps = min(1 + int(_AIM_SECONDS / self.step_time.estimate(rows, 0)), _MOST_DECODE_STEPS)
-        return steps if (steps - 1) * self.step_time.estimate(rows, pages) <= _MOST_SECONDS else 1
+        """How many steps to launch at once for a bucket of rows that hold so many pages."""
+        return self.step_time.steps_per_dispatch(rows, pages) if self.step_time else 1
 
     # Every size is a program to compile. On a GPU, a step of up to about 64 rows or 256 tokens
     # spends its time reading the weights, and the tensor cores take no fewer than 8 rows.
@@ -159,7 +151,6 @@ def _sizes(small: tuple[int, ...], doubling_from: int, most: int) -> Buckets:
 
 
 _CPU_BYTES = 2**30
-_BYTES_A_SECOND, _FLOPS, _LAYER_SECONDS = 3e12, 6e14, 25e-6  # the last is for a layer's launches
 _LEAST_SHARE_FOR_PAGES = 8  # Mamba2's states leave at least 1/8 of the memory to the KV cache
 _SHARE_FOR_SCRATCH = 10  # gpu_memory_utilization leaves 1/10 of JAX's memory to a step's own arrays
 
@@ -170,6 +161,7 @@ class Memory(NamedTuple):
     total: int
     page: int
     states: int  # of one request
+    layers: int
 
     @classmethod
     def of(
@@ -177,7 +169,8 @@ class Memory(NamedTuple):
     ) -> Self:
         page = states = 0
         one = CacheSize(1, 1, state_dtype, devices.tp.size)
-        for cache in layers_of(jax.eval_shape(lambda: model.create_caches(one))):
+        layers = layers_of(jax.eval_shape(lambda: model.create_caches(one)))
+        for cache in layers:
             size = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(cache))
             if isinstance(cache, KVCache):
                 page += size // devices.tp.size
@@ -186,7 +179,7 @@ class Memory(NamedTuple):
         if (total := options.kv_cache_bytes) is None:
             budget = _budget(model, devices, options.gpu_memory_utilization)
             total = min(devices.all_gather(max(budget, page + states)))
-        return cls(integer("kv_cache_bytes", total, low=page + states), page, states)
+        return cls(integer("kv_cache_bytes", total, low=page + states), page, states, len(layers))
 
     def state_slots(self, rows: int, pages_each: int) -> int:
         """One for each row, as far as that leaves pages for the longest request.
@@ -204,24 +197,6 @@ class Memory(NamedTuple):
 
     def pages(self, state_slots: int) -> int:
         return (self.total - state_slots * self.states) // self.page if self.page else 0
-
-
-class StepTime(NamedTuple):
-    """A rough time for a decode step on an H100. No clock is read, so that a schedule repeats."""
-
-    layers: int
-    weight_bytes: int
-    memory: Memory
-
-    @classmethod
-    def of(cls, model: Any, memory: Memory) -> Self:
-        caches = layers_of(jax.eval_shape(lambda: model.create_caches(CacheSize(1, 1))))
-        return cls(len(caches), _weight_bytes(model), memory)
-
-    def estimate(self, rows: int, pages: int) -> float:
-        moved = self.weight_bytes + pages * self.memory.page + 2 * rows * self.memory.states
-        operations = rows * self.weight_bytes  # two for each weight of two bytes
-        return max(self.layers, 1) * _LAYER_SECONDS + moved / _BYTES_A_SECOND + operations / _FLOPS
 
 
 def _weight_bytes(model: Any) -> int:

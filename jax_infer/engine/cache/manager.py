@@ -97,19 +97,18 @@ class CacheManager:
         self._plan_snapshots(sequence, match)
         return True
 
-    def needs_page(self, sequences: Iterable[Sequence]) -> list[Sequence]:
-        size = self._page_size
-        return [s for s in sequences if s.length > len(s.pages) * size] if self._has_kv else []
+    def needs_page(self, sequences: Iterable[Sequence], steps: int = 1) -> list[Sequence]:
+        """Those whose pages lack room for so many steps."""
+        # The last token of a sequence is never fed back, so it needs no slot.
+        return [
+            s
+            for s in (sequences if self._has_kv else ())
+            if min(s.length + steps, s.max_length) - 1 > len(s.pages) * self._page_size
+        ]
 
     def reserve(self, sequences: Iterable[Sequence], steps: int) -> list[Sequence] | None:
         """Add pages for so many decode steps, if enough are free. Returns those who got one."""
-        size = self._page_size
-        # The last token of a sequence is never fed back, so it needs no slot.
-        lacking = [
-            s
-            for s in (sequences if self._has_kv else ())
-            if min(s.length + steps, s.max_length) - 1 > len(s.pages) * size
-        ]
+        lacking = self.needs_page(sequences, steps)
         if len(lacking) > self._pages.num_free:
             return None
         for sequence in lacking:

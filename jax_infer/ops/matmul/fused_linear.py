@@ -65,7 +65,7 @@ def fused_linear(
 
 def is_faster(inputs: LinearInputs, spec: LinearSpec) -> bool:
     """Whether a kernel beats XLA at these shapes, which `kernel_limit` has to admit."""
-    return kernel.suits(inputs, spec) or gated_matmul.suits(inputs, spec)
+    return kernel.is_faster(inputs, spec) or gated_matmul.is_faster(inputs, spec)
 
 
 def run_unchecked(
@@ -87,7 +87,7 @@ def _fused_linear(inputs: LinearInputs, spec: LinearSpec, choice: Choice) -> jax
     def fused(*arrays: Any, interpret: bool) -> jax.Array:
         own = LinearInputs(*arrays)  # whose number of tokens a mesh or `vmap` may have changed
         launch = (
-            gated_matmul.gated_matmul if gated_matmul.admits(own, spec) else kernel.fused_linear
+            gated_matmul.gated_matmul if gated_matmul.can_run(own, spec) else kernel.fused_linear
         )
         return launch(own, spec=spec, interpret=interpret)
 
