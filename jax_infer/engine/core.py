@@ -365,8 +365,8 @@ class EngineCore:
         cache = CacheManager(
             pages=capacity.num_pages, state_slots=capacity.num_state_slots, page_size=PAGE_SIZE
         )
-        rows, tokens = capacity.row_buckets().sizes, capacity.max_num_batched_tokens
-        return Scheduler(cache, row_buckets=rows, step_tokens=tokens)
+        rows, tokens = capacity.row_buckets().sizes, capacity.token_buckets().sizes
+        return Scheduler(cache, row_buckets=rows, token_buckets=tokens)
 
 
 def _fail_message(message: _Message, error: BaseException) -> None:

@@ -19,6 +19,9 @@ from jax_infer.engine.sequence import Sequence
 _RUNNING_PER_SPARE_PAGE = 4
 # With less sharing than this, reading shared pages once saves less than it costs to find them.
 _MANY_HOLDERS_PER_PAGE = 1.5
+# Cutting steps to save padding uses more token buckets. Only after so many full steps' worth of
+# prompts is that likely to repay compiling them.
+_STEPS_BEFORE_CUTTING = 4
 
 
 class Chunk(NamedTuple):
@@ -67,14 +70,17 @@ class Scheduler:
     """
 
     def __init__(
-        self, cache: CacheManager, *, row_buckets: tuple[int, ...], step_tokens: int
+        self, cache: CacheManager, *, row_buckets: tuple[int, ...], token_buckets: tuple[int, ...]
     ) -> None:
         self.cache = cache
         self.waiting: collections.OrderedDict[Sequence, None] = collections.OrderedDict()
         self.running: dict[Sequence, None] = {}
-        self._row_buckets, self._step_tokens = row_buckets, step_tokens
+        self._row_buckets, self._token_buckets = row_buckets, token_buckets
+        self._prefilled = 0  # tokens, since the scheduler last had no sequence
 
     def add(self, sequence: Sequence) -> None:
+        if not (self.running or self.waiting):
+            self._prefilled = 0
         self.waiting[sequence] = None
 
     def remove(self, sequence: Sequence) -> None:
@@ -102,12 +108,13 @@ class Scheduler:
         plan.changed += self.cache.publish_snapshots(plan.copies)
 
         prefills = [sequence for sequence in self.running if sequence.num_uncomputed]
-        budget = self._step_tokens - (len(self.running) - len(prefills))
+        step_tokens = self._step_tokens(prefills)
+        budget = step_tokens - (len(self.running) - len(prefills))
         for sequence in prefills:
             budget -= self._add_chunk(plan, sequence, budget)
         # A preempted sequence must not restart before its last token is read.
         if not plan.preempted:
-            self._admit(plan, budget, can_run if self.running else None)
+            self._admit(plan, step_tokens, budget, can_run if self.running else None)
         if not self.running:
             return None
 
@@ -124,6 +131,22 @@ class Scheduler:
         if plan.chunks and not self.waiting and len(plan.drawing) == len(self.running):
             plan.precedes_decoding = all(s.length < s.max_length for s in self.running)
         return plan
+
+    def _next_to_start(self) -> list[Sequence]:
+        return list(itertools.islice(self.waiting, self._row_buckets[-1] - len(self.running)))
+
+    def _step_tokens(self, prefills: list[Sequence]) -> int:
+        """The limit for this step. Rather than pad a bucket much, it fills the one below."""
+        sizes = self._token_buckets
+        if self._prefilled < _STEPS_BEFORE_CUTTING * sizes[-1]:
+            return sizes[-1]
+        wanted = len(self.running) + sum(sequence.num_uncomputed - 1 for sequence in prefills)
+        wanted += sum(sequence.length for sequence in self._next_to_start())
+        for lower, upper in itertools.pairwise(sizes):
+            pads_much = lower < wanted <= upper - max(sizes[0], upper // 8)
+            if pads_much and lower >= 2 * len(self.running):  # which leaves room for prefills
+                return lower
+        return sizes[-1]
 
     def _add_steps(self, plan: StepPlan, steps: int) -> None:
         """If some sequence can use them all, and their pages are free."""
@@ -146,19 +169,22 @@ class Scheduler:
                 plan.changed.append(sequence)
 
     def _admit(
-        self, plan: StepPlan, budget: int, can_run: Callable[[int, int, int], bool] | None
+        self,
+        plan: StepPlan,
+        step_tokens: int,
+        budget: int,
+        can_run: Callable[[int, int, int], bool] | None,
     ) -> None:
         """Start waiting sequences in order, while there are rows, pages and tokens for them.
 
         One whose prefix a running sequence is about to publish is skipped, and its row kept free.
         """
-        free_rows = self._row_buckets[-1] - len(self.running)
-        for sequence in list(itertools.islice(self.waiting, free_rows)):
+        for sequence in self._next_to_start():
             if not budget:
                 return
             if (match := self.cache.match(sequence)).should_wait:
                 continue
-            tokens = self._step_tokens - max(budget - (sequence.length - match.num_cached), 0)
+            tokens = step_tokens - max(budget - (sequence.length - match.num_cached), 0)
             if can_run and not can_run(len(self.running) + 1, tokens, sequence.length + 1):
                 return
             spare_pages = len(self.running) // _RUNNING_PER_SPARE_PAGE
@@ -179,6 +205,7 @@ class Scheduler:
         stop = self.cache.prefill(sequence, min(sequence.length, start + budget))
         plan.chunks.append(Chunk(sequence, start, stop))
         sequence.num_uncomputed -= stop - start
+        self._prefilled += stop - start
         return stop - start
 
     def _assign_rows(self, plan: StepPlan) -> None:

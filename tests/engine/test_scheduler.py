@@ -15,7 +15,7 @@ PARAMS = SamplingParams()
 
 def scheduler_of(*shapes):
     cache = CacheManager(pages=PAGES, state_slots=0, page_size=PAGE)
-    scheduler = Scheduler(cache, row_buckets=SIZES, step_tokens=STEP_TOKENS)
+    scheduler = Scheduler(cache, row_buckets=SIZES, token_buckets=(2, 4, STEP_TOKENS))
     requests = [
         Sequence(Request(None, np.ones(prompt), PARAMS, [PARAMS], output), 0, Events())
         for prompt, output in shapes
@@ -44,6 +44,23 @@ def test_a_long_prompt_is_read_in_chunks_beside_a_decode():
         [(3, 4, True), (17, 20, True)],
         [(4, 5, True)],
     ]
+
+
+def test_after_many_prompts_a_step_fills_a_smaller_bucket_rather_than_pad_a_large_one():
+    def tokens_of_steps(*prompts):
+        for length in prompts:
+            scheduler.add(
+                Sequence(Request(None, np.ones(length), PARAMS, [PARAMS], 1), 0, Events())
+            )
+        return [step.num_tokens for step in iter(scheduler.schedule, None)]
+
+    cache = CacheManager(pages=300, state_slots=0, page_size=64)
+    buckets = 256, 512, 1024, 2048, 4096, 8192
+    scheduler = Scheduler(cache, row_buckets=(256,), token_buckets=buckets)
+    assert tokens_of_steps(*[4000] * 16) == [8192] * 7 + [4096, 2048, 512]
+    assert tokens_of_steps(4000, 2656) == [6656]
+    assert tokens_of_steps(*[4000] * 12) == [8192] * 5 + [4096, 2048, 896]
+    assert tokens_of_steps(*[4000] * 10) == [8192] * 4 + [7232]
 
 
 def test_pages_come_as_they_are_needed():
