@@ -11,7 +11,7 @@ from jax.extend.random import threefry_2x32
 from scipy import stats
 
 from jax_infer.ops import sample_tokens
-from jax_infer.ops.sampling.filters import cutoff_by_sorting
+from jax_infer.ops.sampling.filters import cutoff_by_bisection
 from pallas_kernels.sampling import draw
 from tests import oracle
 from tests.support import (
@@ -164,12 +164,12 @@ def test_frequencies_under_the_filters(scale, step, settings):
 def test_filters_keep_exactly_the_oracles_set(logits, temperature, top_k, top_p, min_p):
     x = np.float32(logits)
     row = draw.DrawSettings(None, None, temperature, top_k, top_p, min_p)
-    cutoff, last_tie = jax.device_get(jitted_cutoffs(x, row))
+    cutoff, last_tie = jax.device_get(jitted_cutoffs(x, row, np.ones(2, bool)))
     kept = (x > cutoff) | ((x == cutoff) & (np.arange(12) <= last_tie))
     chex.assert_trees_all_equal(kept, oracle.probabilities(x, temperature, top_k, top_p, min_p) > 0)
 
 
-jitted_cutoffs = jax.jit(cutoff_by_sorting)
+jitted_cutoffs = jax.jit(cutoff_by_bisection)
 
 
 @pytest.mark.slow_to_interpret

@@ -52,6 +52,8 @@ def as_drawn(
 ) -> jax.Array:
     """Logits of the distribution that `token` was drawn from: after temperature and filters."""
     ids = jnp.arange(len(x), dtype=jnp.int32)
-    weights = jnp.where(cutoff.covers(x, ids), draw.log_weight(x, x.max(), temperature), -jnp.inf)
+    # Rounding can put the cutoff just before a token that top-p kept by its own sum.
+    is_kept = cutoff.covers(x, ids) | (ids == token)
+    weights = jnp.where(is_kept, draw.log_weight(x, x.max(), temperature), -jnp.inf)
     certain = jnp.where(ids == token, 0.0, -jnp.inf)
     return jnp.where(draw.is_greedy(temperature), certain, weights)

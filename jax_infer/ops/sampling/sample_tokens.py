@@ -18,9 +18,9 @@ from pallas_kernels.sampling import sample_tokens as kernel
 from pallas_kernels.sampling.draw import BLOCK, DrawSettings, Noise, Rank
 from pallas_kernels.sampling.token_cells import limit
 
-FEW = 64  # up to this top-k, XLA does not sort the vocabulary
+FEW = 64  # up to this top-k, XLA ranks a few blocks instead of searching the vocabulary
 _GOLDEN = np.uint32(0x9E3779B9)
-_SORTED_ROWS = 256  # at a time, which bounds the sort's scratch memory
+_SEARCHED_ROWS = 256  # at a time, which bounds the search's scratch memory
 
 
 def sample_tokens(
@@ -83,24 +83,49 @@ def _sample_tokens(
     return run(choice, lambda *arrays: draw_tokens(*arrays)[0], kernel.sample_tokens, arrays)
 
 
-def draw_tokens(logits: jax.Array, rows: DrawSettings) -> tuple[jax.Array, Rank]:
-    """The XLA version. Also gives where each row's kept tokens end, unless it is greedy."""
+def draw_tokens(
+    logits: jax.Array, rows: DrawSettings, wants_cutoff: jax.Array | bool = False
+) -> tuple[jax.Array, Rank]:
+    """The XLA version. Also gives where a row's kept tokens end, if it `wants_cutoff`."""
+    greedy, races = draw.is_greedy(rows.temperature), rows.races(logits.shape[1])
+    likeliest, tried = jax.vmap(_likeliest_and_attempts)(logits, rows)
+    at_random = ~greedy & (likeliest >= 0)
+    rejects = at_random & ~races & (rows.top_p < 1)
+    kept = lax.cond(
+        rejects.any(),
+        lambda: jax.vmap(filters.nucleus_holds)(logits.astype(jnp.float32), rows, tried),
+        lambda: jnp.ones_like(tried, bool),
+    )
+    is_settled = kept.any(axis=1) & ~races
+    searches = at_random & (~is_settled | (rejects & wants_cutoff))
+    raced, cutoff = _race_among_kept(logits, rows, searches)
+    first_kept = jnp.take_along_axis(tried, kept.argmax(axis=1, keepdims=True), axis=1)[:, 0]
+    return jnp.where(at_random, jnp.where(is_settled, first_kept, raced), likeliest), cutoff
+
+
+def _race_among_kept(
+    logits: jax.Array, rows: DrawSettings, wanted: jax.Array
+) -> tuple[jax.Array, Rank]:
+    """The winner and the cutoff of each `wanted` row, in the cheapest way that serves them all."""
     batch, vocab = logits.shape
-    greedy, races = draw.is_greedy(rows.temperature), rows.races(vocab)
-    filtering = ~greedy & (races | (rows.top_p < 1))
-    is_general = filtering & (rows.most_tokens(vocab) > FEW)
-    at_a_time = batch if has_auto_axes(logits) else _SORTED_ROWS  # a loop would unshard them
+    top_k = rows.most_tokens(vocab)
+    used = jnp.stack([(wanted & uses).any() for uses in (top_k < vocab, rows.top_p < 1)])
+
+    def among_all(row: tuple[jax.Array, DrawSettings]) -> tuple[jax.Array, Rank]:
+        x, ids = row[0].astype(jnp.float32), jnp.arange(vocab, dtype=jnp.int32)
+        return _race(x, ids, filters.cutoff_by_bisection(x, row[1], used), row[1])
+
+    at_a_time = batch if has_auto_axes(logits) else _SEARCHED_ROWS  # a loop would unshard them
     raced, cutoff = lax.switch(
-        filtering.any().astype(jnp.int32) + is_general.any().astype(jnp.int32),
+        wanted.any().astype(jnp.int32) + (wanted & (top_k > FEW)).any().astype(jnp.int32),
         [
             lambda _: (jnp.zeros(batch, jnp.int32), _everything(batch)),
             lambda arrays: jax.vmap(_race_among_few)(*arrays),
-            lambda arrays: lax.map(lambda x: _race_among_all(*x), arrays, batch_size=at_a_time),
+            lambda arrays: lax.map(among_all, arrays, batch_size=at_a_time),
         ],
         (logits, rows),
     )
-    cutoff = select(filtering, cutoff, _everything(batch))
-    return jax.vmap(_token)(logits, rows, raced, cutoff), cutoff
+    return raced, select(wanted, cutoff, _everything(batch))
 
 
 def _everything(batch: int) -> Rank:
@@ -119,13 +144,8 @@ def _race_among_few(logits: jax.Array, row: DrawSettings) -> tuple[jax.Array, Ra
     return _race(x, ids, Rank(x[last], ids[last]), row)
 
 
-def _race_among_all(logits: jax.Array, row: DrawSettings) -> tuple[jax.Array, Rank]:
-    x = logits.astype(jnp.float32)
-    return _race(x, jnp.arange(len(x), dtype=jnp.int32), filters.cutoff_by_sorting(x, row), row)
-
-
-def _token(logits: jax.Array, row: DrawSettings, raced: jax.Array, cutoff: Rank) -> jax.Array:
-    """One row's token: the likeliest, the first attempt that is kept, or the race's winner."""
+def _likeliest_and_attempts(logits: jax.Array, row: DrawSettings) -> tuple[jax.Array, jax.Array]:
+    """One row's likeliest token, or -1 if it can draw none, and its draws before any filter."""
     blocks, lanes = filters.in_blocks(logits), jnp.arange(BLOCK, dtype=jnp.int32)
     peaks = blocks.max(axis=1).astype(jnp.float32)
     peak, weight = peaks.max(), functools.partial(draw.weight, temperature=row.temperature)
@@ -144,10 +164,6 @@ def _token(logits: jax.Array, row: DrawSettings, raced: jax.Array, cutoff: Rank)
         token_log_weights=lambda block: draw.log_weight(read(block), peak, row.temperature),
     )
     tried = jax.vmap(attempt)(jnp.arange(draw.ATTEMPTS, dtype=jnp.int32))
-    kept = cutoff.covers(logits[tried].astype(jnp.float32), tried) & ~row.races(len(logits))
-    token = jnp.where(kept.any(), tried[kept.argmax()], raced)
-
     block = draw.winner(peaks, jnp.arange(len(peaks), dtype=jnp.int32))
     likeliest = block * BLOCK + draw.winner(read(block), lanes)
-    token = jnp.where(draw.is_greedy(row.temperature), likeliest, token)
-    return jnp.where((peak > -jnp.inf) & (masses.sum() > 0), token, -1)
+    return jnp.where((peak > -jnp.inf) & (masses.sum() > 0), likeliest, -1), tried
