@@ -12,7 +12,7 @@ PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadscope --
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m 1 '^GPU')
 CUDA := $(if $(HAS_GPU),[cuda])
 
-.PHONY: run test test-all test-busy lint bench
+.PHONY: run test test-all test-kernels test-busy lint bench
 
 run: $(VENV)/.installed
 	@$(BIN)/jax-infer generate --chat --temperature 0 -- "$$MODEL" "$$PROMPT"
@@ -22,6 +22,9 @@ test: $(VENV)/.installed-test
 
 test-all: test
 	$(PYTEST) -m "slow and not busy_gpu" $(PYTEST_ARGS)
+
+test-kernels: $(VENV)/.installed-test
+	$(PYTEST) -m kernel tests/ops tests/sampling $(PYTEST_ARGS)
 
 test-busy: $(VENV)/.installed-test
 	$(BIN)/pytest -m busy_gpu $(PYTEST_ARGS)

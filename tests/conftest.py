@@ -11,8 +11,10 @@ from jax_infer import LLM
 from jax_infer.checkpoint.files import Checkpoint
 from jax_infer.engine.runner import step
 from jax_infer.ops import implementation as dispatch
+from jax_infer.ops.sampling import sample_rows
 from jax_infer.ops.sampling.logprobs import score
 from jax_infer.sampling import step as sampling_step
+from pallas_kernels.common.chip import Chip
 from tests import byte_tokenizer
 from tests.engine.fakes import fake_llm
 from tests.support import KERNEL, SMOLLM2, TINY_LLAMA, TINY_PAGE_BYTES
@@ -40,6 +42,9 @@ def pytest_runtest_setup(item):
         return
     if obstacle := dispatch.version_obstacle():
         pytest.skip(obstacle)
+    needs_hopper = item.get_closest_marker("hopper") or "as_if_on_hopper" in item.fixturenames
+    if needs_hopper and not Chip.current().is_hopper:
+        pytest.skip("this is about Hopper's kernels, or its default")
     slow = KERNEL == "interpret" and item.get_closest_marker("slow_to_interpret")
     if slow and not os.environ.get("JAX_INFER_INTERPRET_ALL"):
         pytest.skip("slow to interpret: set JAX_INFER_INTERPRET_ALL to run it")
@@ -137,14 +142,14 @@ def argmax_sampler(monkeypatch):
     Every request is greedy, with raw logprobs and no penalties. A GPU keeps the real sampler.
     """
 
-    def argmax(logits, rows, *, width, choice):
-        live, alternatives = rows.live[: len(logits)], rows.alternatives[: len(logits)]
+    def argmax(logits, rows, live, width):
         tokens = jnp.argmax(logits, axis=1).astype(jnp.int32)
         tokens = jnp.where(live & ~jnp.isnan(logits).any(axis=1), tokens, -1)
-        return tokens, score(logits, tokens, alternatives, width)
+        return tokens, score(logits, tokens, rows.alternatives, width)
 
     if jax.default_backend() == "cpu":
-        monkeypatch.setattr(sampling_step, "sample_rows", argmax)
+        monkeypatch.setattr(sample_rows, "draw_and_score", argmax)
+        monkeypatch.setattr(sample_rows, "run", lambda _, xla, kernel, step: xla(*step))
         # Without its `jit`, whose cache would keep the stand-in for other tests.
         monkeypatch.setattr(step, "sample_first_rows", sampling_step.sample_first_rows.__wrapped__)
 

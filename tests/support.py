@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import shutil
 from pathlib import Path
@@ -16,6 +17,7 @@ from scipy import stats
 from jax_infer import SamplingParams
 from jax_infer.engine.loading import load
 from jax_infer.ops import implementation as dispatch
+from pallas_kernels.common import chip
 
 ROOT = Path(__file__).parent.parent
 REFERENCE = ROOT / "tests" / "reference"
@@ -24,8 +26,10 @@ TINY_LLAMA = TINY / "llama"
 TINY_PAGE_BYTES = 49_152
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-ON_HOPPER = dispatch.device_obstacle() is None
-KERNEL = "pallas" if ON_HOPPER else "interpret"
+if pretended := os.environ.get("JAX_INFER_TEST_CAPABILITY"):  # another GPU's kernels, on this one
+    chip.capability = lambda: tuple(map(int, pretended.split(".")))
+ON_HOPPER = chip.capability() == chip.HOPPER
+KERNEL = "interpret" if dispatch.device_obstacle() else "pallas"
 
 F32, BF16, F16 = DTYPES = ("float32", "bfloat16", "float16")
 # Every vocabulary in every dtype, and each batch size at least once.

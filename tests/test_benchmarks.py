@@ -13,11 +13,13 @@ from tests.support import TINY_LLAMA, read_json
 
 
 def test_the_timer_takes_the_median_call_without_the_flush():
-    durations = [(90, 1, 2), (90, 50, 50), (90, 2, 2)]
-    launches = [Launch("kernel", duration) for call in durations for duration in call]
+    durations = 90, 1, 2, 90, 50, 50, 90, 2, 2
+    launches = [Launch("kernel", duration, 100 * i) for i, duration in enumerate(durations)]
     assert per_call(launches, 3, skip=1) == Timing(4, mean_microseconds=107 / 3, launches=2)
     assert per_call(launches[1:], 3, skip=1) is None
     assert per_call([], 3, skip=0) is None
+    waiting = [Launch("first", 10, start=0), Launch("second", 11, start=1)]
+    assert per_call(waiting, 1, skip=0).microseconds == 12
 
 
 @pytest.mark.parametrize(
@@ -42,7 +44,14 @@ def test_the_shapes_have_their_published_sizes(shape, billions):
 
 
 def test_a_trace_is_cut_into_steps_and_their_phases():
-    step = ["fused_linear", "paged_attention", "gemm", "edit_logits", "sample_tokens", "scatter"]
+    step = [
+        "fused_linear",
+        "paged_attention",
+        "gemm",
+        "summarise_logits",
+        "sample_tokens",
+        "scatter",
+    ]
     names = ["ragged_paged_attention", *step * 3]
     launches = [Launch(name, 2, 3 * i, "jit_decode_loop") for i, name in enumerate(names)]
     prompts, decodes = steps.prompt_and_decode_steps(launches)

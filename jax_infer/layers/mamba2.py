@@ -17,6 +17,7 @@ from jax_infer.layers.base import CacheSize, Kernel, Layer
 from jax_infer.layers.batch import Batch, check_batch
 from jax_infer.layers.linear import Linear
 from jax_infer.layers.projection import Module, project
+from jax_infer.ops.batch.packing import Sequences
 from jax_infer.ops.checks import (
     NOT_NEGATIVE,
     POSITIVE,
@@ -26,6 +27,8 @@ from jax_infer.ops.checks import (
     integer,
     refuse,
 )
+from jax_infer.ops.implementation import choose
+from jax_infer.ops.recurrent import causal_conv as conv
 from jax_infer.ops.recurrent.mamba2_scan import kernel_limit
 from jax_infer.parallel.layout import ShardedAxes
 from jax_infer.parallel.tensor_parallel import REPLICATED, ShardedAxis, Units
@@ -165,6 +168,8 @@ class Mamba2Mixer(Layer):
         return out, None if without_cache else cache
 
     def _kernels(self) -> Iterable[Kernel]:
+        widths = _projected_and_convolved(self.sizes)[0].widths(1)
+        yield Kernel("causal_conv", conv.kernel_limit(1, self.sizes.conv_width, *widths))
         yield Kernel("mamba2_scan", kernel_limit(self.sizes.head_dim, self.sizes.state_size))
 
     def _sharded_axes(self) -> ShardedAxes:
@@ -212,13 +217,20 @@ def _convolve_and_scan(
     """One device's heads, from the projection to the gate."""
     (conv_bias, dt_bias, a_log, d), tokens, indices = vectors, len(projected), batch._cache_indices
     inner, *convolved, heads = _projected_and_convolved(sizes)[0].widths(batch._execution.tp.size)
-    own: dict[str, Any] = {"lengths": batch._lengths, "resume": False}
+    own: dict[str, Any] = {"lengths": batch._lengths, "slots": None, "resume": False}
     if indices is not None:
         own |= {"slots": indices.state_slots, "resume": indices.resumes}
 
-    gate, xbc, dt = lax.split(projected, (inner, sum(convolved), heads), axis=1)
-    xbc, conv_states = ops.causal_conv(xbc, taps, states.conv, bias=conv_bias, silu=True, **own)
-    x, b, c = lax.split(xbc, convolved, axis=1)
+    gate, _, dt = lax.split(projected, (inner, sum(convolved), heads), axis=1)
+    sequences = Sequences.checked(Arguments(tokens=tokens, slots=len(states.conv)), **own)
+    rows = max(tokens, len(sequences.resume) * len(taps))
+    fits = not conv.kernel_limit(rows, len(taps), inner, *convolved, heads)
+    (x, b, c), conv_states = conv.run_unchecked(
+        (projected, states.conv, sequences),
+        (taps, conv_bias),
+        spec=conv.ConvSpec(silu=True, first_column=inner, parts=tuple(convolved)),
+        choice=choose("causal_conv", batch._execution.using("causal_conv") if fits else "xla"),
+    )
     dt = jnp.clip(nnx.softplus(dt.astype(jnp.float32) + dt_bias[None]), *sizes.dt_limits)
     if indices is not None:
         # Nothing in a step reads the new states, so XLA would be free to write those of all layers

@@ -12,20 +12,19 @@ from jax.custom_batching import custom_vmap
 
 from jax_infer.ops.checks import refuse
 from jax_infer.ops.sharding import has_auto_axes, on_each_device
+from pallas_kernels.common import chip
+from pallas_kernels.common.chip import default_device
 
 Implementation: TypeAlias = Literal["xla", "pallas", "interpret"]
 # "pallas_on_gpu" is the default's choice: arrays on the CPU of a GPU machine still get XLA.
 Choice: TypeAlias = Implementation | Literal["pallas_on_gpu"]
 
 _KERNELS_NEED_JAX = (0, 11, 2)
-_TESTED_CAPABILITY = "9.0"
-
-
-def default_device() -> Any:
-    configured = jax.config.jax_default_device
-    if configured is None or isinstance(configured, str):
-        return jax.local_devices(backend=configured)[0]
-    return configured
+_UNTESTED = (
+    "the kernels compile for it, but have run only on an H100 and an H200. Turn them on with "
+    'implementation="pallas" (--implementation pallas), and check them with `make test-kernels` '
+    "in a checkout of jax_infer."
+)
 
 
 def version_obstacle() -> str | None:
@@ -35,13 +34,15 @@ def version_obstacle() -> str | None:
 
 
 def device_obstacle() -> str | None:
-    device = default_device()
-    if getattr(device, "compute_capability", None) != _TESTED_CAPABILITY:
-        return (
-            f"the kernels need an NVIDIA GPU of compute capability {_TESTED_CAPABILITY} "
-            f"(H100, H200), not {device.device_kind}"
-        )
+    if (chip.capability() or ()) < chip.OLDEST:
+        kind = default_device().device_kind
+        return f"the kernels need an NVIDIA GPU of compute capability 8.0 or more, not {kind}"
     return None
+
+
+def is_tested() -> bool:
+    """Whether the kernels have run on this kind of GPU, and so are its default."""
+    return chip.Chip.current().is_hopper
 
 
 def choose(
@@ -57,6 +58,8 @@ def choose(
         if reason := obstacle or limit:
             raise ValueError(f"implementation={requested!r} cannot run {op}: {reason}")
         return requested
+    if not (obstacle or is_tested()):
+        obstacle = _UNTESTED
     if obstacle and default_device().platform == "gpu":
         _say_once(f"jax_infer runs through XLA on this GPU: {obstacle}")
     return "pallas_on_gpu" if faster and not (obstacle or limit) else "xla"

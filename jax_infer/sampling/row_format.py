@@ -9,7 +9,17 @@ from typing import Any
 import numpy as np
 
 from jax_infer.ops.checks import Arguments, integer, length, on_host
-from jax_infer.ops.sampling.sample_rows import PROCESSED, RAW, RUNNING, UNREPORTED, WORD_BITS, Rows
+from jax_infer.ops.sampling.sample_rows import (
+    ERROR,
+    LENGTH,
+    PROCESSED,
+    RAW,
+    RUNNING,
+    STOP,
+    UNREPORTED,
+    WORD_BITS,
+    Rows,
+)
 from jax_infer.sampling.limits import Limits
 from jax_infer.sampling.params import SamplingParams
 
@@ -18,9 +28,9 @@ class FinishReason(enum.IntEnum):
     """The values of `SampleOutput.finish_reason`. An empty row reads as `LENGTH`."""
 
     RUNNING = RUNNING
-    STOP = 1
-    LENGTH = 2
-    ERROR = 3
+    STOP = STOP
+    LENGTH = LENGTH
+    ERROR = ERROR
 
 
 @dataclasses.dataclass(frozen=True)

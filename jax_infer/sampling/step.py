@@ -6,19 +6,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Int, Int32
 
 from jax_infer.ops.checks import Arguments, refuse
 from jax_infer.ops.implementation import Choice, Implementation, choose
 from jax_infer.ops.sampling.sample_rows import (
-    RUNNING,
-    Rows,
+    Step,
     kernel_limit,
     sample_rows,
 )
-from jax_infer.ops.sharding import has_auto_axes, on_each_device
-from jax_infer.sampling.row_format import FinishReason
+from jax_infer.ops.sharding import on_each_device
 from jax_infer.sampling.state import BatchState
 
 
@@ -96,46 +93,12 @@ def sample_first_rows(
     *,
     choice: Choice,
 ) -> tuple[SampleOutput, BatchState]:
-    """Logits may cover only the first rows, if no other is active. So do the logprobs then."""
-    rows = state._rows  # as this step sees them
-    if active is not None:
-        paused = jnp.where(active, rows.finish_reason, FinishReason.LENGTH.value)
-        rows = rows.with_integers(finish_reason=paused)
-    if bitmask is not None:
-        rows = dataclasses.replace(rows, allowed=rows.allowed & bitmask)
-        rows = rows.with_integers(masked=jnp.ones_like(rows.masked))
-    tokens, scores = sample_rows(logits, rows, width=state._format.limits.logprobs, choice=choice)
-    tokens = jnp.pad(tokens, (0, len(rows.token_ids) - len(tokens)), constant_values=-1)
-    seq_len, reason = _after(state._rows, tokens, rows.live)
-    # Without the barrier, XLA spends three more launches on reading and writing the table.
-    seq_len, reason, finished = lax.optimization_barrier((seq_len, reason, reason != RUNNING))
+    """Logits may cover only the first rows, if no other is active. So does the output then."""
+    active = None if active is None else active.astype(jnp.int32)
+    allowed = None if bitmask is None else state._rows.allowed & bitmask
+    step, width = Step(logits, state._rows, active, allowed), state._format.limits.logprobs
+    (tokens, reason, finished, scores), rows = sample_rows(step, width=width, choice=choice)
     out = SampleOutput(
         token_ids=tokens, **scores._asdict(), finished=finished, finish_reason=reason
     )
-    token_ids = _append(rows.token_ids, tokens, seq_len)
-    rows = state._rows.with_integers(seq_len=seq_len, finish_reason=reason)
-    return out, dataclasses.replace(state, _rows=dataclasses.replace(rows, token_ids=token_ids))
-
-
-def _append(token_ids: jax.Array, tokens: jax.Array, seq_len: jax.Array) -> jax.Array:
-    """Make each token its row's last. A token of -1 loses to what is there."""
-    # XLA turns a scatter of one entry into three launches, and gathers a sharded one's entries.
-    if len(tokens) == 1 or has_auto_axes(tokens):
-        places = jnp.arange(token_ids.shape[1], dtype=jnp.int32)[None, :]
-        return jnp.maximum(
-            token_ids, jnp.where(places == seq_len[:, None] - 1, tokens[:, None], -1)
-        )
-    last = jnp.arange(len(tokens)), jnp.maximum(seq_len - 1, 0)
-    return token_ids.at[last].max(tokens, mode="promise_in_bounds", unique_indices=True)
-
-
-def _after(rows: Rows, tokens: jax.Array, live: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The rows' lengths and finish reasons, once they have their tokens."""
-    seq_len, reason = jnp.where(tokens >= 0, rows.seq_len + 1, rows.seq_len), rows.finish_reason
-    for ends, why in (  # a later reason overrides an earlier one
-        (seq_len >= rows.end_len, FinishReason.LENGTH),
-        ((tokens[:, None] == rows.stop_ids).any(axis=1), FinishReason.STOP),
-        (tokens < 0, FinishReason.ERROR),
-    ):
-        reason = jnp.where(live & ends, why.value, reason)
-    return seq_len, reason
+    return out, dataclasses.replace(state, _rows=rows)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.attention.pages import PAGE, ROWS
+from pallas_kernels.attention.pages import PAGE
+from pallas_kernels.common.tensor_cores import ROWS
 
 MOST_ROWS = 8  # in a bundle
 # Larger bundles read less, but make fewer thread blocks. The GPU needs about this many. It is

@@ -5,6 +5,7 @@ caches have a second kernel body that uses ordinary arithmetic.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,22 +14,21 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.attention import portable
 from pallas_kernels.attention.pages import (
     HEAD_DIMS,
     KEYS,
     LOWEST,
     PAGE,
-    ROWS,
     VALUES,
     PagedKV,
     PagePipeline,
-    across,
     flat,
-    full,
-    iota,
 )
 from pallas_kernels.attention.spec import AttentionSpec
+from pallas_kernels.common.chip import Chip
 from pallas_kernels.common.launch import Ref, at_row, ceil_div, cond, launch, load, store, swizzled
+from pallas_kernels.common.tensor_cores import ROWS, across, full, iota
 from pallas_kernels.common.tile import Tile
 
 # It takes this many thread blocks to fill the GPU. If batch * kv_heads is less, each sequence is
@@ -80,6 +80,7 @@ def _tensor_core_body(
     inputs_gmem: Ref,
     outs_gmem: Ref,
     *scratch: Any,
+    attend: Callable[..., None],
     **options: Any,
 ) -> None:
     """A thread block takes one part of one sequence, for one KV head and its query heads."""
@@ -91,9 +92,7 @@ def _tensor_core_body(
     own_gmem = [out_gmem.at[sequence, kv_head, part] for out_gmem in outs_gmem]
     cond(
         end > first * PAGE,
-        lambda: _attend(
-            kv_pages._replace(length=end), first, q_gmem, own_gmem, *scratch, **options
-        ),
+        lambda: attend(kv_pages._replace(length=end), first, q_gmem, own_gmem, *scratch, **options),
         lambda: _write_empty(own_gmem, options["interpret"]),
     )
 
@@ -106,7 +105,7 @@ def _write_empty(outs_gmem: list[Ref], interpret: bool) -> None:
         store(ref, full((ROWS,), LOWEST))
 
 
-def _attend(
+def _attend_on_hopper(
     kv_pages: PagedKV,
     first: jax.Array,
     q_gmem: Ref,
@@ -136,9 +135,24 @@ def _attend(
 
     if len(outs_gmem) == 1:
         return write(rows_smem)
-    log_mass = softmax.peak + jnp.log2(softmax.denominator)
-    store(outs_gmem[1], log_mass)
+    store(outs_gmem[1], softmax.log_mass)
     pl.run_scoped(write, plgpu.SMEM(rows_smem.shape, jnp.float32))
+
+
+def _attend_portably(
+    kv_pages: PagedKV,
+    first: jax.Array,
+    q_gmem: Ref,
+    outs_gmem: list[Ref],
+    page_smem: Ref,
+    **options: Any,
+) -> None:
+    tile = portable.Queries(options["interpret"], head_dim=q_gmem.shape[1])
+    out_gmem, *log_mass_gmem = outs_gmem
+    softmax = portable.attend(kv_pages, first, tile.read(q_gmem), page_smem, **options)
+    tile.write(out_gmem, softmax.result().astype(out_gmem.dtype))
+    for ref in log_mass_gmem:
+        store(ref, softmax.log_mass)
 
 
 def _join(outs: jax.Array, log_masses: jax.Array, dtype: jnp.dtype, interpret: bool) -> jax.Array:
@@ -221,11 +235,15 @@ def paged_attention(
     outs = [typed((*each, group, head_dim), q.dtype)]
     if parts > 1:
         outs = [typed(outs[0].shape, jnp.float32), typed((*each, ROWS), jnp.float32)]
+    attend: Callable[..., None] = _attend_portably
+    scratch = [portable.page_type(head_dim, q.dtype)]
+    if Chip.current().is_hopper:
+        attend, scratch = _attend_on_hopper, decode_scratch(head_dim, q.dtype)
     (results,) = kernel(
-        functools.partial(_tensor_core_body, spec=spec, interpret=interpret),
+        functools.partial(_tensor_core_body, attend=attend, spec=spec, interpret=interpret),
         grid=(batch, each[2], kv_heads),
         out_type=[outs],
-        scratch=decode_scratch(head_dim, q.dtype),
+        scratch=scratch,
         infer_layouts=False,
     )(inputs)
     out = _join(results[0], results[1], q.dtype, interpret) if parts > 1 else results[0]

@@ -7,39 +7,42 @@ from typing import NamedTuple, Protocol, Self
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention.spec import AttentionSpec
+from pallas_kernels.common.chip import Chip
 from pallas_kernels.common.launch import Ref, ceil_div, cond, swizzled, when
+from pallas_kernels.common.tensor_cores import (
+    FEWEST_COLUMNS,
+    ROWS,
+    across,
+    fold,
+    full,
+    iota,
+    sum_of_products,
+)
 
 HEAD_DIMS = (64, 128)
 PAGE = 64
-ROWS = 64  # a tensor-core matrix product always has this many
 STAGES = 2  # how many pages are being copied to shared memory at once
-FEWEST_COLUMNS = 8  # that a tile in registers can have
 
 KEYS, VALUES = slice(0, PAGE), slice(PAGE, 2 * PAGE)
 LOWEST = float(jnp.finfo(jnp.float32).min)
 
 
-def full(shape: tuple[int, ...], value: jax.Array | float) -> jax.Array:
-    """`jnp.full` in the tensor cores' layout. A 1-D shape has one value for each row of a tile."""
-    layout = plgpu.Layout.WGMMA if len(shape) == 2 else plgpu.Layout.WGMMA.reduce(1)
-    return plgpu.layout_cast(jnp.full(shape, value), layout)
-
-
-def iota(shape: tuple[int, int], axis: int) -> jax.Array:
-    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=plgpu.Layout.WGMMA)
-
-
-def across(per_row: jax.Array, width: int) -> jax.Array:
-    return lax.broadcast_in_dim(per_row, (len(per_row), width), (0,))
-
-
 def flat(pages: jax.Array) -> jax.Array:
     """The cache with three axes. An asynchronous copy allows five, and tiling adds two."""
     return pages.reshape(-1, 2 * PAGE, pages.shape[-1])
+
+
+def clear_unfilled(values_smem: Ref, tokens: jax.Array) -> None:
+    """A page's previous owner may have left a NaN past the first `tokens`, and 0 * NaN is NaN."""
+
+    @when(tokens < PAGE)
+    def _() -> None:
+        values_smem[...] = jnp.where(iota(values_smem.shape, 0) < tokens, values_smem[...], 0)
+        if Chip.current().is_hopper:
+            plgpu.commit_smem()
 
 
 class Pages(Protocol):
@@ -80,13 +83,6 @@ class PagedKV(NamedTuple):
         return self.length - index * PAGE
 
 
-class Causal(NamedTuple):
-    """How many of a sequence's keys the queries of a tile attend to."""
-
-    visible: jax.Array  # [ROWS, PAGE], with one value along each row
-    fewest: jax.Array  # pages before this many keys need no mask
-
-
 class Softmax(NamedTuple):
     """Online softmax: each query's weighted sum of values, highest score and sum of weights."""
 
@@ -106,6 +102,18 @@ class Softmax(NamedTuple):
         """The sum of each query's weights, or 1 if it saw no key."""
         mass = self.masses.sum(axis=1)
         return jnp.where(mass == 0, 1.0, mass)
+
+    @property
+    def log_mass(self) -> jax.Array:
+        return self.peak + jnp.log2(self.denominator)
+
+    def weigh(self, scores: jax.Array, scale: float) -> tuple[Self, jax.Array, jax.Array]:
+        """Take in more scores. Also returns how far `out` has to decay, and the scores' weights."""
+        peak = jnp.maximum(self.peak, fold(jnp.maximum, scores).max(axis=1) * scale)
+        weights = jnp.exp2(scores * scale - across(peak, scores.shape[1]))
+        decay = jnp.exp2(self.peak - peak)
+        masses = self.masses * across(decay, FEWEST_COLUMNS) + fold(jnp.add, weights)
+        return self._replace(peak=peak, masses=masses), decay, weights
 
     def result(self) -> jax.Array:
         """Zeros for a query that saw no key."""
@@ -146,7 +154,6 @@ class PagePipeline(NamedTuple):
         *,
         spec: AttentionSpec,
         interpret: bool,
-        causal: Causal | None = None,
         readers: Callable[[jax.Array], jax.Array] | None = None,
     ) -> Softmax:
         """A tile of queries over the pages from `first` on.
@@ -164,28 +171,20 @@ class PagePipeline(NamedTuple):
             keys_smem, values_smem = (self.kv_smem.at[stage, part] for part in (KEYS, VALUES))
             plgpu.barrier_wait(self.barriers.at[stage])
 
-            @when(tokens < PAGE)
-            def _() -> None:
-                # The page's previous owner may have left a NaN here, and 0 * NaN is NaN.
-                live = iota((PAGE, head_dim), 0) < tokens
-                values_smem[...] = jnp.where(live, values_smem[...], 0)
-                plgpu.commit_smem()
-
-            visible, fewest = (x - index * PAGE for x in causal) if causal else (tokens, tokens)
-            raw = _matmul(q_smem, keys_smem.transpose((1, 0)))
+            clear_unfilled(values_smem, tokens)
+            raw = sum_of_products([(q_smem, keys_smem.transpose((1, 0)))], interpret=interpret)
             scores = cond(
-                fewest < PAGE,
-                lambda: jnp.where(iota((ROWS, PAGE), 1) < visible, raw, -jnp.inf),
+                tokens < PAGE,
+                lambda: jnp.where(iota((ROWS, PAGE), 1) < tokens, raw, -jnp.inf),
                 lambda: raw,
             )
-            peak = jnp.maximum(old.peak, _fold(jnp.maximum, scores).max(axis=1) * scale)
-            weights = jnp.exp2(scores * scale - across(peak, PAGE))
-            decay = jnp.exp2(old.peak - peak)
-            masses = old.masses * across(decay, FEWEST_COLUMNS) + _fold(jnp.add, weights)
-            out = old.out * across(decay, head_dim)
-            out = _add_weighted(out, weights.astype(q_smem.dtype), values_smem, interpret)
+            new, decay, weights = old.weigh(scores, scale)
+            factors, out = (
+                (weights.astype(q_smem.dtype), values_smem),
+                old.out * across(decay, head_dim),
+            )
+            new = new._replace(out=sum_of_products([factors], start=out, interpret=interpret))
             self._fetch(pages, index + STAGES, upcoming)
-            new = Softmax(out, peak, masses)
             return new if reads is None else new.where(reads, old)
 
         return lax.fori_loop(first, pages.num_pages, visit, Softmax.empty(head_dim))
@@ -195,34 +194,3 @@ class PagePipeline(NamedTuple):
         def _() -> None:
             stage = lax.rem(index, jnp.int32(STAGES))
             plgpu.copy_gmem_to_smem(page_gmem, self.kv_smem.at[stage], self.barriers.at[stage])
-
-
-def _fold(combine: Callable[[jax.Array, jax.Array], jax.Array], tile: jax.Array) -> jax.Array:
-    """Halve a tile's width down to `FEWEST_COLUMNS`. Each thread combines values of its own."""
-    while (half := tile.shape[1] // 2) >= FEWEST_COLUMNS:
-        tile = combine(tile[:, :half], tile[:, half:])
-    return tile
-
-
-def _matmul(a_smem: Ref, b_smem: Ref) -> jax.Array:
-    def multiply(accumulator: Ref) -> jax.Array:
-        plgpu.wgmma(accumulator, a_smem, b_smem)
-        return accumulator[...]
-
-    return pl.run_scoped(multiply, plgpu.ACC((ROWS, b_smem.shape[1]), jnp.float32))
-
-
-def _add_weighted(
-    out: jax.Array, weights: jax.Array, values_smem: Ref, interpret: bool
-) -> jax.Array:
-    """`out + weights @ values`. The interpreter cannot multiply straight from registers."""
-    if not interpret:
-        multiply = pl.run_state(lambda acc: plgpu.wgmma(acc, weights, values_smem))
-        return multiply(plgpu.ACC.init(out))
-
-    def staged(weights_smem: Ref) -> jax.Array:
-        weights_smem[...] = weights
-        plgpu.commit_smem()
-        return out + _matmul(weights_smem, values_smem)
-
-    return pl.run_scoped(staged, swizzled(weights.shape, weights.dtype))

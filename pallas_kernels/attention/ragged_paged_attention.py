@@ -1,7 +1,8 @@
-"""Causal attention of packed queries over their sequences' pages.
+"""Causal attention of packed queries over their sequences' pages, on any GPU.
 
 A thread block takes one tile of the packed queries, for one head. It visits each sequence that has
-queries there, so sequences may start anywhere and every result is written once.
+queries there, so sequences may start anywhere. Hopper has a faster kernel,
+`specialised_attention`.
 """
 
 import functools
@@ -13,19 +14,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.attention import paged_attention
+from pallas_kernels.attention import paged_attention, portable
 from pallas_kernels.attention.pages import (
-    PAGE,
-    ROWS,
-    Causal,
     PagedKV,
-    PagePipeline,
     flat,
-    full,
-    iota,
 )
 from pallas_kernels.attention.spec import AttentionSpec
-from pallas_kernels.common.launch import Ref, launch, swizzled, when
+from pallas_kernels.common.launch import Ref, launch, load, store, when
+from pallas_kernels.common.tensor_cores import ROWS, full, iota
 
 
 def limit(head_dim: int, group: int, dtype: jnp.dtype) -> str | None:
@@ -42,6 +38,12 @@ class RaggedBatch(NamedTuple):
     length: jax.Array  # of the whole sequence, including these queries
     page_table: jax.Array
 
+    def in_tiles(self, tiles: int, rows: int) -> jax.Array:
+        """`[tile, sequence]`: whether the sequence has queries in the tile."""
+        top = jnp.arange(tiles, dtype=jnp.int32)[:, None] * rows
+        start, count = self.start[None], self.queries[None]
+        return (count > 0) & (start < top + rows) & (start + count > top)
+
 
 def _body(
     index: jax.Array,
@@ -51,21 +53,17 @@ def _body(
     visited_gmem: Ref,
     pages_gmem: Ref,
     out_gmem: Ref,
-    q_smem: Ref,
-    out_smem: Ref,
-    q_barrier: Ref,
-    pipeline: PagePipeline,
+    page_smem: Ref,
     *,
     kv_heads: int,
     **options: Any,
 ) -> None:
-    head_dim = q_smem.shape[1]
+    head_dim = page_smem.shape[1]
     tile = q_gmem.shape[0] // ROWS - 1 - index  # later queries see more keys, so they go first
     top, kv_head = tile * ROWS, lax.div(head, jnp.int32(q_gmem.shape[1] // head_dim // kv_heads))
     place = pl.ds(top, ROWS), pl.ds(head * head_dim, head_dim)
-    plgpu.copy_gmem_to_smem(q_gmem.at[place], q_smem, q_barrier)
-    out_smem[...] = full(out_smem.shape, 0.0).astype(out_smem.dtype)
-    plgpu.barrier_wait(q_barrier)
+    q, own_gmem = load(q_gmem.at[place], plgpu.Layout.WGMMA), out_gmem.at[place]
+    store(own_gmem, full(q.shape, 0.0).astype(q.dtype))
 
     def visit(sequence: jax.Array) -> None:
         start = sequences.start[sequence] - top
@@ -76,31 +74,23 @@ def _body(
         table_gmem = sequences.page_table.at[sequence]
         length = position + jnp.minimum(end, ROWS)
         kv_pages = PagedKV(pages_gmem, table_gmem, kv_head, kv_heads, length).clamped()
-        pipeline.start(kv_pages, jnp.int32(0))
-        causal = Causal(
-            iota((ROWS, PAGE), 0) + (position + 1), position + jnp.maximum(start, 0) + 1
+        softmax = portable.attend(
+            kv_pages, jnp.int32(0), q, page_smem, position=position, **options
         )
-        softmax = pipeline.attend(kv_pages, jnp.int32(0), q_smem, causal=causal, **options)
-        row, result = iota(out_smem.shape, 0), softmax.result().astype(out_smem.dtype)
-        out_smem[...] = jnp.where((row >= start) & (row < end), result, out_smem[...])
+        row, others = iota(q.shape, 0), load(own_gmem, plgpu.Layout.WGMMA)
+        is_own = (row >= start) & (row < end)
+        store(own_gmem, jnp.where(is_own, softmax.result().astype(q.dtype), others))
 
-    @pl.loop(visited_gmem[0, tile], visited_gmem[1, tile])
+    @pl.loop(visited_gmem[0][tile], visited_gmem[1][tile])
     def _(sequence: jax.Array) -> None:
         when(sequences.queries[sequence] > 0)(lambda: visit(sequence))
 
-    plgpu.commit_smem()
-    plgpu.copy_smem_to_gmem(out_smem, out_gmem.at[place])
-    plgpu.wait_smem_to_gmem(0)
 
-
-def _visited(sequences: RaggedBatch, tiles: int) -> jax.Array:
+def first_and_stop(is_visited: jax.Array) -> tuple[jax.Array, jax.Array]:
     """For each tile, the first sequence with queries in it, and one past the last."""
-    top = jnp.arange(tiles, dtype=jnp.int32)[:, None] * ROWS
-    start, count = sequences.start[None], sequences.queries[None]
-    inside = (count > 0) & (start < top + ROWS) & (start + count > top)
-    index = jnp.arange(count.size, dtype=jnp.int32)[None]
-    first, last = jnp.where(inside, index, count.size), jnp.where(inside, index, -1)
-    return jnp.stack([first.min(axis=1), last.max(axis=1) + 1])
+    index = jnp.arange(count := is_visited.shape[1], dtype=jnp.int32)[None]
+    first, last = jnp.where(is_visited, index, count), jnp.where(is_visited, index, -1)
+    return first.min(axis=1), last.max(axis=1) + 1
 
 
 def ragged_paged_attention(
@@ -109,20 +99,15 @@ def ragged_paged_attention(
     """`q` is `[tokens, kv_heads, group, head_dim]`. A token of no sequence gives zeros."""
     tokens, kv_heads, group, head_dim = q.shape
     rows = jnp.pad(q.reshape(tokens, -1), ((0, -tokens % ROWS), (0, 0)))
-    tiles, queries_smem = len(rows) // ROWS, swizzled((ROWS, head_dim), q.dtype)
+    tiles = len(rows) // ROWS
     out = launch(
         functools.partial(_body, kv_heads=kv_heads, spec=spec, interpret=interpret),
         name="ragged_paged_attention",
         grid=(tiles, kv_heads * group),
         out_type=jax.ShapeDtypeStruct(rows.shape, q.dtype),
-        scratch=[
-            queries_smem,
-            queries_smem,
-            plgpu.Barrier(),
-            PagePipeline.types(head_dim, q.dtype),
-        ],
+        scratch=[portable.page_type(head_dim, q.dtype)],
         approx_math=True,
         infer_layouts=False,
         interpret=interpret,
-    )(rows, sequences, _visited(sequences, tiles), flat(pages))
+    )(rows, sequences, first_and_stop(sequences.in_tiles(tiles, ROWS)), flat(pages))
     return out[:tokens].reshape(q.shape)

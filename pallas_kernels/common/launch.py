@@ -8,13 +8,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.common.chip import Chip
 
 # Pallas has no public type that covers a ref and its sliced views, nor one for layouts.
 Ref: TypeAlias = Any
 Layout: TypeAlias = Any
 
 THREADS = 128  # CUDA threads in a warpgroup, which is what a thread block has by default
+MULTIPROCESSORS = 132  # of an H100 or H200. A persistent kernel has a thread block for each.
 CLUSTER, WARPGROUP = "cluster", "warpgroup"  # axes, for `lax.axis_index`
 
 
@@ -41,12 +45,13 @@ def launch(
     is needed if one thread reads what another has written. With a `cluster`, each grid index gets
     that many thread blocks, which can read each other's shared memory.
 
-    Thread blocks start while the kernel before is still running, and wait for it to end before
-    they run `body`. This is CUDA's programmatic dependent launch, which hides the time of a launch.
-    A body that `waits_itself` has to call `griddepcontrol_wait` before it writes anything, or reads
-    what an earlier kernel may have written.
+    From Hopper on, thread blocks start while the kernel before is still running, and wait for it
+    to end before they run `body`. This is CUDA's programmatic dependent launch, which hides the
+    time of a launch. A body that `waits_itself` has to call `griddepcontrol_wait` before it writes
+    anything, or reads what an earlier kernel may have written.
     """
     semantics = plgpu.LoweringSemantics.Warpgroup if infer_layouts else plgpu.LoweringSemantics.Lane
+    overlaps = Chip.current().overlaps_launches and not interpret
 
     def block(*refs: Ref) -> None:
         # The CUDA grid is flat, because its other two axes stop at 65,535.
@@ -55,7 +60,7 @@ def launch(
             index.append(lax.rem(rest, jnp.int32(size)))
             rest = lax.div(rest, jnp.int32(size))
         with jax.enable_x64(False):  # or sums of int32 would widen
-            if not (interpret or waits_itself):
+            if overlaps and not waits_itself:
                 plgpu.griddepcontrol_launch_dependents()
                 plgpu.griddepcontrol_wait()
             body(rest, *reversed(index), *refs)
@@ -86,23 +91,29 @@ def launch(
 
 
 def overwriting(
-    kernel: Callable[[Ref], Any], array: jax.Array, result_like: jax.Array | None = None
-) -> tuple[jax.Array, Any]:
-    """Run `kernel` on a ref to `array`. Returns the changed array and the kernel's own result.
+    kernel: Callable[[Any], Any], arrays: Any, result_like: Any = None
+) -> tuple[Any, Any]:
+    """Run `kernel` on refs to a pytree of arrays. Returns those, changed, and the kernel's result.
 
-    The optimization barriers give `array` a buffer of its own. Without them, XLA may pass a pointer
-    into the array that it was sliced from, or into the one that the result will be part of. The
-    kernel would then overwrite the former, or read the wrong values from the latter.
+    The optimization barriers give each array a buffer of its own. Without them, XLA may pass a
+    pointer into the array that it was sliced from, or into the one that the result will be part
+    of. The kernel would then overwrite the former, or read the wrong values from the latter.
     """
 
-    def run(refs: tuple[Ref, Ref]) -> None:
+    def run(refs: tuple[Any, Any]) -> None:
         result = kernel(refs[0])
-        if result_like is not None:
-            refs[1][...] = result
+        for ref, value in zip(*map(jax.tree.leaves, (refs[1], result)), strict=True):
+            ref[...] = value
 
-    array = lax.optimization_barrier(array.astype(array.dtype))  # without a weak type
-    array, result = pl.run_state(run)((array, result_like))
-    return lax.optimization_barrier(array), result
+    arrays = jax.tree.map(lambda x: x.astype(x.dtype), arrays)  # without weak types
+    arrays, result = pl.run_state(run)((lax.optimization_barrier(arrays), result_like))
+    return lax.optimization_barrier(arrays), result
+
+
+def synchronise(interpret: bool) -> None:
+    """Wait for a warpgroup's threads, in a kernel without automatic `barriers`."""
+    if not interpret:
+        plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
 
 
 def swizzled(shape: tuple[int, ...], dtype: jnp.dtype) -> Ref:

@@ -51,7 +51,7 @@ def load(
 
 
 def write(operation: str, ref: Value, index: Fragments, x: Fragments, where: Fragments) -> None:
-    """`st.b` stores `x`. `red.add.f` and `red.or.b` combine it with what is there, atomically."""
+    """`st.b` stores `x`. `red.add.f`, `red.add.s` and `red.or.b` merge it in, atomically."""
     array = _Array(ref)
     name, _, kind = operation.partition(".")
     text = f"@$0 {name}.{array.space}.{kind}{array.bits} [$1], $2;"
@@ -133,6 +133,11 @@ def interleave(a: Fragments, b: Fragments, layout: Any) -> Fragments:
         return _vector([*itertools.chain(*zip(*map(_entries, registers), strict=True))])
 
     return _like(a, np.frompyfunc(merge, 2, 1)(a.registers, b.registers), layout)
+
+
+def relabel(x: Fragments, layout: Any) -> Fragments:
+    """`x` in another layout that has the same entries in the same order of registers."""
+    return _like(x, x.registers.reshape(layout.registers_shape(x.shape)), layout)
 
 
 class _Array:

@@ -109,8 +109,10 @@ class Tile:
         self._write("st.b", "set", ref, index, x, where)
 
     def add(self, ref: Ref, index: jax.Array, x: ArrayLike, *, where: ArrayLike = True) -> None:
-        """`ref[index] += x` in float32, once for each time that an index occurs."""
-        self._write("red.add.f", "add", ref, index, x, where)
+        """`ref[index] += x` in float32 or int32, once for each time that an index occurs."""
+        self._write(
+            "red.add.f" if ref.dtype == jnp.float32 else "red.add.s", "add", ref, index, x, where
+        )
 
     def clear(self, ref: Ref, value: ArrayLike) -> None:
         """`ref[:] = value`, for any length."""

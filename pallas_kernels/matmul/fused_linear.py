@@ -20,6 +20,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.common import ptx
+from pallas_kernels.common.chip import Chip
 from pallas_kernels.common.launch import CLUSTER, Layout, Ref, launch, load, store, swizzled, when
 
 TOKENS, WIDTH = 8, 64  # the smallest tile of the input, and of the result
@@ -38,6 +39,8 @@ _HALF_OF_SHARED_MEMORY = 114 * 1024
 
 
 def limit(inputs: int, outputs: int, dtype: jnp.dtype) -> str | None:
+    if not Chip.current().is_hopper:
+        return "it needs the matrix instructions of an H100 or H200"
     if dtype != jnp.bfloat16:
         return f"it takes bfloat16, not {dtype}"
     if inputs % WIDTH or outputs % WIDTH:

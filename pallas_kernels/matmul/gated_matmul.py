@@ -18,12 +18,21 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import ArrayLike
 
-from pallas_kernels.common.launch import CLUSTER, WARPGROUP, Ref, launch, load, swizzled, when
+from pallas_kernels.common.launch import (
+    CLUSTER,
+    MULTIPROCESSORS,
+    WARPGROUP,
+    Ref,
+    launch,
+    load,
+    swizzled,
+    when,
+)
 from pallas_kernels.matmul.fused_linear import LinearInputs, LinearSpec
 
 _MULTIPLIERS, _OWN_TOKENS = 2, 64  # warpgroups, and the tokens of each
 _TOKENS, _COLUMNS, _DEPTH = _MULTIPLIERS * _OWN_TOKENS, 128, 64
-_STAGES, _CLUSTER, _MULTIPROCESSORS = 4, 2, 132
+_STAGES, _CLUSTER = 4, 2
 _BAND = 8  # so many clusters' tokens stay in the L2 cache while all the weights pass by
 _LEAST_USE = 0.9
 _FEW_REGISTERS, _MANY_REGISTERS = 40, 232
@@ -39,7 +48,7 @@ def can_run(inputs: LinearInputs, spec: LinearSpec) -> bool:
 
 def is_faster(inputs: LinearInputs, spec: LinearSpec) -> bool:
     """Whether this should beat XLA, which it does unless its last round of tiles has too few."""
-    rounds = len(inputs.x) * inputs.weights.shape[1] / (2 * _COLUMNS * _TOKENS * _MULTIPROCESSORS)
+    rounds = len(inputs.x) * inputs.weights.shape[1] / (2 * _COLUMNS * _TOKENS * MULTIPROCESSORS)
     return can_run(inputs, spec) and rounds >= _LEAST_USE * math.ceil(rounds)
 
 
@@ -161,7 +170,7 @@ def gated_matmul(inputs: LinearInputs, *, spec: LinearSpec, interpret: bool) -> 
         x = (x * inputs.norm_weight.astype(jnp.float32)[None]).astype(dtype)
     cluster = 1 if interpret else _CLUSTER  # it cannot copy to several blocks at once
     tiles = tokens // (cluster * _TOKENS) * (outputs // _COLUMNS)
-    clusters = min(tiles, _MULTIPROCESSORS // cluster)
+    clusters = min(tiles, MULTIPROCESSORS // cluster)
     barriers: dict[str, Any] = {"num_arrivals": _MULTIPLIERS, "num_barriers": _STAGES}
     scratch = Scratch(
         x=swizzled((_STAGES, _TOKENS, _DEPTH), dtype),

@@ -12,7 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.common.launch import Ref, ceil_div, cond
 from pallas_kernels.common.tile import Tile
 from pallas_kernels.sampling.draw import Rank
-from pallas_kernels.sampling.summarise import Logits, Summary
+from pallas_kernels.sampling.summarise import Logits
 
 Carry = TypeVar("Carry")
 
@@ -52,15 +52,15 @@ class Candidates:
 
 @dataclasses.dataclass(frozen=True)
 class Blocks:
-    """The blocks of a row whose peak is at least a given logit."""
+    """Some of the blocks of a row, as a list in shared memory."""
 
     logits: Logits
     blocks_smem: Ref
     count: jax.Array
 
     @classmethod
-    def reaching(cls, logit: jax.Array, logits: Logits, summary: Summary, blocks_smem: Ref) -> Self:
-        tile, chosen = summary.tile, summary.peaks >= logit
+    def of(cls, tile: Tile, chosen: jax.Array, logits: Logits, blocks_smem: Ref) -> Self:
+        """`chosen` has an entry for each block."""
         places, count = tile.number(chosen)
         tile.scatter(blocks_smem, places, tile.places(), where=chosen)
         return cls(logits, blocks_smem, count)

@@ -7,6 +7,7 @@ by comparing all pairs. If the list is too small, the first passes read the row 
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -19,13 +20,14 @@ from pallas_kernels.sampling import draw
 from pallas_kernels.sampling.candidates import Blocks, CandidateList, Candidates
 from pallas_kernels.sampling.draw import BLOCK, LOWEST, DrawSettings, Rank
 from pallas_kernels.sampling.summarise import Logits, Summary
+from pallas_kernels.sampling.token_cells import spare_bytes
 
-LISTED = 8192  # tokens in the list: 64 KiB
+MOST_IN_LIST = 8192  # tokens, of 8 bytes each
 PIVOTS = 3  # for each pass
 BLOCK_ROWS = 32  # of a tile of blocks
 LIST_ROWS = 4  # of a tile of the list
 PAIR_ROWS = 16  # tokens that each thread compares its own with at a time
-FLOOR_ROUNDS = 9
+FLOOR_ROUNDS, GUESS_ROUNDS = 9, 12
 
 
 class Scratch(NamedTuple):
@@ -34,10 +36,10 @@ class Scratch(NamedTuple):
     few: CandidateList
 
     @classmethod
-    def for_blocks(cls, blocks: int) -> Self:
+    def for_row(cls, vocab: int, blocks: int) -> Self:
         return cls(
             plgpu.SMEM((blocks,), jnp.int32),
-            CandidateList.with_room(LISTED),
+            CandidateList.with_room(min(MOST_IN_LIST, spare_bytes(vocab) // 8)),
             CandidateList.with_room(THREADS),
         )
 
@@ -103,6 +105,23 @@ class _Ranked(NamedTuple):
         return select(last < 0, self.before, KeptPrefix(rank, size, mass))
 
 
+def _highest_logit(
+    holds: Callable[[jax.Array], jax.Array], peak: jax.Array, rounds: jax.Array
+) -> jax.Array:
+    """Roughly the highest logit at which `holds`, and `LOWEST` if none is found."""
+
+    def halve(_: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        # Bisect on log2(peak - logit), since logits come in any scale.
+        found, log_depth, step = carry
+        logit = peak - jnp.exp2(log_depth)
+        is_low_enough = holds(logit)
+        log_depth += jnp.where(is_low_enough, -step, step)
+        return jnp.where(is_low_enough, logit, found), log_depth, step / 2
+
+    start = jnp.float32(LOWEST), jnp.float32(0), jnp.float32(4)
+    return lax.fori_loop(jnp.int32(0), rounds, halve, start)[0]
+
+
 @dataclasses.dataclass(frozen=True)
 class Search:
     """The search for one row's cutoff. The row must have no NaN, and some logit above -inf."""
@@ -118,7 +137,9 @@ class Search:
         floor = self._floor()
         blocks = self.blocks(floor.logit)
         # Above a floor the tokens mostly fit in the list, so that is tried first.
-        guess = jnp.where(floor.logit > LOWEST, 0, blocks.count * BLOCK)
+        size = jnp.where(floor.logit > LOWEST, 0, blocks.count * BLOCK)
+        proven, guess = KeptPrefix(floor, size, summary.total), self._guess_floor()
+        is_guessed = guess > floor.logit
         low = summary.tile.reduce(
             jnp.min, jnp.where(summary.peaks >= floor.logit, summary.peaks, summary.peak)
         )
@@ -133,7 +154,13 @@ class Search:
             bracket = _Bracket(
                 KeptPrefix.empty(), end, jnp.maximum(low, end.rank.logit), summary.peak
             )
-            bracket, listing = self._list(blocks, goal, bracket, listing)
+
+            def checked(end: KeptPrefix) -> tuple[KeptPrefix, jax.Array]:
+                is_wrong = is_guessed & (stage == 0) & (end.rank.logit == guess)
+                is_wrong &= end.size < goal.top_k
+                return select(is_wrong, proven, end), is_wrong
+
+            bracket, listing = self._list(blocks, goal, bracket, listing, checked)
             few = self._rank(listing, goal, bracket)
             kept = few.cut(goal, self.scratch.few)
             # If `few` starts at the likeliest token, it is enough for top-p as well.
@@ -144,7 +171,8 @@ class Search:
 
         # Stage 0 applies min-p and top-k. Stage 1 applies top-p to the mass that they leave.
         stage, nothing = jnp.where(races, jnp.int32(0), 1), _Listing(jnp.int32(0), jnp.bool_(False))
-        start = stage, KeptPrefix(floor, guess, summary.total), nothing
+        guessed = KeptPrefix(Rank.below(guess), jnp.int32(0), summary.total)
+        start = stage, select(is_guessed, guessed, proven), nothing
         _, kept, listing = lax.while_loop(lambda carry: carry[0] < 2, cut, start)
         listed = self._listed(listing)
         return kept, listed.otherwise(listing.whole, blocks.tokens(listed.tile))
@@ -153,11 +181,18 @@ class Search:
     def _vocab(self) -> int:
         return self.logits.logits_gmem.shape[0]
 
+    @property
+    def _room(self) -> int:
+        """How many tokens the list holds."""
+        return self.scratch.listed.ids_smem.shape[0]
+
     def _goal(self, top_p: jax.Array, total: jax.Array) -> _Goal:
         return _Goal(self.row.most_tokens(self._vocab), top_p, total)
 
     def blocks(self, logit: jax.Array) -> Blocks:
-        return Blocks.reaching(logit, self.logits, self.summary, self.scratch.blocks_smem)
+        """Those whose peak is at least `logit`."""
+        chosen = self.summary.peaks >= logit
+        return Blocks.of(self.summary.tile, chosen, self.logits, self.scratch.blocks_smem)
 
     def _listed(self, listing: _Listing) -> Candidates:
         return self.scratch.listed.tokens(self.summary.tile.of(LIST_ROWS), listing.size)
@@ -174,41 +209,71 @@ class Search:
             below = jnp.minimum(summary.masses, BLOCK * summary.weight(logit))
             return summary.tile.reduce(jnp.sum, below) <= (1 - row.top_p) * summary.total
 
-        def halve(_: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-            # Bisect on log2(peak - floor), since logits come in any scale.
-            floor, log_depth, step = carry
-            logit = summary.peak - jnp.exp2(log_depth)
-            holds = cond(races, has_k_blocks, leaves_little_mass, logit)
-            log_depth += jnp.where(holds, -step, step)
-            return jnp.where(holds, logit, floor), log_depth, step / 2
+        def holds(logit: jax.Array) -> jax.Array:
+            return cond(races, has_k_blocks, leaves_little_mass, logit)
 
-        start = jnp.float32(LOWEST), jnp.float32(0), jnp.float32(4)
-        hopeless = races & (row.most_tokens(self._vocab) > summary.tile.size)
-        rounds = jnp.where(hopeless, 0, jnp.int32(FLOOR_ROUNDS))
-        floor, _, _ = lax.fori_loop(jnp.int32(0), rounds, halve, start)
+        rounds = jnp.where(self._has_large_k, 0, jnp.int32(FLOOR_ROUNDS))
+        floor = _highest_logit(holds, summary.peak, rounds)
         of_min_p = row.floor(summary.peak)
         return select(floor > of_min_p.logit, Rank.below(floor), of_min_p)
 
+    @property
+    def _has_large_k(self) -> jax.Array:
+        """Whether top-k is above the number of blocks, so that their peaks prove no floor."""
+        k = self.row.most_tokens(self._vocab)
+        return self.row.races(self._vocab) & (k > self.summary.peaks_gmem.shape[0])
+
+    def _guess_floor(self) -> jax.Array:
+        """For a large top-k: a logit that a few more tokens seem to reach, by a sample of them."""
+        tile, k = self.summary.tile.of(BLOCK_ROWS, wide=True), self.row.most_tokens(self._vocab)
+
+        def from_a_sample() -> jax.Array:
+            stride = max(self._vocab // tile.size, 1)
+            x, _ = self.logits.read(tile, tile.row() * stride)
+            aim, ones = jnp.minimum(3 * k, k + self._room) >> 1, tile.full(1, jnp.int32)
+
+            def holds(logit: jax.Array) -> jax.Array:
+                count = tile.reduce(jnp.sum, jnp.where(x >= logit, ones, 0))
+                return count * (self._vocab // BLOCK) >= aim * BLOCK_ROWS
+
+            return _highest_logit(holds, self.summary.peak, jnp.int32(GUESS_ROUNDS))
+
+        fits = k < min(self._room, self._vocab)
+        return cond(self._has_large_k & fits, from_a_sample, lambda: jnp.float32(LOWEST))
+
     def _list(
-        self, blocks: Blocks, goal: _Goal, bracket: _Bracket, listing: _Listing
+        self,
+        blocks: Blocks,
+        goal: _Goal,
+        bracket: _Bracket,
+        listing: _Listing,
+        checked: Callable[[KeptPrefix], tuple[KeptPrefix, jax.Array]],
     ) -> tuple[_Bracket, _Listing]:
-        """Narrow the bracket until it fits in the list, and fill that, unless it is whole."""
+        """Narrow the bracket until it fits in the list, and fill that, unless it is whole.
+
+        `checked` gets the bracket's end once it is counted, and may replace it for another try.
+        """
         tokens = blocks.tokens(self.summary.tile.of(BLOCK_ROWS, wide=True))
 
         def too_wide(bracket: _Bracket) -> jax.Array:
             # Narrow further than needed, in the hope that all tokens up to `end` then fit.
-            return (bracket.end.size > LISTED) & (bracket.size > LISTED // 4)
+            return (bracket.end.size > self._room) & (bracket.size > self._room // 4)
 
         def attempt(carry: tuple[_Bracket, _Listing]) -> tuple[_Bracket, _Listing]:
             bracket = lax.while_loop(too_wide, lambda b: self._narrow(tokens, goal, b), carry[0])
-            whole = bracket.end.size <= LISTED
+            whole = bracket.end.size <= self._room
             skipped = select(whole, KeptPrefix.empty(), bracket.kept)
             size = self.scratch.listed.fill(tokens, skipped.rank, bracket.end.rank)
-            end = bracket.end._replace(size=skipped.size + size)
-            return bracket._replace(end=end), _Listing(size, whole)
+            end, again = checked(bracket.end._replace(size=skipped.size + size))
+            return bracket._replace(end=end), _Listing(
+                jnp.where(again, self._room + 1, size), whole
+            )
 
-        start = bracket, listing._replace(size=jnp.where(listing.whole, listing.size, LISTED + 1))
-        return lax.while_loop(lambda carry: carry[1].size > LISTED, attempt, start)
+        start = (
+            bracket,
+            listing._replace(size=jnp.where(listing.whole, listing.size, self._room + 1)),
+        )
+        return lax.while_loop(lambda carry: carry[1].size > self._room, attempt, start)
 
     def _rank(self, listing: _Listing, goal: _Goal, bracket: _Bracket) -> _Ranked:
         """Narrow the bracket to at most one token for each thread, and rank those tokens."""

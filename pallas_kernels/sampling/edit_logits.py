@@ -1,37 +1,84 @@
-"""Each row's logit bias, bans and penalties, as a sparse overlay on its logits.
+"""A row's logit bias, bans and penalties, as a sparse overlay on its logits.
 
-The new logits of the few tokens that change go into `TokenCells`, and later kernels look them up
-there. So the logits are never copied, and the raw ones remain for the logprobs.
+The new logits of the few tokens that change go into `TokenCells`, where the draw looks them up. So
+the logits are never copied, and the raw ones remain for the logprobs. The summary was made without
+these edits, which keeps that pass fast, and is corrected here.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 
-from pallas_kernels.common.launch import Ref, at_row, cond, launch
+from pallas_kernels.common.launch import THREADS, Ref, cond
 from pallas_kernels.common.tile import Tile
+from pallas_kernels.sampling import draw
 from pallas_kernels.sampling.apply_penalties import ROWS, History, Tally, for_tiles
-from pallas_kernels.sampling.rows import Rows
+from pallas_kernels.sampling.candidates import Blocks
+from pallas_kernels.sampling.rows import Rows, Step
+from pallas_kernels.sampling.summarise import BLOCKS, Edits, Logits, banned, peaks_and_masses
 from pallas_kernels.sampling.token_cells import TokenCells
 
 _UNSEEN = -1  # the count of a token that is in neither the prompt nor the output
 _DIFFERS, _MATCHES, _UNDECIDED = range(3)
+_UNITS = 2**22  # in a weight of 1
 
 
-class Edits(NamedTuple):
-    """The tokens of a row whose logits differ from the model's, apart from its mask."""
+class EditScratch(NamedTuple):
+    """One row's, in global memory, with an entry for each cell."""
 
-    size: Ref  # how many tokens are edited. If 0, the other fields are not written.
-    cells: TokenCells
+    ids: Ref
+    counts: Ref
     values: Ref
 
+    @classmethod
+    def types(cls, step: Step) -> Self:
+        (batch, vocab), rows = step.logits.shape, step.rows
+        sources = rows.token_ids, rows.bias_ids, rows.stop_ids, rows.bad_words
+        ids, floats = Tally.types(batch, min(vocab, sum(source.shape[1] for source in sources)))
+        return cls(ids, floats, floats)
 
-def banned(x: jax.Array) -> jax.Array:
-    """-inf, except that a ban never hides a NaN."""
-    return jnp.where(x == x, -jnp.inf, x)
+
+class Corrections(NamedTuple):
+    """How the edits change the summary, with a word for each block.
+
+    An edit below its block's peak only changes the mass. That is summed in fixed point, so that the
+    order does not matter. Any other edit sets the word's lowest bit, and the block is read again.
+    """
+
+    words_smem: Ref
+    peaks_gmem: Ref
+    masses_gmem: Ref
+    temperature: jax.Array
+
+    def note(self, tile: Tile, ids: jax.Array, old: jax.Array, new: jax.Array) -> None:
+        """An id of -1 is none."""
+        blocks = jnp.where(old == new, tile.full(-1, jnp.int32), ids >> 7)
+        peak = tile.gather(self.peaks_gmem, blocks, 0)
+        is_below = (old < peak) & (new <= peak)
+        gain = draw.weight(new, peak, self.temperature) - draw.weight(old, peak, self.temperature)
+        units = jnp.round(jnp.where(is_below, gain, 0) * _UNITS).astype(jnp.int32)
+        tile.add(self.words_smem, blocks, 2 * units, where=is_below)
+        tile.set_bits(self.words_smem, jnp.where(is_below, tile.full(-1, jnp.int32), blocks << 5))
+
+    def apply(self, lanes: Tile, logits: Logits) -> None:
+        tile, wide = (
+            lanes.of(pl.cdiv(self.peaks_gmem.shape[0], THREADS)),
+            lanes.of(BLOCKS, wide=True),
+        )
+        words = tile.gather(self.words_smem, tile.places(), 0)
+        gains = (words >> 1).astype(jnp.float32) * (1 / _UNITS)
+        tile.add(self.masses_gmem, tile.places(), gains, where=words != 0)
+
+        def write(_: None, x: jax.Array, ids: jax.Array) -> None:
+            parts = peaks_and_masses(wide, x, self.temperature)
+            for ref, part in zip((self.peaks_gmem, self.masses_gmem), parts, strict=True):
+                wide.scatter(ref, ids >> 7, wide.unfold(part), where=wide.column() == 0)
+
+        Blocks.of(tile, words & 1 != 0, logits, self.words_smem).tokens(wide).scan(write, None)
 
 
 def bad_word_token(entry: jax.Array) -> jax.Array:
@@ -79,21 +126,22 @@ def _for_constraints(
         visit(jnp.where(ends, bad_word_token(tile.gather(rows.bad_words, places, 0)), -1), ban)
 
 
-def _edit(tile: Tile, logits_gmem: Ref, rows: Rows, tally: Tally, out: Edits) -> jax.Array:
+def _edit(tile: Tile, step: Step, tally: Tally, values: Ref, corrections: Corrections) -> jax.Array:
     """Write each edited token's logit, and return their number. A cell first sums the biases."""
-    history, cells = rows.history(), tally.cells
+    rows, history, cells, mask = step.rows, step.rows.history(), tally.cells, step.mask
     seen = history._replace(seq_len=jnp.where(history.has_penalties(), history.seq_len, 0))
 
-    tally.mark(tile, seen, logits_gmem)
+    tally.mark(tile, seen, step.logits)
+    tile.clear(corrections.words_smem, 0)
     _for_constraints(tile, rows, history, lambda ids, _: cells.mark(tile, ids))
-    size = cells.assign(tile, copy=out.cells)
-    for_tiles(tile, size)(lambda places, inside: tile.scatter(out.values, places, 0, where=inside))
+    size = cells.assign(tile)
+    for_tiles(tile, size)(lambda places, inside: tile.scatter(values, places, 0, where=inside))
 
     def constrain(ids: jax.Array, bias: jax.Array) -> None:
         places = cells.of(tile, ids)
         tile.scatter(tally.ids, places, ids)
         tile.scatter(tally.counts, places, _UNSEEN)
-        tile.scatter(out.values, places, bias)
+        tile.scatter(values, places, bias)
 
     _for_constraints(tile, rows, history, constrain)
     tally.fill(tile, seen)
@@ -101,43 +149,28 @@ def _edit(tile: Tile, logits_gmem: Ref, rows: Rows, tally: Tally, out: Edits) ->
     @for_tiles(tile, size)
     def _(places: jax.Array, inside: jax.Array) -> None:
         ids, counts = tally.read(tile, places, inside)
-        bias = tile.gather(out.values, places, 0, where=inside)
-        raw = tile.gather(logits_gmem, ids, 0).astype(jnp.float32)
+        bias = tile.gather(values, places, 0, where=inside)
+        raw = tile.gather(step.logits, ids, 0).astype(jnp.float32)
+        allowed = tile.gather(mask.allowed, ids >> 5, -1, where=mask.applies) & tile.bit(ids)
         x = jnp.where(counts < 0, raw + bias, seen.penalised(raw + bias, counts))
-        tile.scatter(out.values, places, jnp.where(bias > -jnp.inf, x, banned(raw)), where=inside)
+        x = jnp.where(bias > -jnp.inf, x, banned(raw))
+        corrections.note(tile, jnp.where(allowed != 0, ids, -1), raw, x)
+        tile.scatter(values, places, x, where=inside)
 
+    corrections.apply(tile.of(None), Logits(step.logits, mask, Edits(size, cells, values)))
     return size
 
 
-def edit_logits(logits: jax.Array, rows: Rows, *, interpret: bool) -> Edits:
-    batch, vocab = logits.shape
-    tile = Tile(interpret, ROWS)
-
-    def body(row: jax.Array, inputs_gmem: Ref, out_gmem: Ref, slots_smem: TokenCells) -> None:
-        logits_gmem, rows = at_row(inputs_gmem, row)
-        size_gmem, *arrays_gmem = out_gmem
-        slots_gmem, values_gmem, tally_gmem = at_row(arrays_gmem, row)
-        constrained = (rows.bias_entries > 0) | (rows.bad_word_entries > 0)
-        constrained |= rows.seq_len < rows.min_len
-        tally, out = Tally(slots_smem, *tally_gmem), Edits(None, slots_gmem, values_gmem)
-        size_gmem[row] = cond(
-            rows.live & (rows.history().has_penalties() | constrained),
-            lambda: _edit(tile, logits_gmem, rows, tally, out),
-            lambda: jnp.int32(0),
-        )
-
-    sources = rows.token_ids, rows.bias_ids, rows.stop_ids, rows.bad_words
-    ids, counts = Tally.types(batch, min(vocab, sum(source.shape[1] for source in sources)))
-    cells = TokenCells.on_chip(vocab)
-    words = jax.ShapeDtypeStruct((batch, *cells.words.shape), jnp.int32)
-    size = jax.ShapeDtypeStruct((batch,), jnp.int32)
-    ((*edits, _),) = launch(
-        body,
-        name="edit_logits",
-        grid=(batch,),
-        out_type=[(size, TokenCells(words, words), counts, (ids, counts))],
-        scratch=[cells],
-        infer_layouts=False,
-        interpret=interpret,
-    )((logits, rows))
-    return Edits(*edits)
+def edit_logits(
+    lanes: Tile, step: Step, cells: TokenCells, scratch: EditScratch, corrections: Corrections
+) -> Logits:
+    """One row's logits with their edits. Afterwards its summary is theirs."""
+    rows, tally = step.rows, Tally(cells, scratch.ids, scratch.counts)
+    constrained = (rows.bias_entries > 0) | (rows.bad_word_entries > 0)
+    constrained |= rows.seq_len < rows.min_len
+    size = cond(
+        step.draws & (rows.history().has_penalties() | constrained),
+        lambda: _edit(lanes.of(ROWS), step, tally, scratch.values, corrections),
+        lambda: jnp.int32(0),
+    )
+    return Logits(step.logits, step.mask, Edits(size, cells, scratch.values))

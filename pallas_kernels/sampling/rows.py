@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ import numpy as np
 from pallas_kernels.sampling.apply_penalties import History
 from pallas_kernels.sampling.draw import DrawSettings
 
-RUNNING = 0  # as a `finish_reason`
+RUNNING, STOP, LENGTH, ERROR = range(4)  # as a `finish_reason`
 PROCESSED, RAW, UNREPORTED = 0, 1, -1  # which logprobs a row has `reported`
 
 _COLUMNS: dict[str, list[str]] = {"integers": [], "floats": []}
@@ -80,16 +80,28 @@ class Rows:
         tables = stack(_COLUMNS["integers"], np.int32), stack(_COLUMNS["floats"], np.float32)
         return cls(integers=tables[0], floats=tables[1], **arrays)
 
+    @staticmethod
+    def index_of(integer: str) -> int:
+        return _COLUMNS["integers"].index(integer)
+
     def with_integers(self, **columns: jax.Array) -> Self:
-        names, table = _COLUMNS["integers"], self.integers
+        table = self.integers
         for name, column in columns.items():
-            is_here = np.arange(len(names))[None, :] == names.index(name)
+            is_here = np.arange(table.shape[1])[None, :] == self.index_of(name)
             table = jnp.where(is_here, column[:, None], table)
         return dataclasses.replace(self, integers=table)
 
     @property
     def live(self) -> jax.Array:
         return self.finish_reason == RUNNING
+
+    def after(self, token: jax.Array, is_stop: jax.Array, draws: jax.Array) -> dict[str, jax.Array]:
+        """The integers that change once a row has its token, which is -1 if it has drawn none."""
+        seq_len, reason = jnp.where(token >= 0, self.seq_len + 1, self.seq_len), self.finish_reason
+        # A later reason overrides an earlier one.
+        for ends, why in (seq_len >= self.end_len, LENGTH), (is_stop, STOP), (token < 0, ERROR):
+            reason = jnp.where(draws & ends, why, reason)
+        return {"seq_len": seq_len, "finish_reason": reason}
 
     def history(self) -> History:
         penalties = self.repetition, self.frequency, self.presence
@@ -99,3 +111,27 @@ class Rows:
         key = self.key_a.astype(jnp.uint32), self.key_b.astype(jnp.uint32)
         filters = self.temperature, self.top_k, self.top_p, self.min_p
         return DrawSettings(key, self.seq_len - self.prompt_len, *filters)
+
+
+class Step(NamedTuple):
+    """What `sample` is given, for a batch or one row. The logits may cover only the first rows."""
+
+    logits: Any
+    rows: Rows
+    active: Any  # None, or 0 for the rows that pause
+    allowed: Any  # None, or a bitmask that stands in for that of the rows
+
+    @property
+    def draws(self) -> jax.Array:
+        return self.rows.live if self.active is None else self.rows.live & (self.active != 0)
+
+    @property
+    def mask(self) -> "Mask":
+        if self.allowed is None:
+            return Mask(self.rows.allowed, self.rows.masked != 0)
+        return Mask(self.allowed, jnp.bool_(True))
+
+
+class Mask(NamedTuple):
+    allowed: Any
+    applies: jax.Array

@@ -1,6 +1,7 @@
 """The one pass over all the logits. It writes each block's highest logit and its mass."""
 
 import dataclasses
+import functools
 from typing import NamedTuple, Self
 
 import jax
@@ -11,19 +12,23 @@ from pallas_kernels.common.launch import Ref, at_row, cond, launch, store, when
 from pallas_kernels.common.tile import Tile
 from pallas_kernels.sampling import draw
 from pallas_kernels.sampling.draw import BLOCK
-from pallas_kernels.sampling.edit_logits import Edits, banned
-from pallas_kernels.sampling.rows import PROCESSED, RAW, Rows
-from pallas_kernels.sampling.token_cells import words_of_blocks
+from pallas_kernels.sampling.rows import PROCESSED, RAW, Mask, Step
+from pallas_kernels.sampling.token_cells import TokenCells, words_of_blocks
 
 BLOCKS = 16  # blocks of tokens for each thread block
 
 
-class Changes(NamedTuple):
-    """How a row's logits differ from the model's."""
+def banned(x: jax.Array) -> jax.Array:
+    """-inf, except that a ban never hides a NaN."""
+    return jnp.where(x == x, -jnp.inf, x)
 
-    edits: Edits
-    allowed: Ref
-    masked: jax.Array
+
+class Edits(NamedTuple):
+    """The tokens of a row whose logits differ from the model's, apart from its mask."""
+
+    size: jax.Array  # how many tokens are edited. If 0, the other fields are not written.
+    cells: TokenCells
+    values: Ref
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,11 +36,8 @@ class Logits:
     """One row's logits in float32, with their changes."""
 
     logits_gmem: Ref
-    changes: Changes | None = None
-
-    @classmethod
-    def of(cls, logits_gmem: Ref, rows: Rows, edits: Edits) -> Self:
-        return cls(logits_gmem, Changes(edits, rows.allowed, rows.masked))
+    mask: Mask | None = None
+    edits: Edits | None = None
 
     def read(self, tile: Tile, blocks: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The logits and ids of a block for each row of the tile. Outside the row they are -inf."""
@@ -46,25 +48,25 @@ class Logits:
         return tile.gather(self.logits_gmem, _ids(tile, blocks), -jnp.inf, runs="aligned")
 
     def changed(self, tile: Tile, blocks: jax.Array, raw: jax.Array) -> tuple[jax.Array, jax.Array]:
-        x, ids = raw.astype(jnp.float32), _ids(tile, blocks)
-        if self.changes is None:
-            return x, ids
-        (size, cells, values), allowed, masked = self.changes
+        x = raw.astype(jnp.float32)
+        if edits := self.edits:
+            look_up = functools.partial(edits.cells.look_up, tile, edits.values, blocks)
+            x = cond(edits.size > 0, look_up, lambda x: x, x)
+        if mask := self.mask:
 
-        def mask(x: jax.Array) -> jax.Array:
-            bits = words_of_blocks(tile, allowed, blocks) & tile.bit(tile.column())
-            return jnp.where(bits != 0, x, banned(x))
+            def masked(x: jax.Array) -> jax.Array:
+                bits = words_of_blocks(tile, mask.allowed, blocks) & tile.bit(tile.column())
+                return jnp.where(bits != 0, x, banned(x))
 
-        x = cond(size > 0, lambda: cells.look_up(tile, values, blocks, x), lambda: x)
-        return cond(masked != 0, mask, lambda x: x, x), ids
+            x = cond(mask.applies, masked, lambda x: x, x)
+        return x, _ids(tile, blocks)
 
     def unchanged_unless(self, condition: jax.Array) -> Self:
-        assert self.changes
-        edits, allowed, masked = self.changes
-        size, masked = (jnp.where(condition, flag, 0) for flag in (edits.size, masked))
-        return dataclasses.replace(
-            self, changes=Changes(edits._replace(size=size), allowed, masked)
-        )
+        assert self.mask is not None
+        assert self.edits is not None
+        mask = self.mask._replace(applies=self.mask.applies & condition)
+        edits = self.edits._replace(size=jnp.where(condition, self.edits.size, 0))
+        return dataclasses.replace(self, mask=mask, edits=edits)
 
 
 def _ids(tile: Tile, blocks: jax.Array) -> jax.Array:
@@ -108,41 +110,47 @@ class Summary:
         return self.tile.reduce(jnp.sum, jnp.where(where, x, 0))
 
 
+def peaks_and_masses(tile: Tile, x: jax.Array, temperature: jax.Array) -> tuple[jax.Array, ...]:
+    """Of the block in each row of a wide tile. A mass is relative to its own block's peak."""
+    peaks = x.max(axis=1)
+    return peaks, draw.weight(x, tile.unfold(peaks), temperature).sum(axis=1)
+
+
 def summarise(
-    logits: jax.Array, settings: draw.DrawSettings | Rows, edits: Edits | None, *, interpret: bool
+    inputs: Step | tuple[jax.Array, draw.DrawSettings], *, interpret: bool
 ) -> tuple[jax.Array, jax.Array]:
     """Each block's peak, and its mass relative to that, as `[batch, kind, blocks]`.
 
-    The kinds are `PROCESSED` and `RAW`. The second is written only for rows that report raw
-    logprobs, and neither is written for idle rows.
+    The kinds are `PROCESSED`, which is after a step's mask but before its edits, and `RAW`. The
+    second is written only for rows that report raw logprobs, and neither for rows that do not draw.
     """
-    batch, vocab = logits.shape
+    batch, vocab = inputs[0].shape
     tile = Tile(interpret, BLOCKS, wide=True)
     tiles = pl.cdiv(vocab, tile.size)
 
-    def body(
-        row: jax.Array, index: jax.Array, inputs_gmem: Ref, peaks_gmem: Ref, masses_gmem: Ref
-    ) -> None:
-        (logits_gmem, own, edits), blocks = at_row(inputs_gmem, row), index * BLOCKS + tile.row()
+    def body(row: jax.Array, index: jax.Array, inputs_gmem: Ref, *outs_gmem: Ref) -> None:
+        own, blocks = at_row(inputs_gmem, row), index * BLOCKS + tile.row()
 
         def write(kind: int, x: jax.Array, temperature: jax.Array) -> None:
-            peaks = x.max(axis=1)
-            weights = draw.weight(x, tile.unfold(peaks), temperature)
-            place = row, kind, pl.ds(index * BLOCKS, BLOCKS)
-            store(peaks_gmem.at[place], peaks)
-            store(masses_gmem.at[place], weights.sum(axis=1))
+            for ref, part in zip(outs_gmem, peaks_and_masses(tile, x, temperature), strict=True):
+                store(ref.at[row, kind, pl.ds(index * BLOCKS, BLOCKS)], part)
 
-        if edits is None:
-            return write(PROCESSED, Logits(logits_gmem).read(tile, blocks)[0], own.temperature)
-        logits, temperature = Logits.of(logits_gmem, own, edits), own.temperature
+        if not isinstance(own, Step):
+            return write(PROCESSED, Logits(own[0]).read(tile, blocks)[0], own[1].temperature)
+        logits, temperature, kind = (
+            Logits(own.logits, own.mask),
+            own.rows.temperature,
+            own.rows.reported,
+        )
 
-        @when(own.live)
+        @when(own.draws)
         def _() -> None:
             raw = logits.raw(tile, blocks)
-            when(own.reported == RAW)(lambda: write(RAW, raw.astype(jnp.float32), jnp.float32(1)))
+            when(kind == RAW)(lambda: write(RAW, raw.astype(jnp.float32), jnp.float32(1)))
             write(PROCESSED, logits.changed(tile, blocks, raw)[0], temperature)
 
-    summary = jax.ShapeDtypeStruct((batch, 1 + (edits is not None), tiles * BLOCKS), jnp.float32)
+    kinds = 1 + isinstance(inputs, Step)
+    summary = jax.ShapeDtypeStruct((batch, kinds, tiles * BLOCKS), jnp.float32)
     return launch(
         body,
         name="summarise_logits",
@@ -151,4 +159,4 @@ def summarise(
         approx_math=True,
         infer_layouts=False,
         interpret=interpret,
-    )((logits, settings, edits))
+    )(inputs)

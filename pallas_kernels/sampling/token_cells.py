@@ -4,6 +4,7 @@ Values stored by cell share a few cache lines. Stored by token id, each would ta
 own. A token's cell is the number of marked tokens with a lower id.
 """
 
+import math
 from typing import NamedTuple, Self
 
 import jax
@@ -12,16 +13,26 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.common.chip import Chip
 from pallas_kernels.common.launch import THREADS, Ref
 from pallas_kernels.common.tile import WORD_BITS, Tile
 
-MAX_VOCAB = 2**19  # two bits for each token are kept in shared memory
+MAX_VOCAB = 2**19
 
 _WORD_ROWS = 20  # of a tile of words
+# Shared memory has two bits for each token and a word for each 128, and a list of candidates.
+_BYTES_A_TOKEN, _OTHER_BYTES = 2 / 8 + 4 / 128, 8 * 1024
+_LEAST_SPARE_BYTES = 16 * 1024
+
+
+def spare_bytes(vocab: int) -> int:
+    """The shared memory that is left for the sampler's list of candidates."""
+    return Chip.current().shared_bytes - _OTHER_BYTES - math.ceil(vocab * _BYTES_A_TOKEN)
 
 
 def limit(vocab: int) -> str | None:
-    return f"it takes up to {MAX_VOCAB} tokens a row, not {vocab}" if vocab > MAX_VOCAB else None
+    most = min(MAX_VOCAB, int((spare_bytes(0) - _LEAST_SPARE_BYTES) / _BYTES_A_TOKEN))
+    return f"it takes up to {most} tokens a row, not {vocab}" if vocab > most else None
 
 
 class TokenCells(NamedTuple):
@@ -40,7 +51,7 @@ class TokenCells(NamedTuple):
     def mark(self, tile: Tile, ids: jax.Array) -> None:
         tile.set_bits(self.words, ids)
 
-    def assign(self, tile: Tile, copy: "TokenCells | None" = None) -> jax.Array:
+    def assign(self, tile: Tile) -> jax.Array:
         """Give the marked tokens their cells, and count them."""
         tile = tile.of(_WORD_ROWS)
 
@@ -49,9 +60,6 @@ class TokenCells(NamedTuple):
             words = tile.gather(self.words, places, 0)
             starts, count = tile.exclusive_sum(tile.count_bits(words))
             tile.scatter(self.starts, places, before + starts)
-            if copy is not None:
-                tile.scatter(copy.words, places, words)
-                tile.scatter(copy.starts, places, before + starts)
             return before + count
 
         return lax.fori_loop(0, pl.cdiv(self.words.shape[0], tile.size), number, jnp.int32(0))

@@ -63,7 +63,7 @@ def test_each_kernel_runs_and_agrees_with_xla(kernels_run, dtype, tolerance):
 
     llm = LLM(model, implementation=None if ON_HOPPER else KERNEL, **limits)
     actual = outputs(llm, prompts, params)
-    kernels = {"split_qkv_into_cache", "paged_attention", "edit_logits", "summarise_logits"}
+    kernels = {"split_qkv_into_cache", "paged_attention", "summarise_logits"}
     through_xla = {"ragged_paged_attention", "fused_linear"}
     if dtype != "float32":
         kernels, through_xla = {*kernels, *through_xla, "join_attention"}, set()

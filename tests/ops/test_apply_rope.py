@@ -59,6 +59,16 @@ def test_matches_the_oracle(
         assert_rounded(actual, oracle.rope(x, positions, cache, interleaved), dtype, atol=1e-6)
 
 
+@pytest.mark.parametrize("heads", [1, 5, *[32] * ON_HOPPER])
+def test_in_place_gives_the_same_and_spares_what_is_not_donated(implementation, heads):
+    tokens = 4099 if ON_HOPPER else 3
+    q, k = (jnp.asarray(normal(n, (tokens, n, 64), BF16)) for n in (heads, 2))
+    rope = functools.partial(apply_rope, implementation=implementation)
+    lookup = np.resize([511, -1, 37], tokens), table(64)
+    actual = rope(q, k, *lookup, in_place=True)
+    chex.assert_trees_all_equal(actual, rope(q, k, *lookup))
+
+
 @pytest.mark.kernel
 @SHAPES
 def test_lowers_for_cuda(

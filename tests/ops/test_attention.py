@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_infer.ops import (
     KVCache,
@@ -15,6 +16,7 @@ from jax_infer.ops import (
     segment_ids,
 )
 from pallas_kernels.attention import bundles
+from pallas_kernels.common.chip import Chip
 from tests import oracle
 from tests.support import (
     BF16,
@@ -187,6 +189,7 @@ def test_bundles_find_scattered_groups_but_leave_a_few_long_rows_apart():
 
 
 @pytest.mark.kernel
+@pytest.mark.hopper
 @pytest.mark.parametrize(
     ("group", "head_dim"), [(3, 64), *[(1, 128), (4, 64), (4, 128), (7, 128), (32, 64)] * ON_HOPPER]
 )
@@ -256,7 +259,8 @@ if ON_HOPPER:
         for group, head_dim, dtype in [(1, 64, "float16"), (3, 64, BF16), (8, 128, BF16)]
     ]
     RAGGED += [
-        ([256] * 4 + [3000] + [37] * 90, [256] * 4 + [300] + [1, 2, 37] * 30, 2, 4, 64, BF16)
+        ([256] * 4 + [3000] + [37] * 90, [256] * 4 + [300] + [1, 2, 37] * 30, 2, 4, 64, BF16),
+        ([1000, 129, 640, 2100], [1000, 128, 256, 513], 8, 3, 128, BF16),
     ]
 
 
@@ -265,6 +269,17 @@ def test_ragged_matches_the_oracle(implementation, case):
     arguments, exact = ragged_case(*case)
     actual = ragged_paged_attention(*arguments, implementation=implementation)
     assert_rounded(actual, exact, case[-1], 2 * tolerance(case[-1]))
+
+
+@pytest.mark.kernel
+def test_the_portable_kernels_match_the_oracle(kernels_run, monkeypatch):
+    monkeypatch.setattr(Chip, "current", lambda: Chip((8, 0)))
+    monkeypatch.delattr(plgpu, "wgmma")
+    for case in RAGGED:
+        arguments, exact = ragged_case(*case)
+        actual = ragged_paged_attention(*arguments, implementation=KERNEL)
+        assert_rounded(actual, exact, case[-1], 2 * tolerance(case[-1]))
+    assert kernels_run() >= {"ragged_paged_attention", "paged_attention"}
 
 
 def test_ragged_in_float32_over_several_rounds():

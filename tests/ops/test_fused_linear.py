@@ -10,6 +10,8 @@ from jax_infer.ops import fused_linear
 from tests import oracle
 from tests.support import BF16, F32, KERNEL, ON_HOPPER, assert_rounded, lowered_kernels, normal
 
+pytestmark = pytest.mark.hopper
+
 SIZES = "tokens", "width", "outputs", "extras"
 SHAPES = [
     (5, 320, 128, "norm_weight bias gated residual"),

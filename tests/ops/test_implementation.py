@@ -10,10 +10,17 @@ import pytest
 
 from jax_infer import BatchState, SamplingParams, ops, sample
 from jax_infer.ops import implementation as dispatch
+from pallas_kernels.common import chip
 from tests.support import KERNEL, ON_HOPPER, lowered_kernels, normal, shaped
 
 KEY, LOGITS = jax.random.key(0), normal(0, (2, 300))
-A100 = types.SimpleNamespace(platform="gpu", compute_capability="8.0", device_kind="NVIDIA A100")
+
+
+def as_if_on(monkeypatch, capability, kind):
+    gpu = types.SimpleNamespace(platform="gpu", compute_capability=capability, device_kind=kind)
+    for module in (chip, dispatch):
+        monkeypatch.setattr(module, "default_device", lambda: gpu)
+    dispatch._say_once.cache_clear()
 
 
 def call_every_op(implementation):
@@ -126,13 +133,34 @@ def test_past_the_kernels_largest_vocabulary_the_default_is_xla(as_if_on_hopper)
 
 
 @pytest.mark.kernel
-def test_another_gpu_gets_xla_and_hears_why_once(monkeypatch, caplog):
-    monkeypatch.setattr(dispatch, "default_device", lambda: A100)
-    dispatch._say_once.cache_clear()
+@pytest.mark.hopper
+def test_another_gpu_gets_xla_and_hears_once_how_to_get_the_kernels(monkeypatch, caplog):
+    as_if_on(monkeypatch, "8.0", "NVIDIA A100")
     with caplog.at_level(logging.WARNING, "jax_infer"):
         assert lowered_kernels(lambda: call_every_op(None)) == 0
-    assert ["A100" in message for message in caplog.messages] == [True]
-    with pytest.raises(ValueError, match=r"compute capability 9\.0 .* not NVIDIA A100"):
+    (message,) = caplog.messages
+    assert 'implementation="pallas"' in message
+    assert "make test-kernels" in message
+    assert dispatch.choose("sample", "pallas") == "pallas"
+    weights = np.ones((64, 64), jnp.bfloat16)
+    with pytest.raises(ValueError, match=r"cannot run fused_linear: it needs .* an H100"):
+        ops.fused_linear(weights, weights, implementation="pallas")
+
+
+@pytest.mark.kernel
+@pytest.mark.hopper
+def test_a_chips_shared_memory_limits_the_vocabulary(monkeypatch):
+    as_if_on(monkeypatch, "8.9", "NVIDIA L4")
+    with pytest.raises(ValueError, match="up to 273066 tokens a row"):
+        ops.sample_tokens(KEY, np.zeros((1, 300_000), np.float32), implementation="pallas")
+
+
+@pytest.mark.kernel
+@pytest.mark.hopper
+@pytest.mark.parametrize(("capability", "kind"), [("7.5", "Tesla T4"), ("gfx942", "AMD MI300X")])
+def test_an_older_gpu_cannot_have_the_kernels(monkeypatch, capability, kind):
+    as_if_on(monkeypatch, capability, kind)
+    with pytest.raises(ValueError, match=rf"compute capability 8\.0 or more, not {kind}"):
         call_every_op("pallas")
 
 

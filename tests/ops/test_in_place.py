@@ -36,6 +36,11 @@ def scan(states, using):
     return ops.mamba2_scan(x, dt, -dt[0], b, b, states, None, implementation=using)[1]
 
 
+def rope(q, using):
+    table = ops.rope_cache({"head_dim": 64}, 4)
+    return ops.apply_rope(q, q[:, :1], LENGTHS, table, in_place=True, implementation=using)[0]
+
+
 def cache_write(pages, using):
     arrays = normal(2, (2, 192)), LENGTHS, ops.rope_cache({"head_dim": 64}, 4), ops.KVCache(pages)
     return ops.split_qkv_into_cache(*arrays, IDS[0], implementation=using)[1]._pages
@@ -46,6 +51,7 @@ CASES = {
     repetition: (2, 256),
     swap: (2, 256),
     scan: (2, 1, 16, 32),
+    rope: (2, 6, 64),
     cache_write: (1, 1, 2, 64, 64),
 }
 

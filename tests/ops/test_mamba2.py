@@ -56,12 +56,12 @@ def scan_inputs(tokens=TOKENS, slots=SLOTS, heads=4, groups=2, size=SMALLEST, dt
     }
 
 
-def conv_inputs(width=4, dtypes=(F32, F32)):
+def conv_inputs(width=4, dtypes=(F32, F32), tokens=TOKENS, channels=4):
     return {
-        "x": normal(0, (TOKENS, 3), dtypes[0]),
-        "weight": normal(1, (width, 3), dtypes[0]),
-        "bias": normal(2, (3,), dtypes[0]),
-        "states": normal(3, (SLOTS, width - 1, 3), dtypes[1]),
+        "x": normal(0, (tokens, channels), dtypes[0]),
+        "weight": normal(1, (width, channels), dtypes[0]),
+        "bias": normal(2, (channels,), dtypes[0]),
+        "states": normal(3, (SLOTS, width - 1, channels), dtypes[1]),
     }
 
 
@@ -125,8 +125,21 @@ def test_a_convolution_goes_on_from_its_state():
 @pytest.mark.parametrize("width", [1, 2, 4])
 @given(packings())
 def test_the_convolution_is_the_recurrence(width, packing):
-    arguments = conv_inputs(width) | packed(*packing)
+    arguments = conv_inputs(width, channels=3) | packed(*packing)
     assert_right(causal_conv(**arguments), oracle.causal_conv(**arguments))
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    ("width", "channels", "dtype"), [(4, 132, BF16), *[(1, 4, F32), (8, 8448, F16)] * ON_HOPPER]
+)
+def test_the_convolutions_kernel_at_real_sizes(width, channels, dtype):
+    packing = packed(
+        [2, 140, 0, 3, 1, 20], [5, 0, 1, -1, 3, 2], [True, True, True, True, False, True]
+    )
+    arguments = conv_inputs(width, (dtype, F32), 170, channels) | packing
+    actual = causal_conv(**arguments, implementation=KERNEL)
+    assert_right(actual, oracle.causal_conv(**arguments), (dtype, F32))
 
 
 @settings(with_fixtures, max_examples=30 if ON_HOPPER else 8)
@@ -155,7 +168,8 @@ def test_results_are_rounded_once(implementation, strict_dtypes, dtypes):
 
     arguments = conv_inputs(dtypes=dtypes) | packing
     y, states = oracle.causal_conv(**arguments)
-    assert_right(causal_conv(**arguments, silu=True), (y / (1 + np.exp(-y)), states), dtypes)
+    actual = causal_conv(**arguments, silu=True, implementation=implementation)
+    assert_right(actual, (y / (1 + np.exp(-y)), states), dtypes)
 
 
 @pytest.mark.parametrize(("groups", "size"), [(1, (64, 128)), (2, (80, 256))])
@@ -169,9 +183,30 @@ def test_real_sizes(implementation, groups, size, lengths):
     assert_right(actual, oracle.mamba2_scan(**inputs, **packing), (BF16, F32))
 
 
+@pytest.mark.kernel
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("heads", "groups", "size", "state_dtype"),
+    [(1, 1, (64, 128), F32), *[(6, 2, (128, 64), BF16), (24, 1, (64, 128), F32)] * ON_HOPPER],
+)
+def test_prompts_go_in_chunks_and_keep_apart(kernels_run, heads, groups, size, state_dtype):
+    """Chunks start inside other sequences, of which some are short, padding or NaN."""
+    lengths, slots = [3, 20, 17, 1, 130, 16], [0, 5, -1, 2, 1, 4]
+    inputs = scan_inputs(sum(lengths) + 2, SLOTS, heads, groups, size, (BF16, state_dtype))
+    inputs["dt"][50], inputs["x"][50] = 1e6, 0  # after which slow decays must keep their digits
+    packing = packed(lengths, slots, [True, True, True, True, True, False])
+    exact = oracle.mamba2_scan(**inputs, **packing)
+    for name in ("x", "dt", "b", "c"):
+        inputs[name][23:40] = inputs[name][-2:] = np.nan
+    inputs["states"][4] = np.nan
+    actual = mamba2_scan(**inputs, **packing, implementation=KERNEL)
+    assert_right(actual, exact, (BF16, state_dtype))
+    assert kernels_run() == {"mamba2_scan", "chunked_scan"}
+
+
 @pytest.mark.parametrize("kind", ["conv", "scan"])
 def test_nan_stays_in_its_sequence(implementation, kind):
-    op, clean = causal_conv, conv_inputs()
+    op, clean = functools.partial(causal_conv, implementation=implementation), conv_inputs()
     if kind == "scan":
         op = functools.partial(mamba2_scan, chunk_size=CHUNK, implementation=implementation)
         clean = scan_inputs(heads=2)

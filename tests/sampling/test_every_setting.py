@@ -36,10 +36,10 @@ def output_of(prompt, params, logits, implementation, **options):
     return step[1].token_ids[0, len(prompt) : step[1].seq_lens[0]].tolist()
 
 
-def assert_as_the_oracle(prompts, params, steps, implementation):
+def assert_as_the_oracle(prompts, params, steps, implementation, **options):
     """Run `steps` of `(logits, bitmask)`, and check everything that each row reports."""
     vocab = steps[0][0].shape[1]
-    state = create(prompts, params, vocab_size=vocab, key=jax.random.key(0))
+    state = create(prompts, params, vocab_size=vocab, key=jax.random.key(0), **options)
     outputs, ended = [[] for _ in params], [False] * len(params)
     for logits, bitmask in steps:
         out, state = sample(logits, state, bitmask=bitmask, implementation=implementation)
@@ -130,6 +130,26 @@ def test_at_real_sizes(implementation, vocab, dtype):
     ]
     mask = rng.integers(0, 2**32, (2, -(-vocab // 32)), np.uint32)
     assert_as_the_oracle([[1], [2]], params, [(logits, mask)], implementation)
+
+
+@pytest.mark.slow
+def test_edits_at_and_below_the_peaks_of_many_blocks_leave_the_exact_mass(implementation):
+    """The kernel corrects a summary of the raw logits, and reads only some blocks again."""
+    vocab, rng = 151_936 if ON_HOPPER else 4500, np.random.default_rng(0)
+    logits = normal(0, (4, vocab))
+    logits[3, :128] = 9  # whose mass is then nearly all taken away
+    peaks = np.argsort(-logits, axis=1)[:, :300]
+    prompts = [rng.permutation(np.r_[own, rng.integers(vocab, size=300)]) for own in peaks]
+    prompts[3] = np.arange(1, 128)
+    asking = functools.partial(SamplingParams, logprobs=2, logprobs_mode="processed")
+    params = [
+        asking(repetition_penalty=1.5, frequency_penalty=0.5),
+        asking(repetition_penalty=0.5, temperature=0.7, allowed_token_ids=range(0, vocab, 3)),
+        asking(repetition_penalty=1.01, logit_bias={7: 6, vocab - 1: -100}, top_k=40),
+        asking(repetition_penalty=9),
+    ]
+    steps = [(logits, np.full((4, -(-vocab // 32)), -1, np.int32))] * 2
+    assert_as_the_oracle([p.tolist() for p in prompts], params, steps, implementation, max_len=700)
 
 
 @pytest.mark.slow_to_interpret
@@ -240,4 +260,4 @@ def test_a_bitmask_lowers_for_cuda_with_the_kernels(as_if_on_hopper, x64):
         return sample(logits, state, bitmask=bitmask)
 
     with jax.enable_x64(x64):
-        assert lowered_kernels(step, ranking(1), create([[1]], greedy()), np.int32([[1, 1]])) == 3
+        assert lowered_kernels(step, ranking(1), create([[1]], greedy()), np.int32([[1, 1]])) == 2

@@ -216,7 +216,7 @@ def test_logprobs_have_gradients(implementation):
 
 @pytest.mark.kernel
 def test_lowers_for_cuda_with_the_kernels(as_if_on_hopper):
-    assert lowered_kernels(functools.partial(sample, favouring(0)), create([[1]], greedy())) == 3
+    assert lowered_kernels(functools.partial(sample, favouring(0)), create([[1]], greedy())) == 2
 
 
 def test_settings_and_occupancy_compile_nothing(compilations):

@@ -18,7 +18,7 @@ from jax_infer.models.interface import Model
 from jax_infer.ops import KVCache
 from jax_infer.ops.attention.kv_cache import PAGE_SIZE, pages_for
 from jax_infer.ops.checks import integer, refuse
-from jax_infer.ops.implementation import choose
+from jax_infer.ops.implementation import choose, is_tested
 from jax_infer.ops.rope.scalings import Lengths
 from jax_infer.parallel.devices import Devices
 
@@ -142,7 +142,7 @@ class Capacity:
 def _can_loop(devices: Devices, options: EngineOptions) -> bool:
     """`StepTime` knows only one Hopper GPU with the kernels."""
     is_fast = choose("LLM", options.implementation) in ("pallas", "pallas_on_gpu")
-    return is_fast and devices.local.platform == "gpu" and devices.tp.mesh is None
+    return is_fast and is_tested() and devices.local.platform == "gpu" and devices.tp.mesh is None
 
 
 def _sizes(small: tuple[int, ...], doubling_from: int, most: int) -> Buckets:

@@ -153,7 +153,8 @@ def draw(
         out, state = execution.tp.shard_map(sample)(logits, state, carry.draws)
     columns = vars(out) | {"seq_lens": state.seq_lens}
     results = StepResults(*(columns[name][:rows] for name in StepResults._fields))
-    carry = carry._replace(token_ids=jnp.where(carry.draws, out.token_ids, carry.token_ids))
+    drawn = jnp.pad(out.token_ids, (0, len(carry.draws) - rows))
+    carry = carry._replace(token_ids=jnp.where(carry.draws, drawn, carry.token_ids))
     return state, carry, results.pack()
 
 

@@ -1,6 +1,7 @@
 """Attention for a packed batch that mixes prefills, chunks of prefills and decodes."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,8 @@ from jax_infer.ops.sharding import whole_on_each_device
 from pallas_kernels.attention import ragged_paged_attention as kernel
 from pallas_kernels.attention.ragged_paged_attention import RaggedBatch
 from pallas_kernels.attention.spec import AttentionSpec
+from pallas_kernels.attention.specialised_attention import specialised_attention
+from pallas_kernels.common.chip import Chip
 
 kernel_limit = kernel.limit
 
@@ -84,7 +87,7 @@ def _ragged_paged_attention(
     single = (counts == 1) & (len(counts) > 1)
     sequences = RaggedBatch(starts, jnp.where(single, 0, counts), seq_lens, table)
     grouped = q.reshape(tokens, pages.shape[1], -1, head_dim)
-    xla, pallas = (functools.partial(f, spec=spec) for f in (_xla, kernel.ragged_paged_attention))
+    xla, pallas = (functools.partial(f, spec=spec) for f in (_xla, _kernel))
     out = run(choice, xla, pallas, (), (grouped, sequences, pages)).reshape(q.shape)
     if len(counts) == 1:
         return out
@@ -92,6 +95,12 @@ def _ragged_paged_attention(
     first, lengths = q.at[starts].get(mode="clip"), jnp.where(single, seq_lens, 0)
     decoded = _paged_attention(first, table, lengths, pages, spec=spec, choice=choice)
     return out.at[jnp.where(single, starts, tokens)].set(decoded, mode="drop")
+
+
+def _kernel(*arrays: Any, spec: AttentionSpec, interpret: bool) -> jax.Array:
+    specialises = Chip.current().specialises_warps(interpret)
+    attend = specialised_attention if specialises else kernel.ragged_paged_attention
+    return attend(*arrays, spec=spec, interpret=interpret)
 
 
 def _xla(

@@ -1,6 +1,7 @@
 """Mamba2's short convolution along each sequence of a packed run."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,12 +12,22 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jax_infer.ops.batch.packing import Packing, Sequences, on_devices, where_rows
 from jax_infer.ops.checks import Arguments, flag
+from jax_infer.ops.implementation import Choice, Implementation, choose, run
+from pallas_kernels.recurrent import causal_conv as kernel
+from pallas_kernels.recurrent.causal_conv import ConvInputs
+
+kernel_limit = kernel.limit
 
 
-class _Windows(NamedTuple):
-    seen: Sequence[jax.Array]  # what each tap multiplies, for every token
-    live: jax.Array  # False for padding
-    kept: jax.Array  # each sequence's new state
+class ConvSpec(NamedTuple):
+    """The channels may be some of the columns of `x`, and their outputs may come in parts.
+
+    That saves the kernel a copy at each end.
+    """
+
+    silu: bool
+    first_column: int
+    parts: tuple[int, ...]
 
 
 def causal_conv(
@@ -29,6 +40,7 @@ def causal_conv(
     silu: bool = False,
     slots: Int[ArrayLike, "sequences"] | None = None,
     resume: Bool[ArrayLike, "sequences"] | bool = True,
+    implementation: Implementation | None = None,
 ) -> tuple[Float[Array, "tokens channels"], Float[Array, "slots memory channels"]]:
     """`y[t] = bias + sum(weight[-1 - i] * x[t - i])` for each channel, and the new states.
 
@@ -49,12 +61,17 @@ def causal_conv(
     states = check.array("states", states, "slots memory channels")
     bias = None if bias is None else check.array("bias", bias, "channels")
     sequences = Sequences.checked(check, lengths, slots, resume)
-    return _causal_conv((x, states, sequences), (weight, bias), silu=flag("silu", silu))
+    rows = max(len(x), len(sequences.resume) * len(weight))
+    choice = choose("causal_conv", implementation, limit=kernel_limit(rows, *weight.shape))
+    spec = ConvSpec(flag("silu", silu), 0, (x.shape[1],))
+    (y,), new = run_unchecked((x, states, sequences), (weight, bias), spec=spec, choice=choice)
+    return y, new
 
 
-@functools.partial(jax.jit, static_argnames="silu")
-def _causal_conv(own: tuple[Any, ...], shared: tuple[Any, ...], *, silu: bool) -> Any:
-    return on_devices(functools.partial(_convolve, silu=silu), own, shared)
+@functools.partial(jax.jit, static_argnames=("spec", "choice"))
+def run_unchecked(own: tuple[Any, ...], shared: tuple[Any, ...], **static: Any) -> Any:
+    """`own` is `x`, the states and the `Sequences`, and `shared` the weight and the bias."""
+    return on_devices(functools.partial(_convolve, **static), own, shared)
 
 
 def _convolve(
@@ -64,37 +81,66 @@ def _convolve(
     weight: jax.Array,
     bias: jax.Array | None,
     *,
-    silu: bool,
-) -> tuple[jax.Array, jax.Array]:
-    if not (len(x) and len(sequences.resume)):
-        return jnp.zeros_like(x), states
+    spec: ConvSpec,
+    choice: Choice,
+) -> tuple[Sequence[jax.Array], jax.Array]:
+    own = _channels(x, spec)
+    if not (own.size and len(sequences.resume)):
+        return lax.split(jnp.zeros_like(own), spec.parts, axis=1), states
     packing = Packing.of(sequences, len(x), len(states))
-    windows = _single_windows if sequences.is_decode else _packed_windows
-    seen, live, kept = windows(x.astype(jnp.float32), packing.read(states), packing)
-    y = jnp.zeros((1, 1), jnp.float32) if bias is None else bias[None].astype(jnp.float32)
+    earlier, bias = packing.read(states), jnp.zeros_like(weight[0]) if bias is None else bias
+    if sequences.is_decode:  # which XLA fuses with what comes before and after
+        window = jnp.concatenate([earlier, own.astype(jnp.float32)[:, None]], axis=1)
+        seen, live = jnp.unstack(window, axis=1), packing.lengths > 0
+        return _outputs(seen, live, weight, bias, spec, x.dtype), packing.write(
+            states, window[:, 1:]
+        )
+
+    owners, live = packing.owners(len(x))
+    offsets = jnp.where(live, jnp.arange(len(x), dtype=jnp.int32) - packing.starts[owners], -1)
+    inputs = ConvInputs(x, earlier, weight, bias, owners.astype(jnp.int32), offsets)
+    xla, pallas = (functools.partial(f, spec=spec) for f in (_xla, _kernel))
+    each = jnp.arange(len(earlier), dtype=jnp.int32)[:, None]
+    last = packing.lengths[each] + jnp.arange(1 - len(weight), 0, dtype=jnp.int32)[None]
+    kept = _inputs_at(own, earlier, each, last, packing.starts[each] + last)
+    return run(choice, xla, pallas, (), (inputs,)), packing.write(states, kept)
+
+
+def _channels(x: jax.Array, spec: ConvSpec) -> jax.Array:
+    return x[:, spec.first_column : spec.first_column + sum(spec.parts)]
+
+
+def _inputs_at(
+    x: jax.Array, earlier: jax.Array, owners: jax.Array, offsets: jax.Array, places: jax.Array
+) -> jax.Array:
+    """The inputs at these places of the run, or from `earlier` if before their sequence."""
+    inputs = jnp.concatenate([x.astype(jnp.float32), lax.collapse(earlier, 0, 2)])
+    before = len(x) + (owners + 1) * earlier.shape[1] + offsets
+    return inputs[jnp.where(offsets < 0, before, places)]
+
+
+def _xla(inputs: ConvInputs, *, spec: ConvSpec) -> Sequence[jax.Array]:
+    x, earlier, weight, bias, owners, offsets = inputs
+    places, own = jnp.arange(len(x), dtype=jnp.int32), _channels(x, spec)
+    shifts = range(1 - len(weight), 1)
+    seen = [_inputs_at(own, earlier, owners, offsets + i, places + i) for i in shifts]
+    return _outputs(seen, offsets >= 0, weight, bias, spec, x.dtype)
+
+
+def _outputs(
+    seen: Any, live: jax.Array, weight: jax.Array, bias: jax.Array, spec: ConvSpec, dtype: Any
+) -> Sequence[jax.Array]:
+    """`seen` is what each tap multiplies, for every token. `live` is False for padding."""
+    y = bias[None].astype(jnp.float32)
     for taps, inputs in zip(weight.astype(jnp.float32), seen, strict=True):
         y += taps[None] * where_rows(live, inputs)
-    y = where_rows(live, jax.nn.silu(y) if silu else y)
-    return y.astype(x.dtype), packing.write(states, kept)
+    y = where_rows(live, jax.nn.silu(y) if spec.silu else y)
+    return lax.split(y.astype(dtype), spec.parts, axis=1)
 
 
-def _single_windows(x: jax.Array, earlier: jax.Array, packing: Packing) -> _Windows:
-    window = jnp.concatenate([earlier, x[:, None]], axis=1)
-    return _Windows(jnp.unstack(window, axis=1), packing.lengths > 0, window[:, 1:])
-
-
-def _packed_windows(x: jax.Array, earlier: jax.Array, packing: Packing) -> _Windows:
-    tokens, (sequences, memory, _) = len(x), earlier.shape
-    inputs = jnp.concatenate([x, lax.collapse(earlier, 0, 2)])
-
-    def seen_by(sequence: jax.Array, place: jax.Array) -> jax.Array:
-        """The input at a packed index, read from the state if it precedes the sequence's start."""
-        offset = place - packing.starts[sequence]
-        return inputs[jnp.where(offset < 0, tokens + (sequence + 1) * memory + offset, place)]
-
-    owner, live = packing.owners(tokens)
-    places = jnp.arange(tokens, dtype=jnp.int32)
-    seen = [seen_by(owner, places + offset) for offset in range(-memory, 1)]
-    each, ends = jnp.arange(sequences, dtype=jnp.int32)[:, None], packing.starts + packing.lengths
-    last = ends[each] + jnp.arange(-memory, 0, dtype=jnp.int32)[None]
-    return _Windows(seen, live, seen_by(each, last))
+def _kernel(inputs: ConvInputs, *, spec: ConvSpec, interpret: bool) -> Sequence[jax.Array]:
+    options: dict[str, Any] = {"first_column": spec.first_column, "silu": spec.silu}
+    bounds = itertools.pairwise(itertools.accumulate(spec.parts, initial=0))
+    return [
+        kernel.causal_conv(inputs, wanted=range(*b), **options, interpret=interpret) for b in bounds
+    ]

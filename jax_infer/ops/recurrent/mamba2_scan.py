@@ -11,6 +11,7 @@ from jax_infer.ops.batch.packing import Packing, Sequences, on_devices
 from jax_infer.ops.checks import Arguments, integer
 from jax_infer.ops.implementation import Choice, Implementation, choose, run
 from jax_infer.ops.recurrent import ssd
+from pallas_kernels.recurrent import chunked_scan
 from pallas_kernels.recurrent import mamba2_scan as kernel
 
 kernel_limit = kernel.limit
@@ -96,6 +97,26 @@ def _scan(
     a = a.astype(jnp.float32)
     d = jnp.zeros_like(a) if d is None else d.astype(jnp.float32)
     xla = ssd.step if sequences.is_decode else functools.partial(ssd.scan, chunk_size=chunk_size)
-    y, states = run(choice, xla, kernel.mamba2_scan, (), (tokens, a, d, states, packing))
+    pallas = kernel.mamba2_scan if sequences.is_decode else _by_length
+    y, states = run(choice, xla, pallas, (), (tokens, a, d, states, packing))
     live = packing.lengths > 0 if sequences.is_decode else packing.owners(len(y))[1]
     return jnp.where(live[:, None, None], y, 0), states
+
+
+def _by_length(
+    tokens: kernel.ScanInputs,
+    a: jax.Array,
+    d: jax.Array,
+    states: jax.Array,
+    packing: Packing,
+    *,
+    interpret: bool,
+) -> tuple[jax.Array, jax.Array]:
+    """Short sequences go token by token, and the others in chunks on the tensor cores."""
+    fewest = chunked_scan.FEWEST_TOKENS
+    if len(tokens.x) < fewest or not chunked_scan.can_run(tokens, states, interpret):
+        return kernel.mamba2_scan(tokens, a, d, states, packing, interpret=interpret)
+    short = packing._replace(lengths=jnp.where(packing.lengths < fewest, packing.lengths, 0))
+    long = packing._replace(lengths=packing.lengths - short.lengths)
+    y, states = kernel.mamba2_scan(tokens, a, d, states, short, interpret=interpret)
+    return chunked_scan.chunked_scan(tokens, a, d, y, states, long, interpret=interpret)

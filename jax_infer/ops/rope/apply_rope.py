@@ -19,12 +19,16 @@ def apply_rope(
     cos_sin_cache: Float32[ArrayLike, "max_positions rotary_dim"],
     *,
     interleaved: bool = False,
+    in_place: bool = False,
     implementation: Implementation | None = None,
 ) -> tuple[Float[Array, "tokens heads head_dim"], Float[Array, "tokens kv_heads head_dim"]]:
     """Rotate the first `rotary_dim` entries of each head: `(a cos - b sin, b cos + a sin)`.
 
     Entry `i` is paired with `i + rotary_dim / 2`, or if `interleaved`, `2i` with `2i + 1`.
     Position -1 leaves its token as it is. In a `jax.Array`, one past the cache gives NaN.
+
+    Set `in_place` inside a `jit` that is donated `q` and `k` and returns them rotated, which saves
+    a copy. If they are still needed afterwards, it costs one instead. The result is the same.
 
     >>> from jax_infer.ops import rope_cache
     >>> x = jnp.array([[[1.0, 0.0]]])
@@ -38,9 +42,12 @@ def apply_rope(
     check.nonempty("q", "heads")
     check.nonempty("k", "kv_heads")
     positions, cache = checked_lookup(check, positions, cos_sin_cache)
-    interleaved = flag("interleaved", interleaved)
+    static = {
+        "interleaved": flag("interleaved", interleaved),
+        "in_place": flag("in_place", in_place),
+    }
     choice = choose("apply_rope", implementation, limit=kernel_limit(q.shape[2], cache.shape[1]))
-    return _apply_rope(q, k, positions, cache, interleaved=interleaved, choice=choice)
+    return _apply_rope(q, k, positions, cache, **static, choice=choice)
 
 
 def checked_lookup(
@@ -58,7 +65,7 @@ def checked_lookup(
     return check.indices("positions", positions, "tokens", low=-1, high=len(cache) - 1), cache
 
 
-@functools.partial(jax.jit, static_argnames=("interleaved", "choice"))
+@functools.partial(jax.jit, static_argnames=("interleaved", "in_place", "choice"))
 def _apply_rope(
     q: jax.Array,
     k: jax.Array,
@@ -66,11 +73,11 @@ def _apply_rope(
     cache: jax.Array,
     *,
     interleaved: bool,
+    in_place: bool,
     choice: Choice,
 ) -> tuple[jax.Array, jax.Array]:
-    xla, fused = (
-        functools.partial(f, interleaved=interleaved) for f in (rotate, kernel.apply_rope)
-    )
+    xla = functools.partial(rotate, interleaved=interleaved)
+    fused = functools.partial(kernel.apply_rope, interleaved=interleaved, in_place=in_place)
     return run(choice, xla, fused, (q, k, positions), (cache,))
 
 

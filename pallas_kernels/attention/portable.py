@@ -1,0 +1,116 @@
+"""Attention from instructions that every GPU since Ampere has: plain loads, and `mma`.
+
+A thread block reads a page and then multiplies it, while the other blocks of its multiprocessor
+keep the memory busy.
+"""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.attention.pages import KEYS, PAGE, VALUES, PagedKV, Softmax, clear_unfilled
+from pallas_kernels.attention.spec import AttentionSpec
+from pallas_kernels.common import ptx
+from pallas_kernels.common.launch import Layout, Ref, load, swizzled
+from pallas_kernels.common.tensor_cores import ROWS, across, full, iota, tri
+from pallas_kernels.common.tile import Tile
+
+_TILES = plgpu.Layout.WGMMA
+_DEPTH = 64  # of a product. Each warp holds all of its right factor, in 64 registers.
+_PAGE_ROWS, _PAGE_COLUMNS, _RUN = 16, 64, 8  # what a thread block reads with 16 bytes a thread
+
+
+@dataclasses.dataclass(frozen=True)
+class Queries(Tile):
+    """A tile in the tensor cores' layout, for an array with fewer rows than a tile."""
+
+    head_dim: int = 0
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return ROWS, self.head_dim
+
+    @property
+    def layout(self) -> Layout:
+        return _TILES
+
+    def read(self, rows_gmem: Ref) -> jax.Array:
+        """As many rows as there are, and then zeros."""
+        if self.interpret:
+            return jnp.pad(rows_gmem[...], ((0, ROWS - rows_gmem.shape[0]), (0, 0)))
+        return self.gather(rows_gmem.reshape(-1), self.places(), 0)
+
+    def write(self, rows_gmem: Ref, x: jax.Array) -> None:
+        if self.interpret:
+            rows_gmem[...] = x[: rows_gmem.shape[0]]
+        else:
+            self.scatter(rows_gmem.reshape(-1), self.places(), x)
+
+    def places(self) -> jax.Array:
+        return iota(self.shape, 0) * self.head_dim + iota(self.shape, 1)
+
+
+def page_type(head_dim: int, dtype: jnp.dtype) -> Ref:
+    return swizzled((2 * PAGE, head_dim), dtype)
+
+
+def attend(
+    pages: PagedKV,
+    first: jax.Array,
+    q: jax.Array,
+    page_smem: Ref,
+    *,
+    spec: AttentionSpec,
+    interpret: bool,
+    position: jax.Array | None = None,
+) -> Softmax:
+    """A tile of queries over the pages from `first` on.
+
+    With the `position` of the first query, the others follow it, and none sees a later key.
+    """
+    head_dim, scale = q.shape[1], spec.scale * math.log2(math.e)
+    tiling = plgpu.Tiling(((_PAGE_ROWS, _PAGE_COLUMNS), (4, _PAGE_COLUMNS), (_RUN,)))
+    coalesced = plgpu.Layout.TILED(tiling, (-5,), (-3, -2), -1)
+
+    def visit(index: jax.Array, old: Softmax) -> Softmax:
+        tokens, page_smem[...] = pages.tokens(index), load(pages.page(index), coalesced)
+        clear_unfilled(page_smem.at[VALUES], tokens)
+        scores = full((ROWS, PAGE), 0.0)
+        for start in range(0, head_dim, _DEPTH):
+            keys_smem = page_smem.at[KEYS, pl.ds(start, _DEPTH)].transpose((1, 0))
+            scores = _mma(scores, q[:, start : start + _DEPTH], keys_smem, interpret)
+        is_seen = iota((ROWS, PAGE), 1) < tokens
+        if position is not None:
+            is_seen = tri(PAGE, position - index * PAGE)
+        scores = jnp.where(is_seen, scores, -jnp.inf)
+        new, decay, weights = old.weigh(scores, scale)
+        out, rows = old.out * across(decay, head_dim), _DEPTH * _DEPTH // head_dim
+        for start in range(0, PAGE, rows):
+            values_smem = page_smem.at[pl.ds(VALUES.start + start, rows)]
+            own = weights[:, start : start + rows].astype(q.dtype)
+            out = _mma(out, own, values_smem, interpret)
+        return new._replace(out=out)
+
+    return lax.fori_loop(first, pages.num_pages, visit, Softmax.empty(head_dim))
+
+
+def _mma(total: jax.Array, a: jax.Array, b_smem: Ref, interpret: bool) -> jax.Array:
+    """`total + a @ b`."""
+    if interpret:
+        return total + jnp.dot(a, b_smem[...], preferred_element_type=jnp.float32)
+    b = plgpu.load(b_smem, layout=plgpu.Layout.MMA_RHS(a.dtype))
+    left, sums = plgpu.Layout.MMA_LHS(a.dtype), plgpu.Layout.MMA_ACC(a.dtype)
+    total = plgpu.mma(_relabel(total, _TILES, sums), _relabel(a, _TILES, left), b)
+    return _relabel(total, sums, _TILES)
+
+
+def _relabel(x: jax.Array, old: Layout, new: Layout) -> jax.Array:
+    """The layouts of `mma` and `wgmma` are the same, but Mosaic has no cast between them."""
+    result = plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout=new)
+    inline = plgpu.inline_mgpu(arg_types=(old,), return_type=result)
+    return inline(lambda _, x: ptx.relabel(x, new.to_mgpu()))(x)

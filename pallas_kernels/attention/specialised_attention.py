@@ -1,0 +1,347 @@
+"""`ragged_paged_attention` on Hopper, with specialised warps as in FlashAttention 3.
+
+One warpgroup copies queries and pages into shared memory. Two others attend, with 64 queries each,
+and do a step's softmax while the tensor cores multiply the values of the step before. A thread
+block is persistent: it works through many tiles, and loads the next while it finishes the last.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.attention.pages import (
+    KEYS,
+    PAGE,
+    VALUES,
+    PagedKV,
+    Softmax,
+    clear_unfilled,
+    flat,
+)
+from pallas_kernels.attention.ragged_paged_attention import RaggedBatch, first_and_stop
+from pallas_kernels.attention.spec import AttentionSpec
+from pallas_kernels.common.launch import (
+    MULTIPROCESSORS,
+    WARPGROUP,
+    Ref,
+    ceil_div,
+    cond,
+    launch,
+    swizzled,
+    when,
+)
+from pallas_kernels.common.tensor_cores import ROWS, across, full, iota, sum_of_products, tri
+
+_ATTENDERS = 2  # warpgroups
+_QUERIES = _ATTENDERS * ROWS  # in a tile
+_SPAN = 2 * PAGE  # keys in a step
+_STAGES = 2
+_FEW_REGISTERS, _MANY_REGISTERS = 24, 240
+
+
+class _Queue(NamedTuple):
+    """Buffers that the copier fills in turn, and that both attenders read."""
+
+    tiles: Ref
+    filled: Ref
+    emptied: Ref
+
+    @classmethod
+    def types(cls, head_dim: int, dtype: jnp.dtype, *, rows: int, copies: int) -> Self:
+        return cls(
+            swizzled((_STAGES, rows, head_dim), dtype),
+            plgpu.Barrier(num_arrivals=copies, num_barriers=_STAGES),
+            plgpu.Barrier(num_arrivals=_ATTENDERS, num_barriers=_STAGES),
+        )
+
+    def put(self, number: jax.Array, parts_gmem: list[Ref]) -> None:
+        stage = self._stage(number)
+        when(number >= _STAGES)(lambda: plgpu.barrier_wait(self.emptied.at[stage]))
+        for index, part_gmem in enumerate(parts_gmem):
+            rows = pl.ds(index * part_gmem.shape[0], part_gmem.shape[0])
+            plgpu.copy_gmem_to_smem(part_gmem, self.tiles.at[stage, rows], self.filled.at[stage])
+
+    def drain(self, count: jax.Array) -> None:
+        """Wait until the last of `count` buffers has been read."""
+        used = pl.loop(0, jnp.minimum(count, _STAGES))
+        used(lambda stage: plgpu.barrier_wait(self.emptied.at[stage]))
+
+    def wait(self, number: jax.Array) -> None:
+        plgpu.barrier_wait(self.filled.at[self._stage(number)])
+
+    def tile(self, number: jax.Array) -> Ref:
+        return self.tiles.at[self._stage(number)]
+
+    def release(self, number: jax.Array) -> None:
+        plgpu.barrier_arrive(self.emptied.at[self._stage(number)])
+
+    def _stage(self, number: jax.Array) -> jax.Array:
+        return lax.rem(number, jnp.int32(_STAGES))
+
+
+class _Scratch(NamedTuple):
+    q: _Queue
+    k: _Queue
+    v: _Queue
+    out: Ref
+    cleared: Ref  # a barrier
+
+
+class _Visit(NamedTuple):
+    """One sequence's queries in a tile. Its steps go from its last keys to its first."""
+
+    start: jax.Array  # rows of the tile
+    end: jax.Array
+    position: jax.Array  # that the tile's first row has in the sequence, or would have
+    kv_pages: PagedKV
+    is_first: jax.Array  # in its tile
+
+    @property
+    def steps(self) -> jax.Array:
+        return _steps(self.position, self.end, self.kv_pages.length)
+
+
+def _steps(position: jax.Array, end: jax.Array, length: jax.Array) -> jax.Array:
+    seen = jnp.minimum(position + jnp.minimum(end, _QUERIES), length)
+    return ceil_div(jnp.maximum(seen, 1), _SPAN)
+
+
+class _Schedule(NamedTuple):
+    """The tiles, from the one with the most steps down, and the sequences that each visits."""
+
+    tiles: jax.Array
+    first: jax.Array
+    stop: jax.Array
+
+    @classmethod
+    def of(cls, sequences: RaggedBatch, count: int) -> Self:
+        tiles = jnp.arange(count, dtype=jnp.int32)
+        end = (sequences.start + sequences.queries)[None] - tiles[:, None] * _QUERIES
+        steps = _steps(sequences.length[None] - end, end, sequences.length[None])
+        is_visited = sequences.in_tiles(count, _QUERIES)
+        cost = jnp.where(is_visited, steps + 1, 0).sum(axis=1, dtype=jnp.int32)
+        return cls(*lax.sort((-cost, tiles, *first_and_stop(is_visited)), num_keys=2)[1:])
+
+
+class _Tile(NamedTuple):
+    top: jax.Array  # the index of its first query
+    head: jax.Array
+    first: jax.Array
+    stop: jax.Array
+
+
+class _Work(NamedTuple):
+    """What a thread block has to do: tiles of queries, each for one head."""
+
+    block: jax.Array
+    blocks: int
+    heads: int
+    kv_heads: int
+    sequences: RaggedBatch
+    schedule: _Schedule
+    pages_gmem: Ref
+
+    @property
+    def num_tiles(self) -> jax.Array:
+        rounds, rest = divmod(self.schedule.tiles.shape[0] * self.heads, self.blocks)
+        return rounds + jnp.where(self._place(rounds) < rest, jnp.int32(1), 0)
+
+    def tile(self, number: jax.Array) -> _Tile:
+        item, heads = number * self.blocks + self._place(number), jnp.int32(self.heads)
+        tile, first, stop = (column[lax.div(item, heads)] for column in self.schedule)
+        return _Tile(tile * _QUERIES, lax.rem(item, heads), first, stop)
+
+    def for_each_visit(self, tile: _Tile, done: jax.Array, work: Callable[..., None]) -> jax.Array:
+        """`work` gets a visit and the number of steps before it. Returns that after the last."""
+        sequences = self.sequences
+        kv_head = lax.div(tile.head, jnp.int32(self.heads // self.kv_heads))
+
+        def visit(sequence: jax.Array, done: jax.Array) -> jax.Array:
+            start, length = sequences.start[sequence] - tile.top, sequences.length[sequence]
+            end, table_gmem = start + sequences.queries[sequence], sequences.page_table.at[sequence]
+            kv_pages = PagedKV(self.pages_gmem, table_gmem, kv_head, self.kv_heads, length)
+            own = _Visit(start, end, length - end, kv_pages, sequence == tile.first)
+            when(end > start)(lambda: work(own, done))
+            return done + jnp.where(end > start, own.steps, 0)
+
+        return lax.fori_loop(tile.first, tile.stop, visit, done)
+
+    def _place(self, number: Any) -> jax.Array:
+        """Every other round is dealt backwards, which evens out the blocks' loads."""
+        return jnp.where(number & 1 == 0, self.block, self.blocks - 1 - self.block)
+
+
+def _copy(work: _Work, q_gmem: Ref, smem: _Scratch) -> None:
+    head_dim = smem.out.shape[-1]
+
+    def copy_pages(visit: _Visit, done: jax.Array) -> None:
+        @pl.loop(0, visit.steps)
+        def _(step: jax.Array) -> None:
+            pages = [visit.kv_pages.page(2 * (visit.steps - 1 - step) + i) for i in range(2)]
+            smem.k.put(done + step, [page_gmem.at[KEYS] for page_gmem in pages])
+            smem.v.put(done + step, [page_gmem.at[VALUES] for page_gmem in pages])
+
+    def copy_tile(number: jax.Array, done: jax.Array) -> jax.Array:
+        tile = work.tile(number)
+        place = pl.ds(tile.top, _QUERIES), pl.ds(tile.head * head_dim, head_dim)
+        smem.q.put(number, [q_gmem.at[place]])
+        return work.for_each_visit(tile, done, copy_pages)
+
+    steps = lax.fori_loop(jnp.int32(0), work.num_tiles, copy_tile, jnp.int32(0))
+    for queue, count in ((smem.q, work.num_tiles), (smem.k, steps), (smem.v, steps)):
+        queue.drain(count)
+
+
+def _attend(
+    visit: _Visit, done: jax.Array, q_smem: Ref, smem: _Scratch, scale: float, interpret: bool
+) -> jax.Array:
+    """Each step multiplies its own keys and the last step's values, and then does its softmax."""
+    head_dim, steps = q_smem.shape[1], visit.steps
+    position = visit.position + lax.axis_index(WARPGROUP) * ROWS
+
+    def with_scores(step: jax.Array, work: Callable[[Ref], Any]) -> Any:
+        """Start a step's product with its keys, and give `work` the accumulator."""
+
+        def multiply(scores: Ref) -> Any:
+            smem.k.wait(done + step)
+            plgpu.wgmma(scores, q_smem, smem.k.tile(done + step).transpose((1, 0)))
+            return work(scores)
+
+        return pl.run_scoped(multiply, plgpu.ACC((ROWS, _SPAN), jnp.float32))
+
+    def weigh(step: jax.Array, scores: Ref, old: Softmax, *, masked: bool, later: int) -> Any:
+        """`later` products were started after that of the scores, and may go on."""
+        x = plgpu.wgmma_accumulator_load(scores, wait_n=0 if interpret else later)
+        smem.k.release(done + step)
+        if masked:
+            x = jnp.where(tri(_SPAN, position - (steps - 1 - step) * _SPAN), x, -jnp.inf)
+        new, decay, weights = old.weigh(x, scale)
+        weighed = lax.optimization_barrier((new.peak, new.masses, decay, weights))
+        # This wait is a loop, which keeps the compiler from waiting for those products any sooner.
+        smem.v.wait(done + step)
+        return weighed
+
+    def add_values(step: jax.Array, out: jax.Array, weights: jax.Array, **options: Any) -> Any:
+        factors = weights, smem.v.tile(done + step)
+        result = sum_of_products([factors], start=out, interpret=interpret, **options)
+        smem.v.release(done + step)
+        return result
+
+    def advance(step: jax.Array, carry: tuple[Softmax, jax.Array], *, masked: bool) -> Any:
+        old, weights = carry
+
+        def work(scores: Ref) -> Any:
+            softmax = functools.partial(weigh, step, scores, old, masked=masked, later=1)
+            return add_values(step - 1, old.out, weights, meanwhile=softmax)
+
+        out, (peak, masses, decay, weights) = with_scores(step, work)
+        return Softmax(out * across(decay, head_dim), peak, masses), weights.astype(q_smem.dtype)
+
+    empty, zero = Softmax.empty(head_dim), jnp.int32(0)
+    peak, masses, _, weights = with_scores(
+        zero, lambda scores: weigh(zero, scores, empty, masked=True, later=0)
+    )
+    _clear_values(visit.kv_pages.length - (steps - 1) * _SPAN, smem.v.tile(done), smem.cleared)
+    carry = Softmax(empty.out, peak, masses), weights.astype(q_smem.dtype)
+    seen_by_all = lax.div(jnp.maximum(position + 1, 0), jnp.int32(_SPAN))  # steps
+    masked = jnp.maximum(steps - seen_by_all, 1)
+    carry = lax.fori_loop(zero + 1, masked, functools.partial(advance, masked=True), carry)
+    last, weights = lax.fori_loop(masked, steps, functools.partial(advance, masked=False), carry)
+    return last._replace(out=add_values(steps - 1, last.out, weights)).result()
+
+
+def _clear_values(tokens: jax.Array, values_smem: Ref, cleared: Ref) -> None:
+    """Each attender clears one of the two pages, and waits for the other."""
+
+    @when(tokens < _SPAN)
+    def _() -> None:
+        top = lax.axis_index(WARPGROUP) * PAGE
+        clear_unfilled(values_smem.at[pl.ds(top, PAGE)], tokens - top)
+        plgpu.barrier_arrive(cleared)
+        plgpu.barrier_wait(cleared)
+
+
+def _attend_all(work: _Work, out_gmem: Ref, smem: _Scratch, scale: float, interpret: bool) -> None:
+    member, head_dim = lax.axis_index(WARPGROUP), smem.out.shape[-1]
+    out_smem = smem.out.at[member]
+
+    def write(x: jax.Array) -> None:
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        out_smem[...] = x.astype(out_smem.dtype)
+
+    def attend_tile(number: jax.Array, done: jax.Array) -> jax.Array:
+        tile, q_smem = work.tile(number), smem.q.tile(number).at[pl.ds(member * ROWS, ROWS)]
+        smem.q.wait(number)
+
+        def attend(visit: _Visit, done: jax.Array) -> None:
+            result = _attend(visit, done, q_smem, smem, scale, interpret)
+            row = iota(out_smem.shape, 0) + member * ROWS
+            is_own = (row >= visit.start) & (row < visit.end)
+            cond(
+                visit.is_first,
+                lambda: write(jnp.where(is_own, result, 0.0)),
+                lambda: write(jnp.where(is_own, result, out_smem[...].astype(jnp.float32))),
+            )
+
+        when(tile.first >= tile.stop)(lambda: write(full(out_smem.shape, 0.0)))
+        done = work.for_each_visit(tile, done, attend)
+        smem.q.release(number)
+        plgpu.commit_smem()
+        place = pl.ds(tile.top + member * ROWS, ROWS), pl.ds(tile.head * head_dim, head_dim)
+        plgpu.copy_smem_to_gmem(out_smem, out_gmem.at[place])
+        return done
+
+    lax.fori_loop(jnp.int32(0), work.num_tiles, attend_tile, jnp.int32(0))
+    plgpu.wait_smem_to_gmem(0)
+
+
+def specialised_attention(
+    q: jax.Array, sequences: RaggedBatch, pages: jax.Array, *, spec: AttentionSpec, interpret: bool
+) -> jax.Array:
+    """`q` is `[tokens, kv_heads, group, head_dim]`. A token of no sequence gives zeros."""
+    tokens, kv_heads, group, head_dim = q.shape
+    rows = jnp.pad(q.reshape(tokens, -1), ((0, -tokens % _QUERIES), (0, 0)))
+    tiles, heads = len(rows) // _QUERIES, kv_heads * group
+    blocks = min(tiles * heads, MULTIPROCESSORS)
+
+    def body(block: jax.Array, q_gmem: Ref, inputs: Any, out_gmem: Ref, smem: _Scratch) -> None:
+        work = _Work(block, blocks, heads, kv_heads, *inputs)
+
+        @when(lax.axis_index(WARPGROUP) == _ATTENDERS)
+        def _() -> None:
+            plgpu.set_max_registers(_FEW_REGISTERS, action="decrease")
+            _copy(work, q_gmem, smem)
+
+        @when(lax.axis_index(WARPGROUP) < _ATTENDERS)
+        def _() -> None:
+            plgpu.set_max_registers(_MANY_REGISTERS, action="increase")
+            _attend_all(work, out_gmem, smem, spec.scale * math.log2(math.e), interpret)
+
+    queue = functools.partial(_Queue.types, head_dim, q.dtype)
+    scratch = _Scratch(
+        q=queue(rows=_QUERIES, copies=1),
+        k=queue(rows=_SPAN, copies=2),
+        v=queue(rows=_SPAN, copies=2),
+        out=swizzled((_ATTENDERS, ROWS, head_dim), q.dtype),
+        cleared=plgpu.Barrier(num_arrivals=_ATTENDERS),
+    )
+    out = launch(
+        body,
+        name="ragged_paged_attention",
+        grid=(blocks,),
+        warpgroups=_ATTENDERS + 1,
+        out_type=jax.ShapeDtypeStruct(rows.shape, q.dtype),
+        scratch=[scratch],
+        approx_math=True,
+        infer_layouts=False,
+        barriers=False,
+        interpret=interpret,
+    )(rows, (sequences, _Schedule.of(sequences, tiles), flat(pages)))
+    return out[:tokens].reshape(q.shape)
