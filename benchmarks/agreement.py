@@ -24,7 +24,6 @@ BASE_TOO_SMALL_BY = 50
 KERNELS = (
     "split_qkv_into_cache",
     "paged_attention",
-    "edit_logits",
     "summarise_logits",
     "sample_tokens",
 )

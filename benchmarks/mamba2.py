@@ -1,4 +1,4 @@
-"""Segment ids beside a host loop, and the scan of a Bamba-9B layer beside a copy of its states."""
+"""Segment ids beside a host loop, and the convolution and the scan of a Bamba-9B layer."""
 
 import functools
 import statistics
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from benchmarks.support import bamba_9b, record
-from benchmarks.support.cases import IMPLEMENTATIONS, Call, Case, close_to, in_torch, normal
+from benchmarks.support.cases import IMPLEMENTATIONS, Call, Case, both, close_to, in_torch, normal
 from jax_infer import ops
 from jax_infer.ops.implementation import Implementation
 
@@ -88,8 +88,16 @@ def scan(table: str, sequences: int, lengths: Sequence[int] | None = None) -> Ca
     return Case(table, sequences, close_to(expected, TOLERANCE), variants)
 
 
+def convolution() -> Case:
+    channels, lengths = HEADS * HEAD_DIM + 2 * STATE_SIZE, jnp.array(PACKED["32_prompts"])
+    x, weight = (normal(n, n, channels, dtype=jnp.bfloat16) for n in (TOKENS, 4))
+    op, pool = functools.partial(ops.causal_conv, silu=True), normal(0, len(lengths), 3, channels)
+    return both("convolution", TOKENS, op, x, weight, pool, lengths, tolerance=TOLERANCE)
+
+
 def cases() -> Iterator[Case]:
     yield segments()
+    yield convolution()
     for batch in (1, 32, SEQUENCES):
         yield scan("decode", batch)
         copy = functools.partial(jax.jit(jnp.copy), pool := states(batch))

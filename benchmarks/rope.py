@@ -11,7 +11,7 @@ import torch
 from flashinfer import rope as flashinfer
 
 from benchmarks.support import record
-from benchmarks.support.cases import Case, both, close_to, in_torch, normal
+from benchmarks.support.cases import Call, Case, both, close_to, donating, in_torch, normal
 from jax_infer import ops
 
 HEADS, KV_HEADS, POSITIONS = 32, 8, 8192
@@ -50,7 +50,14 @@ def rope(tokens: int) -> Iterator[Case]:
             theirs = functools.partial(in_flashinfer, interleaved=interleaved)
             call = in_torch(theirs, *map(torch.from_dlpack, arrays))
             case = dataclasses.replace(case, variants=case.variants | {"FlashInfer": call})
+        if name == "128":
+            case = dataclasses.replace(case, variants=case.variants | donated(*arrays))
         yield case
+
+
+def donated(q: jax.Array, k: jax.Array, *lookup: jax.Array) -> dict[str, Call]:
+    step = jax.jit(functools.partial(ops.apply_rope, in_place=True), donate_argnums=(0, 1))
+    return {"pallas, donated and `in_place`": donating(lambda both: step(*both, *lookup), (q, k))}
 
 
 def fused(tokens: int) -> Iterator[Case]:

@@ -61,9 +61,8 @@ STEPS = {
     "Temperature alone": SamplingParams(temperature=0.8),
 }
 PARTS = {
-    "edit_logits": "the edits",
     "summarise_logits": "the pass over the logits",
-    "sample_tokens": "the cutoff and the draw",
+    "sample_tokens": "the edits, the cutoff, the draw and the update",
 }
 
 
@@ -128,13 +127,13 @@ def steps(table: str, label: str, logits: jax.Array, max_len: int = MAX_LEN) -> 
 
 
 def parts(case: Case, variant: str, calls: int = 20) -> Iterator[dict[str, Any]]:
-    """The mean µs of each of a step's kernels, and of XLA's launches together."""
+    """The mean µs of each of a step's kernels, with any time that it waits for the one before."""
     step = case.variants[variant]
     jax.block_until_ready(step())
     means: dict[str, float] = collections.defaultdict(float)
     for launch in trace(lambda: [jax.block_until_ready(step()) for _ in range(calls)]):
         named = (part for kernel, part in PARTS.items() if kernel in launch.name)
-        means[next(named, "the state's update, in XLA")] += launch.microseconds / calls
+        means[next(named)] += launch.microseconds / calls
     for part, mean in means.items():
         yield {"table": "parts", "variant": part, "size": case.size, "warm_mean_us": round(mean, 2)}
 

@@ -87,11 +87,11 @@ def both(table: str, size: int, op: Callable[..., Any], *args: Any, tolerance: f
     return Case(table, size, close_to(variants["xla"](), tolerance), variants)
 
 
-def donating(step: Callable[..., jax.Array], first: jax.Array, *rest: Any) -> Call:
+def donating(step: Callable[..., Any], first: Any, *rest: Any) -> Call:
     """A call that feeds each result back to a `step` that donates its first argument."""
-    held = [jnp.copy(first)]
+    held = [jax.tree.map(jnp.copy, first)]
 
-    def call() -> jax.Array:
+    def call() -> Any:
         held[0] = step(held[0], *rest)
         return held[0]
 

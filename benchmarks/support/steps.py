@@ -12,13 +12,13 @@ GAPS = "idle between programs", "idle within programs"
 
 _STEP_PROGRAMS = "jit_forward", "jit_draw", "jit_decode_loop"
 _MATRIX_PRODUCTS = "gemm", "nvjet", "cutlass", "dot", "splitK", "fused_linear", "gated_matmul"
-_FIRST_OF_THE_SAMPLER, _LAST_OF_THE_SAMPLER = "edit_logits", "sample_tokens"
+_FIRST_OF_THE_SAMPLER, _LAST_OF_THE_SAMPLER = "summarise_logits", "sample_tokens"
 
 
 def prompt_and_decode_steps(launches: Sequence[Launch]) -> tuple[list[list[Launch]], ...]:
     """The launches of each step up to the last one with a prompt in it, and of each after that.
 
-    A step ends with the sampler's last kernel, so the state's update counts towards the next.
+    A step ends with the sampler's last kernel, so packing its results counts towards the next.
     """
     steps: list[list[Launch]] = [[]]
     for launch in launches:
@@ -41,7 +41,7 @@ def _phases(step: Sequence[Launch]) -> list[str]:
 def _phase_in_the_model(name: str) -> str:
     if "attention" in name:
         return "attention"
-    if "mamba2_scan" in name:
+    if "mamba2_scan" in name or "chunked_scan" in name:
         return "Mamba2's scan"
     return "dense layers" if any(x in name for x in _MATRIX_PRODUCTS) else "the rest of the model"
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import statistics
 import tempfile
 from collections.abc import Callable, Sequence
@@ -24,7 +25,7 @@ class Launch:
 
 @dataclasses.dataclass(frozen=True)
 class Timing:
-    """The summed durations of a call's kernels and copies: the median over calls, and the mean."""
+    """How long a call's kernels and copies run: the median over calls, and the mean."""
 
     microseconds: float
     mean_microseconds: float
@@ -76,11 +77,18 @@ def per_call(launches: Sequence[Launch], calls: int, *, skip: int) -> Timing | N
     each, rest = divmod(len(launches), calls)
     if rest or each <= skip:
         return None
-    totals = [
-        sum(launch.microseconds for launch in launches[start + skip : start + each])
-        for start in range(0, len(launches), each)
-    ]
+    totals = [_busy(launches[at + skip : at + each]) for at in range(0, len(launches), each)]
     return Timing(statistics.median(totals), statistics.mean(totals), each - skip)
+
+
+def _busy(launches: Sequence[Launch]) -> float:
+    """A kernel can start while the one before it runs, and wait. That time counts once."""
+    total, until = 0.0, -math.inf
+    for launch in launches:
+        end = launch.start + launch.microseconds
+        total += max(end - max(launch.start, until), 0)
+        until = max(until, end)
+    return total
 
 
 @functools.cache
