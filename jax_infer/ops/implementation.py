@@ -21,7 +21,7 @@ Choice: TypeAlias = Implementation | Literal["pallas_on_gpu"]
 
 _KERNELS_NEED_JAX = (0, 11, 2)
 _UNTESTED = (
-    "the kernels compile for it, but have run only on an H100 and an H200. Turn them on with "
+    "the kernels should work on it, but have run only on an H100 and an H200. Turn them on with "
     'implementation="pallas" (--implementation pallas), and check them with `make test-kernels` '
     "in a checkout of jax_infer."
 )

@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Int, Int32
 from jax_infer.ops.checks import Arguments, refuse
 from jax_infer.ops.implementation import Choice, Implementation, choose
 from jax_infer.ops.sampling.sample_rows import (
-    Step,
+    SampleInputs,
     kernel_limit,
     sample_rows,
 )
@@ -96,7 +96,7 @@ def sample_first_rows(
     """Logits may cover only the first rows, if no other is active. So does the output then."""
     active = None if active is None else active.astype(jnp.int32)
     allowed = None if bitmask is None else state._rows.allowed & bitmask
-    step, width = Step(logits, state._rows, active, allowed), state._format.limits.logprobs
+    step, width = SampleInputs(logits, state._rows, active, allowed), state._format.limits.logprobs
     (tokens, reason, finished, scores), rows = sample_rows(step, width=width, choice=choice)
     out = SampleOutput(
         token_ids=tokens, **scores._asdict(), finished=finished, finish_reason=reason

@@ -224,7 +224,8 @@ def _attend(
             x = jnp.where(tri(_SPAN, position - (steps - 1 - step) * _SPAN), x, -jnp.inf)
         new, decay, weights = old.weigh(x, scale)
         weighed = lax.optimization_barrier((new.peak, new.masses, decay, weights))
-        # This wait is a loop, which keeps the compiler from waiting for those products any sooner.
+        # The compiler would wait for those products before the softmax, but cannot move that wait
+        # above this one.
         smem.v.wait(done + step)
         return weighed
 
@@ -251,9 +252,9 @@ def _attend(
     _clear_values(visit.kv_pages.length - (steps - 1) * _SPAN, smem.v.tile(done), smem.cleared)
     carry = Softmax(empty.out, peak, masses), weights.astype(q_smem.dtype)
     seen_by_all = lax.div(jnp.maximum(position + 1, 0), jnp.int32(_SPAN))  # steps
-    masked = jnp.maximum(steps - seen_by_all, 1)
-    carry = lax.fori_loop(zero + 1, masked, functools.partial(advance, masked=True), carry)
-    last, weights = lax.fori_loop(masked, steps, functools.partial(advance, masked=False), carry)
+    edge = jnp.maximum(steps - seen_by_all, 1)  # the first step that needs no mask
+    carry = lax.fori_loop(zero + 1, edge, functools.partial(advance, masked=True), carry)
+    last, weights = lax.fori_loop(edge, steps, functools.partial(advance, masked=False), carry)
     return last._replace(out=add_values(steps - 1, last.out, weights)).result()
 
 

@@ -39,10 +39,13 @@ class Chip(NamedTuple):
     def specialises_warps(self, interpret: bool) -> bool:
         """Whether to choose a kernel whose warpgroups wait for each other.
 
-        The interpreter blocks one of XLA's CPU threads for each, so it could hang with fewer than
-        four. XLA has at least as many threads as CPU devices.
+        The interpreter runs each on a thread. Those do not see `jax.enable_x64`, fail on a mesh,
+        and can hang unless XLA has four threads of its own, as it does with four CPU devices.
         """
-        return self.is_hopper and (not interpret or jax.local_device_count("cpu") >= 4)
+        if not interpret:
+            return self.is_hopper
+        is_plain = jax.sharding.get_abstract_mesh().empty and not jax.enable_x64.value
+        return self.is_hopper and is_plain and jax.local_device_count("cpu") >= 4
 
     @property
     def overlaps_launches(self) -> bool:

@@ -133,10 +133,10 @@ def _split(x: jax.Array, count: int) -> list[jax.Array]:
     """Terms of bfloat16 whose sum is `x`, the smallest first."""
     terms = []
     for _ in range(count - 1):
-        # `astype` and back would take the slow unit for conversions. With three terms no bit is
-        # left over, so only two have to be rounded.
+        # `astype` and back would take the slow unit for conversions. Three terms are exact even
+        # if truncated, and two have to be rounded.
         bits = lax.bitcast_convert_type(x, jnp.int32)
-        bits = bits + (1 << 15) if count == _Y_TERMS else bits
+        bits = bits + (1 << 15) if count < 3 else bits
         terms.append(lax.bitcast_convert_type(bits & -(1 << 16), jnp.float32))
         x -= terms[-1]
     # The barrier keeps these instructions from moving between the products that use them.
@@ -153,9 +153,12 @@ def _transposed(terms_smem: Ref) -> list[Ref]:
 
 
 def _carry_state(
-    sequence: _Sequence, done: jax.Array, head: _Head, chunks: _Chunk, fed: Ref, interpret: bool
+    sequence: _Sequence, done: jax.Array, head: _Head, chunks: _Chunk, x_terms: Ref, interpret: bool
 ) -> None:
-    """The first warpgroup's work on a sequence, after `done` chunks of other sequences."""
+    """The first warpgroup's work on a sequence, after `done` chunks of other sequences.
+
+    `x_terms` is scratch for `x`, scaled by `dt` and by its decay up to the chunk's end.
+    """
     threads = Tile(interpret)
 
     def fetch(index: jax.Array) -> jax.Array:
@@ -191,10 +194,10 @@ def _carry_state(
 
         rates, dt = chunk.rates(head.a), load(chunk.dt.at[:CHUNK], plgpu.Layout.WGMMA.reduce(1))
         to_end, whole = _decay(jnp.where(tri(CHUNK), 0.0, rates)), _decay(rates)
-        _split_into(fed, chunk.x[...].astype(jnp.float32) * across(dt * to_end, ROWS))
+        _split_into(x_terms, chunk.x[...].astype(jnp.float32) * across(dt * to_end, ROWS))
         plgpu.commit_smem()
         added, next_dt = sum_of_products(
-            [(term, chunk.b) for term in _transposed(fed)],
+            [(term, chunk.b) for term in _transposed(x_terms)],
             meanwhile=lambda: fetch(index + 1),
             interpret=interpret,
         )
@@ -233,7 +236,7 @@ def _outputs(chunk: _Chunk, head: _Head, later_smem: Ref, interpret: bool) -> ja
 
 def _body(
     outs_gmem: tuple[Ref, Ref],
-    lane: jax.Array,
+    worker: jax.Array,
     index: jax.Array,
     part: jax.Array,
     tokens_gmem: ScanInputs,
@@ -241,14 +244,14 @@ def _body(
     d_gmem: Ref,
     packing_gmem: _Sequence,
     chunks: _Chunk,
-    fed_smem: Ref,
+    x_terms: Ref,
     later_smem: Ref,
     y_smem: Ref,
     *,
-    lanes: int,
+    workers: int,
     interpret: bool,
 ) -> None:
-    """A thread block takes every `lanes`-th sequence, for one part of one head."""
+    """A thread block takes every `workers`-th sequence, for one part of one head."""
     (states_gmem, y_gmem), (x_gmem, dt_gmem, b_gmem, c_gmem) = outs_gmem, tokens_gmem
     _, heads, head_dim, state_size = states_gmem.shape
     group = lax.div(index, jnp.int32(heads * state_size // b_gmem.shape[1]))
@@ -262,13 +265,13 @@ def _body(
         lambda token, wanted: Tile(interpret).gather(
             dt_gmem, token * heads + index, 0, where=wanted
         ),
-        a_gmem[index],
+        jnp.maximum(a_gmem[index], jnp.finfo(jnp.float32).min),  # or a dt of 0 would give NaN
         d_gmem[index],
     )
 
     def for_each_sequence(work: Callable[[_Sequence, jax.Array], None]) -> jax.Array:
         def visit(number: jax.Array, done: jax.Array) -> jax.Array:
-            place = lane + number * lanes
+            place = worker + number * workers
 
             def scan() -> jax.Array:
                 work(sequence := _Sequence(*(column[place] for column in packing_gmem)), done)
@@ -276,7 +279,7 @@ def _body(
 
             return cond(packing_gmem.length[place] > 0, scan, lambda: done)
 
-        count = ceil_div(packing_gmem.length.shape[0] - lane, lanes)
+        count = ceil_div(packing_gmem.length.shape[0] - worker, workers)
         return lax.fori_loop(jnp.int32(0), count, visit, jnp.int32(0))
 
     def write_outputs(sequence: _Sequence, done: jax.Array) -> None:
@@ -290,7 +293,7 @@ def _body(
 
     def first_warpgroup() -> None:
         done = for_each_sequence(
-            lambda sequence, done: _carry_state(sequence, done, head, chunks, fed_smem, interpret)
+            lambda sequence, done: _carry_state(sequence, done, head, chunks, x_terms, interpret)
         )
         last = pl.loop(0, jnp.minimum(done, _STAGES))
         last(lambda stage: plgpu.barrier_wait(chunks.used.at[stage]))
@@ -339,13 +342,13 @@ def chunked_scan(
     x, b, c = (jnp.pad(z.reshape(len(y), -1), padding) for z in (tokens.x, tokens.b, tokens.c))
     sequences = _Sequence(*(column.astype(jnp.int32) for column in packing))
     parts = head_dim // ROWS
-    lanes = min(max(MULTIPROCESSORS // (heads * parts), 1), len(packing[0]))
+    workers = min(max(MULTIPROCESSORS // (heads * parts), 1), len(packing[0]))
 
     def overwrite(outs_gmem: tuple[Ref, Ref]) -> None:
         launch(
-            functools.partial(_body, outs_gmem, lanes=lanes, interpret=interpret),
+            functools.partial(_body, outs_gmem, workers=workers, interpret=interpret),
             name="chunked_scan",
-            grid=(lanes, heads, parts),
+            grid=(workers, heads, parts),
             warpgroups=2,
             scratch=[
                 _Chunk.types(state_size),

@@ -18,7 +18,7 @@ from pallas_kernels.common.tile import Tile
 from pallas_kernels.sampling import draw
 from pallas_kernels.sampling.apply_penalties import ROWS, History, Tally, for_tiles
 from pallas_kernels.sampling.candidates import Blocks
-from pallas_kernels.sampling.rows import Rows, Step
+from pallas_kernels.sampling.rows import Rows, SampleInputs
 from pallas_kernels.sampling.summarise import BLOCKS, Edits, Logits, banned, peaks_and_masses
 from pallas_kernels.sampling.token_cells import TokenCells
 
@@ -35,7 +35,7 @@ class EditScratch(NamedTuple):
     values: Ref
 
     @classmethod
-    def types(cls, step: Step) -> Self:
+    def types(cls, step: SampleInputs) -> Self:
         (batch, vocab), rows = step.logits.shape, step.rows
         sources = rows.token_ids, rows.bias_ids, rows.stop_ids, rows.bad_words
         ids, floats = Tally.types(batch, min(vocab, sum(source.shape[1] for source in sources)))
@@ -126,7 +126,9 @@ def _for_constraints(
         visit(jnp.where(ends, bad_word_token(tile.gather(rows.bad_words, places, 0)), -1), ban)
 
 
-def _edit(tile: Tile, step: Step, tally: Tally, values: Ref, corrections: Corrections) -> jax.Array:
+def _edit(
+    tile: Tile, step: SampleInputs, tally: Tally, values: Ref, corrections: Corrections
+) -> jax.Array:
     """Write each edited token's logit, and return their number. A cell first sums the biases."""
     rows, history, cells, mask = step.rows, step.rows.history(), tally.cells, step.mask
     seen = history._replace(seq_len=jnp.where(history.has_penalties(), history.seq_len, 0))
@@ -162,14 +164,18 @@ def _edit(tile: Tile, step: Step, tally: Tally, values: Ref, corrections: Correc
 
 
 def edit_logits(
-    lanes: Tile, step: Step, cells: TokenCells, scratch: EditScratch, corrections: Corrections
+    lanes: Tile,
+    step: SampleInputs,
+    cells: TokenCells,
+    scratch: EditScratch,
+    corrections: Corrections,
 ) -> Logits:
     """One row's logits with their edits. Afterwards its summary is theirs."""
     rows, tally = step.rows, Tally(cells, scratch.ids, scratch.counts)
     constrained = (rows.bias_entries > 0) | (rows.bad_word_entries > 0)
     constrained |= rows.seq_len < rows.min_len
     size = cond(
-        step.draws & (rows.history().has_penalties() | constrained),
+        step.is_drawing & (rows.history().has_penalties() | constrained),
         lambda: _edit(lanes.of(ROWS), step, tally, scratch.values, corrections),
         lambda: jnp.int32(0),
     )

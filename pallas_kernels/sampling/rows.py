@@ -95,12 +95,14 @@ class Rows:
     def live(self) -> jax.Array:
         return self.finish_reason == RUNNING
 
-    def after(self, token: jax.Array, is_stop: jax.Array, draws: jax.Array) -> dict[str, jax.Array]:
+    def after(
+        self, token: jax.Array, is_stop: jax.Array, is_drawing: jax.Array
+    ) -> dict[str, jax.Array]:
         """The integers that change once a row has its token, which is -1 if it has drawn none."""
         seq_len, reason = jnp.where(token >= 0, self.seq_len + 1, self.seq_len), self.finish_reason
         # A later reason overrides an earlier one.
         for ends, why in (seq_len >= self.end_len, LENGTH), (is_stop, STOP), (token < 0, ERROR):
-            reason = jnp.where(draws & ends, why, reason)
+            reason = jnp.where(is_drawing & ends, why, reason)
         return {"seq_len": seq_len, "finish_reason": reason}
 
     def history(self) -> History:
@@ -113,7 +115,7 @@ class Rows:
         return DrawSettings(key, self.seq_len - self.prompt_len, *filters)
 
 
-class Step(NamedTuple):
+class SampleInputs(NamedTuple):
     """What `sample` is given, for a batch or one row. The logits may cover only the first rows."""
 
     logits: Any
@@ -122,7 +124,7 @@ class Step(NamedTuple):
     allowed: Any  # None, or a bitmask that stands in for that of the rows
 
     @property
-    def draws(self) -> jax.Array:
+    def is_drawing(self) -> jax.Array:
         return self.rows.live if self.active is None else self.rows.live & (self.active != 0)
 
     @property

@@ -18,7 +18,7 @@ from pallas_kernels.sampling.cutoff import KeptPrefix, Scratch, Search
 from pallas_kernels.sampling.draw import ATTEMPTS, NONE, DrawSettings, Noise, Rank
 from pallas_kernels.sampling.edit_logits import Corrections, EditScratch, edit_logits
 from pallas_kernels.sampling.logprobs import Scores, logit_of, next_token, write_likeliest
-from pallas_kernels.sampling.rows import PROCESSED, RUNNING, UNREPORTED, Rows, Step
+from pallas_kernels.sampling.rows import PROCESSED, RUNNING, UNREPORTED, Rows, SampleInputs
 from pallas_kernels.sampling.summarise import Logits, Summary, summarise
 from pallas_kernels.sampling.token_cells import TokenCells
 
@@ -117,12 +117,12 @@ class Sampled(NamedTuple):
 
 
 def _sample_row(
-    lanes: Tile, step: Step, logits: Logits, summaries: Ref, out: Scores, scratch: Scratch
+    lanes: Tile, step: SampleInputs, logits: Logits, summaries: Ref, out: Scores, scratch: Scratch
 ) -> tuple[jax.Array, jax.Array]:
     """The token and its logprob. The alternatives are written to `out`."""
     rows, row, kind = step.rows, step.rows.draw(), step.rows.reported
     search = Search(logits, _summary(lanes, summaries, PROCESSED, row.temperature), row, scratch)
-    token, kept = _token(search, step.draws, kind == PROCESSED)
+    token, kept = _token(search, step.is_drawing, kind == PROCESSED)
     lanes.clear(out.top_token_ids, -1)
     lanes.clear(out.top_logprobs, -jnp.inf)
 
@@ -141,10 +141,10 @@ def _sample_row(
     )
 
 
-def _record(lanes: Tile, step: Step, token: jax.Array, is_stop: jax.Array) -> jax.Array:
+def _record(lanes: Tile, step: SampleInputs, token: jax.Array, is_stop: jax.Array) -> jax.Array:
     """Write a row's token into its state. Returns its finish reason."""
     rows, is_first = step.rows, lanes.places() == 0
-    changed, end = rows.after(token, is_stop, step.draws), rows.seq_len
+    changed, end = rows.after(token, is_stop, step.is_drawing), rows.seq_len
     lanes.scatter(rows.token_ids, lanes.full(end), token, where=is_first & (token >= 0))
     for name, value in changed.items():
         lanes.scatter(
@@ -153,7 +153,7 @@ def _record(lanes: Tile, step: Step, token: jax.Array, is_stop: jax.Array) -> ja
     return changed["finish_reason"]
 
 
-def sample(step: Step, *, width: int, interpret: bool) -> tuple[Sampled, Rows]:
+def sample(step: SampleInputs, *, width: int, interpret: bool) -> tuple[Sampled, Rows]:
     """Edit, draw, score with `width` alternatives and record. The rows are changed in place."""
     (batch, vocab), lanes, typed = step.logits.shape, Tile(interpret), jax.ShapeDtypeStruct
     summaries = summarise(step, interpret=interpret)
@@ -163,7 +163,7 @@ def sample(step: Step, *, width: int, interpret: bool) -> tuple[Sampled, Rows]:
     )
     sampled = Sampled(column, column, typed((batch,), jnp.bool_), scores)
 
-    def body(changed_gmem: Ref, index: jax.Array, step_gmem: Step, *refs: Any) -> None:
+    def body(changed_gmem: Ref, index: jax.Array, step_gmem: SampleInputs, *refs: Any) -> None:
         out_gmem, edits_gmem, cells, scratch = refs
         own, (token_ids, integers, summaries) = at_row((step_gmem, changed_gmem), index)
         own = own._replace(

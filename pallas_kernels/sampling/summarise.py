@@ -12,7 +12,7 @@ from pallas_kernels.common.launch import Ref, at_row, cond, launch, store, when
 from pallas_kernels.common.tile import Tile
 from pallas_kernels.sampling import draw
 from pallas_kernels.sampling.draw import BLOCK
-from pallas_kernels.sampling.rows import PROCESSED, RAW, Mask, Step
+from pallas_kernels.sampling.rows import PROCESSED, RAW, Mask, SampleInputs
 from pallas_kernels.sampling.token_cells import TokenCells, words_of_blocks
 
 BLOCKS = 16  # blocks of tokens for each thread block
@@ -117,7 +117,7 @@ def peaks_and_masses(tile: Tile, x: jax.Array, temperature: jax.Array) -> tuple[
 
 
 def summarise(
-    inputs: Step | tuple[jax.Array, draw.DrawSettings], *, interpret: bool
+    inputs: SampleInputs | tuple[jax.Array, draw.DrawSettings], *, interpret: bool
 ) -> tuple[jax.Array, jax.Array]:
     """Each block's peak, and its mass relative to that, as `[batch, kind, blocks]`.
 
@@ -135,7 +135,7 @@ def summarise(
             for ref, part in zip(outs_gmem, peaks_and_masses(tile, x, temperature), strict=True):
                 store(ref.at[row, kind, pl.ds(index * BLOCKS, BLOCKS)], part)
 
-        if not isinstance(own, Step):
+        if not isinstance(own, SampleInputs):
             return write(PROCESSED, Logits(own[0]).read(tile, blocks)[0], own[1].temperature)
         logits, temperature, kind = (
             Logits(own.logits, own.mask),
@@ -143,13 +143,13 @@ def summarise(
             own.rows.reported,
         )
 
-        @when(own.draws)
+        @when(own.is_drawing)
         def _() -> None:
             raw = logits.raw(tile, blocks)
             when(kind == RAW)(lambda: write(RAW, raw.astype(jnp.float32), jnp.float32(1)))
             write(PROCESSED, logits.changed(tile, blocks, raw)[0], temperature)
 
-    kinds = 1 + isinstance(inputs, Step)
+    kinds = 1 + isinstance(inputs, SampleInputs)
     summary = jax.ShapeDtypeStruct((batch, kinds, tiles * BLOCKS), jnp.float32)
     return launch(
         body,

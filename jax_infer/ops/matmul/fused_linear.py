@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jax_infer.ops.checks import NOT_NEGATIVE, Arguments, flag
 from jax_infer.ops.implementation import Choice, Implementation, choose, run
+from pallas_kernels.common.chip import Chip
 from pallas_kernels.matmul import fused_linear as kernel
 from pallas_kernels.matmul import gated_matmul
 from pallas_kernels.matmul.fused_linear import LinearInputs, LinearSpec
@@ -86,9 +87,8 @@ def _fused_linear(inputs: LinearInputs, spec: LinearSpec, choice: Choice) -> jax
 
     def fused(*arrays: Any, interpret: bool) -> jax.Array:
         own = LinearInputs(*arrays)  # whose number of tokens a mesh or `vmap` may have changed
-        launch = (
-            gated_matmul.gated_matmul if gated_matmul.can_run(own, spec) else kernel.fused_linear
-        )
+        is_large = gated_matmul.can_run(own, spec) and Chip.current().specialises_warps(interpret)
+        launch = gated_matmul.gated_matmul if is_large else kernel.fused_linear
         return launch(own, spec=spec, interpret=interpret)
 
     return run(choice, xla, fused, inputs[:2], inputs[2:])

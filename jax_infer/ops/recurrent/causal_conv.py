@@ -20,9 +20,9 @@ kernel_limit = kernel.limit
 
 
 class ConvSpec(NamedTuple):
-    """The channels may be some of the columns of `x`, and their outputs may come in parts.
+    """Convolve the columns of `x` from `first_column` on, and split the output into `parts`.
 
-    That saves the kernel a copy at each end.
+    Those are widths. Slicing outside the kernel would cost a copy at each end.
     """
 
     silu: bool
@@ -84,13 +84,13 @@ def _convolve(
     spec: ConvSpec,
     choice: Choice,
 ) -> tuple[Sequence[jax.Array], jax.Array]:
-    own = _channels(x, spec)
-    if not (own.size and len(sequences.resume)):
-        return lax.split(jnp.zeros_like(own), spec.parts, axis=1), states
+    channels = _channels(x, spec)
+    if not (channels.size and len(sequences.resume)):
+        return lax.split(jnp.zeros_like(channels), spec.parts, axis=1), states
     packing = Packing.of(sequences, len(x), len(states))
     earlier, bias = packing.read(states), jnp.zeros_like(weight[0]) if bias is None else bias
     if sequences.is_decode:  # which XLA fuses with what comes before and after
-        window = jnp.concatenate([earlier, own.astype(jnp.float32)[:, None]], axis=1)
+        window = jnp.concatenate([earlier, channels.astype(jnp.float32)[:, None]], axis=1)
         seen, live = jnp.unstack(window, axis=1), packing.lengths > 0
         return _outputs(seen, live, weight, bias, spec, x.dtype), packing.write(
             states, window[:, 1:]
@@ -102,7 +102,7 @@ def _convolve(
     xla, pallas = (functools.partial(f, spec=spec) for f in (_xla, _kernel))
     each = jnp.arange(len(earlier), dtype=jnp.int32)[:, None]
     last = packing.lengths[each] + jnp.arange(1 - len(weight), 0, dtype=jnp.int32)[None]
-    kept = _inputs_at(own, earlier, each, last, packing.starts[each] + last)
+    kept = _inputs_at(channels, earlier, each, last, packing.starts[each] + last)
     return run(choice, xla, pallas, (), (inputs,)), packing.write(states, kept)
 
 
@@ -121,9 +121,9 @@ def _inputs_at(
 
 def _xla(inputs: ConvInputs, *, spec: ConvSpec) -> Sequence[jax.Array]:
     x, earlier, weight, bias, owners, offsets = inputs
-    places, own = jnp.arange(len(x), dtype=jnp.int32), _channels(x, spec)
+    places, channels = jnp.arange(len(x), dtype=jnp.int32), _channels(x, spec)
     shifts = range(1 - len(weight), 1)
-    seen = [_inputs_at(own, earlier, owners, offsets + i, places + i) for i in shifts]
+    seen = [_inputs_at(channels, earlier, owners, offsets + i, places + i) for i in shifts]
     return _outputs(seen, offsets >= 0, weight, bias, spec, x.dtype)
 
 

@@ -56,8 +56,8 @@ def nucleus_holds(x: jax.Array, row: DrawSettings, tokens: jax.Array) -> jax.Arr
     return draw.in_nucleus(from_here, weights.sum(), row.top_p)
 
 
-def cutoff_by_bisection(x: jax.Array, row: DrawSettings, used: jax.Array) -> Rank:
-    """The last kept rank. `used` says whether any row of the batch needs top-k, and top-p."""
+def cutoff_by_bisection(x: jax.Array, row: DrawSettings, any_row_needs: jax.Array) -> Rank:
+    """The last kept rank. `any_row_needs` has a flag for top-k, and one for top-p."""
     peak, ids = x.max(), jnp.arange(len(x), dtype=jnp.int32)
 
     def cut(end: Rank, is_top_k: jax.Array) -> Rank:
@@ -74,7 +74,7 @@ def cutoff_by_bisection(x: jax.Array, row: DrawSettings, used: jax.Array) -> Ran
         def below(logit: jax.Array) -> jax.Array:
             return jnp.where(x < logit, weights, 0).sum()
 
-        logit = jnp.minimum(_highest_logit(lambda logit: below(logit) <= to_drop), peak)
+        logit = jnp.minimum(_highest_float(lambda logit: below(logit) <= to_drop), peak)
         ties = jnp.clip((to_drop - below(logit)) / weight(logit), 0, len(x)).astype(jnp.int32)
         last = Rank(logit, _last_after_dropping(is_left & (x == logit), ties))
         return select(to_drop > 0, last, end)
@@ -83,10 +83,10 @@ def cutoff_by_bisection(x: jax.Array, row: DrawSettings, used: jax.Array) -> Ran
         return lax.cond(flags[0], cut, lambda end, _: end, end, flags[1]), None
 
     # One loop for both filters, since each copy of the search takes XLA long to compile.
-    return lax.scan(stage, row.floor(peak), (used, jnp.array([True, False])))[0]
+    return lax.scan(stage, row.floor(peak), (any_row_needs, jnp.array([True, False])))[0]
 
 
-def _highest_logit(holds: Callable[[jax.Array], jax.Array]) -> jax.Array:
+def _highest_float(holds: Callable[[jax.Array], jax.Array]) -> jax.Array:
     """The highest float32 at which `holds`, which also does at all lower ones, a digit a pass."""
 
     def as_float(ordinal: jax.Array) -> jax.Array:

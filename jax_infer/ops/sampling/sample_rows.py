@@ -28,7 +28,7 @@ from pallas_kernels.sampling.rows import (
     STOP,
     UNREPORTED,
     Rows,
-    Step,
+    SampleInputs,
 )
 from pallas_kernels.sampling.sample_tokens import Sampled
 from pallas_kernels.sampling.token_cells import limit as kernel_limit
@@ -43,31 +43,31 @@ __all__ = [
     "UNREPORTED",
     "WORD_BITS",
     "Rows",
+    "SampleInputs",
     "Scores",
-    "Step",
     "kernel_limit",
     "sample_rows",
 ]
 
 
-def sample_rows(step: Step, *, width: int, choice: Choice) -> tuple[Sampled, Rows]:
+def sample_rows(step: SampleInputs, *, width: int, choice: Choice) -> tuple[Sampled, Rows]:
     """Each row's token, or -1, its logprobs with `width` alternatives, and the new rows."""
 
     def xla(*arrays: Any) -> tuple[Sampled, Rows]:
-        return _xla(Step(*arrays), width)
+        return _xla(SampleInputs(*arrays), width)
 
     def pallas(*arrays: Any, interpret: bool) -> tuple[Sampled, Rows]:
-        return kernel.sample(Step(*arrays), width=width, interpret=interpret)
+        return kernel.sample(SampleInputs(*arrays), width=width, interpret=interpret)
 
     return run(choice, xla, pallas, step)
 
 
-def _xla(step: Step, width: int) -> tuple[Sampled, Rows]:
+def _xla(step: SampleInputs, width: int) -> tuple[Sampled, Rows]:
     rows, batch = step.rows, len(step.logits)
     seen = jax.tree.map(lambda x: x[:batch], dataclasses.replace(rows, allowed=step.mask.allowed))
-    tokens, scores = draw_and_score(step.logits, seen, step.draws[:batch], width)
+    tokens, scores = draw_and_score(step.logits, seen, step.is_drawing[:batch], width)
     every = jnp.pad(tokens, (0, len(rows.token_ids) - batch), constant_values=-1)
-    changed = rows.after(every, (every[:, None] == rows.stop_ids).any(axis=1), step.draws)
+    changed = rows.after(every, (every[:, None] == rows.stop_ids).any(axis=1), step.is_drawing)
     # Without the barrier, XLA spends three more launches on reading and writing the table.
     changed = lax.optimization_barrier(changed)
     token_ids = _append(rows.token_ids, every, changed["seq_len"])
