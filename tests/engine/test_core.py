@@ -288,8 +288,10 @@ def test_ctrl_c_in_generate_cancels_its_requests_and_no_jax_runs_on_that_thread(
             while not plan.drawing[0].events.has_waiter:
                 pass
             plan.drawing[0].events.end_listeners.append(Listener(cancelled.set))
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-            cancelled.wait(60)
+            for _ in range(6):  # Python sleeps through a signal that comes just as its wait starts
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+                if cancelled.wait(10):
+                    break
 
     steps = fake.stats.steps
     with contextlib.ExitStack() as stack:

@@ -103,9 +103,9 @@ def test_lowers_for_cuda(as_if_on_hopper, batch, vocab, dtype):
 )
 @pytest.mark.slow
 def test_known_distributions(implementation, logits, settings, expected):
-    draws = 20_000
-    if implementation == "interpret":  # in one shape, which compiles once
-        draws, padding = 16, 4 - len(logits)
+    draws = 16 if implementation == "interpret" else 20_000
+    if not ON_HOPPER:  # in one shape, which compiles once
+        padding = 4 - len(logits)
         logits, expected = [*logits, *[-np.inf] * padding], [*expected, *[0] * padding]
     observed = counts(np.float32(logits), draws, implementation, **settings)
     assert_drawn_from(observed, np.float64(expected))
