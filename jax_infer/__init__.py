@@ -22,7 +22,9 @@ if TYPE_CHECKING:
         Limits,
         SampleOutput,
         SamplingParams,
+        VerifyOutput,
         sample,
+        verify,
     )
 else:
     # Each part is imported on first use. So the ops and the sampler need no Flax, and the command
@@ -31,7 +33,7 @@ else:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         of_sampling = "BatchState", "FinishReason", "Limits", "SampleOutput", "SamplingParams"
-        homes = dict.fromkeys((*of_sampling, "sample"), "sampling")
+        homes = dict.fromkeys((*of_sampling, "VerifyOutput", "sample", "verify"), "sampling")
         home = (homes | {"Buckets": "buckets", "ops": "ops"}).get(name, "engine")
         module = importlib.import_module(f"{__name__}.{home}")
         globals()[name] = module if name == home else getattr(module, name)
@@ -54,7 +56,9 @@ __all__ = [
     "SamplingParams",
     "TextPrompt",
     "TokensPrompt",
+    "VerifyOutput",
     "as_completed",
     "ops",
     "sample",
+    "verify",
 ]

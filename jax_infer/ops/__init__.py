@@ -16,6 +16,7 @@ from jax_infer.ops.rope.split_qkv_into_cache import split_qkv_into_cache
 from jax_infer.ops.rope.split_qkv_rmsnorm_rope import split_qkv_rmsnorm_rope
 from jax_infer.ops.sampling.apply_penalties import apply_penalties
 from jax_infer.ops.sampling.apply_repetition_penalties import apply_repetition_penalties
+from jax_infer.ops.sampling.ngram_draft import ngram_draft
 from jax_infer.ops.sampling.sample_tokens import sample_tokens
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "fused_linear",
     "mamba2_scan",
     "merge_new_tokens",
+    "ngram_draft",
     "paged_attention",
     "permute_rows",
     "prefill_attention",

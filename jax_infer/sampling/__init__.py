@@ -5,5 +5,15 @@ from jax_infer.sampling.params import SamplingParams
 from jax_infer.sampling.row_format import FinishReason
 from jax_infer.sampling.state import BatchState
 from jax_infer.sampling.step import SampleOutput, sample
+from jax_infer.sampling.verification import VerifyOutput, verify
 
-__all__ = ["BatchState", "FinishReason", "Limits", "SampleOutput", "SamplingParams", "sample"]
+__all__ = [
+    "BatchState",
+    "FinishReason",
+    "Limits",
+    "SampleOutput",
+    "SamplingParams",
+    "VerifyOutput",
+    "sample",
+    "verify",
+]
