@@ -11,6 +11,7 @@ from jax_infer.checkpoint import hub
 from jax_infer.ops.checks import prefixed, refuse
 
 WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+PICKLED = "pytorch_model.bin"
 GENERATION = "generation_config.json"
 TEMPLATE, TOOL_TEMPLATE = "chat_template.jinja", "additional_chat_templates/tool_use.jinja"
 
@@ -90,8 +91,11 @@ class Checkpoint:
                 raise ValueError(f"expected a JSON object, got {type(content).__name__}")
             return content
 
-    def weight_files(self) -> tuple[list[str], dict[str, str]]:
-        """The safetensors files, all on disk, and the index of tensors if there are shards."""
+    def weight_files(self, *, or_pickled: bool = False) -> tuple[list[str], dict[str, str]]:
+        """The safetensors files, all on disk, and the index of tensors if there are shards.
+
+        With `or_pickled`, PyTorch's own file will do where there are none.
+        """
         index = self.json(INDEX)
         with self.reading(INDEX):
             weight_map = _weight_map(index) if self.has(INDEX) else {}
@@ -103,11 +107,14 @@ class Checkpoint:
         # transformers leaves the old index behind when it saves one file in place of shards.
         if not any(map(self.has, shards)) and self._fetch([WHOLE]):
             return [WHOLE], {}
+        if or_pickled and not shards and self._fetch([PICKLED]):
+            return [PICKLED], {}
         name = f"{self.name}, on the hub or as far as it is cached," if self._on_hub else self.name
         if shards:
             missing = next(file for file in shards if not self.has(file))
             raise FileNotFoundError(f"{name} has no {missing}, which {INDEX} names")
-        raise FileNotFoundError(f"{name} has no {WHOLE} or {INDEX}, and only safetensors are read")
+        rest = f" or {PICKLED}" if or_pickled else ", and only safetensors are read"
+        raise FileNotFoundError(f"{name} has no {WHOLE} or {INDEX}{rest}")
 
     def warn(self, message: str) -> None:
         logging.getLogger("jax_infer").warning("%s: %s", self.name, message)

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from jax_infer.checkpoint.files import INDEX, Checkpoint
+from jax_infer.checkpoint.files import INDEX, PICKLED, Checkpoint
+from jax_infer.checkpoint.torch_file import TorchFile
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
 
@@ -17,15 +18,23 @@ class Tensors:
     """By their usual names, which start with `root`. The files stay open until `closing` closes."""
 
     def __init__(
-        self, checkpoint: Checkpoint, closing: contextlib.ExitStack, root: str = "model"
+        self,
+        checkpoint: Checkpoint,
+        closing: contextlib.ExitStack,
+        root: str = "model",
+        *,
+        or_pickled: bool = False,
     ) -> None:
         self.checkpoint = checkpoint
-        files, index = checkpoint.weight_files()
+        files, index = checkpoint.weight_files(or_pickled=or_pickled)
         self._shards: dict[str, Any] = {}
         for file in files:
             with self._reading(file):
-                # A mapped file would stay in this process's memory, page by page, as it is read.
-                shard = safe_open(checkpoint.folder / file, "numpy", backend="pread")
+                if or_pickled and file == PICKLED:
+                    checkpoint.refuse_pointer(file)
+                    shard: Any = contextlib.closing(TorchFile(checkpoint.folder / file))
+                else:  # a mapped file would stay in this process's memory as it is read
+                    shard = safe_open(checkpoint.folder / file, "numpy", backend="pread")
                 self._shards[file] = closing.enter_context(shard)
         self._held = {file: set(shard.keys()) for file, shard in self._shards.items()}
         self._list = INDEX if index else files[0]

@@ -88,6 +88,12 @@ def _parser() -> argparse.ArgumentParser:
         "--no-compilation-cache", action="store_true", help="neither read nor keep any"
     )
     engine.add_argument(
+        "--speculative-config",
+        type=_json_object,
+        metavar="JSON",
+        help="""guess several tokens a step, with the same output, as in '{"method": "ngram"}'""",
+    )
+    engine.add_argument(
         "--devices", type=int, default=1, metavar="N", help="for tensor parallelism"
     )
     return parser

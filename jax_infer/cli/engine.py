@@ -28,6 +28,7 @@ def start(args: argparse.Namespace, outputs: int, commit: str | None = None) -> 
     options = {field.name: getattr(args, field.name) for field in FLAG_FIELDS}
     options["compilation_cache"] = _cache_folder(args)
     options["revision"] = commit or args.revision
+    options["speculative_config"] = args.speculative_config
     if args.max_num_seqs is None:
         options["max_num_seqs"] = min(max(outputs, fewest), most)
     return LLM(args.model, tensor_parallel_size=args.devices, **options)
@@ -49,6 +50,12 @@ def reporting(llm: LLM) -> Iterator[None]:
         sep="\n",
         file=sys.stderr,
     )
+    if rounds := (stats := llm.stats).draft_rounds:
+        print(
+            f"drafts: {stats.accepted_tokens} of {stats.draft_tokens} tokens accepted, "
+            f"{stats.accepted_tokens / rounds:.2f} a round",
+            file=sys.stderr,
+        )
 
 
 def _cache_folder(args: argparse.Namespace) -> str | Path | None:

@@ -21,6 +21,7 @@ from jax_infer.engine.runner.model_runner import LaunchedStep, ModelRunner
 from jax_infer.engine.runner.step import StepResults
 from jax_infer.engine.scheduler import Scheduler, StepPlan
 from jax_infer.engine.sequence import Sequence
+from jax_infer.engine.speculative.planner import RoundPlan, RoundPlanner
 from jax_infer.ops.attention.kv_cache import PAGE_SIZE
 from jax_infer.sampling import FinishReason
 
@@ -60,7 +61,7 @@ class EngineCore:
         self._inbox = collections.deque[_Message]()
         self._thread_is_running = threading.Lock()
         self._jax_settings: thread.JaxSettings = ()  # those of the latest request's caller
-        self._scheduler = self._new_scheduler()
+        self._start_scheduling()
         self._unfinished: dict[Sequence, None] = {}
         self._in_flight: LaunchedStep | None = None
         self._is_paused = False  # until a caller submits, waits or updates the weights
@@ -186,6 +187,8 @@ class EngineCore:
             self._check_processes_agree(message.sequences)
         self._jax_settings, self._is_paused = message.jax_settings, False
         self._has_overlap = bool(self._unfinished) and not self.is_lockstep
+        if self._rounds and not self._unfinished:  # so that a call is scheduled alike every time
+            self._rounds.policy.reset()
         for sequence in message.sequences:
             self._unfinished[sequence] = None
             self._scheduler.add(sequence)
@@ -270,8 +273,7 @@ class EngineCore:
 
     def _generate(self, launch: bool) -> None:
         with jax.profiler.TraceAnnotation("schedule"):
-            can_run = self._runner.prepare_step if self._has_overlap else None
-            plan = self._scheduler.schedule(can_run, self._decode_steps) if launch else None
+            plan = self._schedule() if launch else None
         earlier, self._in_flight = self._in_flight, None
         if plan:
             with jax.profiler.TraceAnnotation("launch"):
@@ -282,6 +284,18 @@ class EngineCore:
                 self._collect(earlier)
         elif not plan:
             raise _disagreement("a request is unfinished, but nothing is scheduled")
+        if self._rounds and isinstance(plan or (earlier and earlier.plan), RoundPlan):
+            self._rounds.settle(plan)
+
+    def _schedule(self) -> StepPlan | None:
+        if self._rounds:
+            in_flight = self._in_flight.plan if self._in_flight else None
+            can_run_round = self._runner.prepare_round if self._has_overlap else None
+            plan = self._rounds.schedule(in_flight, can_run_round)
+            if plan or isinstance(in_flight, RoundPlan):  # a plain step needs exact lengths
+                return plan
+        can_run = self._runner.prepare_step if self._has_overlap else None
+        return self._scheduler.schedule(can_run, self._decode_steps)
 
     def _decode_steps(self, plan: StepPlan) -> int:
         steps = self._capacity.decode_steps(plan.size, self._scheduler.cache.used_pages)
@@ -290,11 +304,32 @@ class EngineCore:
         )
 
     def _collect(self, launched: LaunchedStep) -> None:
+        if isinstance(launched.plan, RoundPlan):
+            self._collect_round(launched)
+            return
         for index, results in enumerate(self._runner.read(launched)):
             _check_agreement(launched.plan, results, index)
             if launched.prompt_scores:
                 launched.prompt_scores.deliver()
             self._append(launched.plan, results)
+
+    def _collect_round(self, launched: LaunchedStep) -> None:
+        """Each position is taken as a step, of the rows whose drafts were right until there."""
+        assert self._rounds is not None
+        sequences, positions = launched.plan.drawing, self._runner.read_round(launched)
+        rows = [row for row, sequence in enumerate(sequences) if not sequence.is_retired]
+        self._counts["draft_rounds"] += len(rows)
+        self._counts["draft_tokens"] += sum(p.drafts[row] >= 0 for p in positions for row in rows)
+        for index, (results, drafts) in enumerate(positions):
+            drawing = [sequences[row] for row in rows]
+            step = StepPlan(drawing=drawing, rows=rows, lengths=[s.num_known for s in drawing])
+            _check_agreement(step, results, 0)
+            accepted = [row for row in rows if results.token_ids[row] == drafts[row] >= 0]
+            self._counts["accepted_tokens"] += len(accepted)
+            if index + 1 < len(positions):
+                self._rounds.policy.record(len(accepted), len(rows))
+            self._append(step, results)
+            rows = [row for row in accepted if not sequences[row].is_retired]
 
     def _append(self, plan: StepPlan, results: StepResults) -> None:
         now, tokens, finished = time.perf_counter(), 0, []
@@ -315,7 +350,7 @@ class EngineCore:
                 sequence.events.end()
 
     def _count(self, plan: StepPlan) -> None:
-        self._counts["steps"] += plan.steps
+        self._counts["steps"] += 1 if isinstance(plan, RoundPlan) else plan.steps
         self._counts["preemptions"] += plan.preempted
         self._counts["batch_size"] = plan.size
         for sequence in plan.started:
@@ -347,7 +382,8 @@ class EngineCore:
 
     def _preempt_all(self) -> None:
         """A token that was in flight is drawn again, from the same seed."""
-        self._scheduler, self._in_flight = self._new_scheduler(), None
+        self._start_scheduling()
+        self._in_flight = None
         for sequence in self._unfinished:
             sequence.unschedule()
             self._scheduler.add(sequence)
@@ -360,13 +396,17 @@ class EngineCore:
         if not self._unfinished:
             self._in_flight = None
 
-    def _new_scheduler(self) -> Scheduler:
+    def _start_scheduling(self) -> None:
         capacity = self._capacity
         cache = CacheManager(
             pages=capacity.num_pages, state_slots=capacity.num_state_slots, page_size=PAGE_SIZE
         )
         rows, tokens = capacity.row_buckets().sizes, capacity.token_buckets().sizes
-        return Scheduler(cache, row_buckets=rows, token_buckets=tokens)
+        self._scheduler: Scheduler = Scheduler(cache, row_buckets=rows, token_buckets=tokens)
+        drafts = capacity.drafts
+        self._rounds: RoundPlanner | None = (
+            RoundPlanner(self._scheduler, drafts) if drafts else None
+        )
 
 
 def _fail_message(message: _Message, error: BaseException) -> None:

@@ -26,6 +26,8 @@ from jax_infer.engine.request import (
     is_conversation,
 )
 from jax_infer.engine.runner.implementations import choose_all
+from jax_infer.engine.speculative.config import SpeculativeConfig
+from jax_infer.engine.speculative.loading import with_draft
 from jax_infer.keywords import explaining_keywords
 from jax_infer.models.interface import Model
 from jax_infer.ops.checks import length, on_host, refuse, token_id_set
@@ -77,6 +79,9 @@ class LLM:
         implementation: "pallas" and "interpret" use each kernel that admits the model's shapes.
         compilation_cache: A folder to keep compiled programs in, so that later processes start
             sooner. It also becomes JAX's persistent compilation cache, for the whole process.
+        speculative_config: Guess several tokens and check them in one step, with the same output:
+            `{"method": "ngram"}`, or a "model" and the "method" "draft_model" or "eagle3".
+            docs/speculation.md lists the other keys.
     """
 
     @explaining_keywords
@@ -101,7 +106,11 @@ class LLM:
         enable_prefix_caching: bool = True,
         data_parallel_size: int = 1,
         tensor_parallel_size: int = 1,
+        speculative_config: Mapping[str, Any] | None = None,
     ) -> None:
+        speculation = None
+        if speculative_config is not None:
+            speculation = SpeculativeConfig.parse(speculative_config)
         options = EngineOptions(
             revision=revision,
             dtype=dtype,
@@ -120,15 +129,17 @@ class LLM:
             enable_prefix_caching=enable_prefix_caching,
             data_parallel_size=data_parallel_size,
             tensor_parallel_size=tensor_parallel_size,
+            speculation=speculation,
         )
         folder = None if compilation_cache is None else use_cache(compilation_cache)
-        replicas = load_replicas(model, options)
+        replicas = [with_draft(replica, options) for replica in load_replicas(model, options)]
         weights = [replica.place_weights() for replica in replicas]  # before free memory is counted
         first, devices = replicas[0], [replica.devices for replica in replicas]
+        running = first.draft.pair(first.model, first.draft.model) if first.draft else first.model
         with first.devices.scope():
-            capacity = Capacity.plan(first.model, devices, first.max_model_len, options)
+            capacity = Capacity.plan(running, devices, first.max_model_len, options)
             chosen = choose_all(
-                implementation, first.model, first.info.vocab_size, capacity, first.devices.tp
+                implementation, running, first.info.vocab_size, capacity, first.devices.tp
             )
 
         info, longest = first.info, capacity.max_model_len

@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import os
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 from flax import nnx
@@ -24,6 +25,12 @@ from jax_infer.parallel.devices import Devices
 from jax_infer.parallel.layout import check_divides
 
 
+class Draft(NamedTuple):
+    pair: Callable[[Any, Any], Any]  # makes a `Drafter` of the target and `model`
+    model: Any = None
+    is_laid_out: bool = False
+
+
 @dataclasses.dataclass(frozen=True)
 class Loaded:
     model: Any  # from a checkpoint, its arrays are laid out for the mesh
@@ -32,10 +39,14 @@ class Loaded:
     max_model_len: int
     checkpoint: Checkpoint | None = None
     generation_config: dict[str, Any] = dataclasses.field(default_factory=dict)
+    draft: Draft | None = None
 
     def place_weights(self) -> Weights:
         with self.devices.scope():
-            return Weights(self.model, self.devices, is_laid_out=self.checkpoint is not None)
+            weights = Weights(self.model, self.devices, is_laid_out=self.checkpoint is not None)
+            if self.draft:
+                weights.add_draft(*self.draft)
+            return weights
 
 
 def load_replicas(source: Any, options: EngineOptions) -> list[Loaded]:

@@ -8,6 +8,7 @@ from typing import Any, get_args
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from jax_infer.engine.speculative.config import SpeculativeConfig
 from jax_infer.ops.checks import TOP_P, flag, float_dtype, integer, refuse
 from jax_infer.ops.implementation import Implementation, choose
 from jax_infer.sampling import Limits
@@ -68,6 +69,7 @@ class EngineOptions:
     mesh: Mesh | None = None
     seed: int | None = None
     limits: Limits = Limits()
+    speculation: SpeculativeConfig | None = None
 
     def __post_init__(self) -> None:
         choose("LLM", self.implementation)

@@ -158,6 +158,10 @@ class Stats:
         batch_size: The bucket of rows that the last step ran in.
         used_pages: Of the KV cache, by running requests. A shared page counts once.
         total_pages: Each holds 64 tokens. A model without attention has none.
+        draft_rounds: How often the target has checked a request's draft. Each gives the request the
+            draft's tokens that it accepts, and one of the target's own.
+        draft_tokens: In those drafts.
+        accepted_tokens: Those of `draft_tokens` that the target drew too.
     """
 
     compilations: int = 0
@@ -172,3 +176,6 @@ class Stats:
     batch_size: int = 0
     used_pages: int = 0
     total_pages: int = 0
+    draft_rounds: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0

@@ -91,6 +91,16 @@ class Scheduler:
             self.cache.release(sequence)
             sequence.row = -1
 
+    def remove_ending(self) -> None:
+        """Those whose last token is in flight."""
+        for sequence in [s for s in self.running if s.length == s.max_length]:
+            self.remove(sequence)
+
+    @property
+    def only_decodes(self) -> bool:
+        """Whether nothing is left to prefill, and no waiting sequence could get a row."""
+        return not (self._next_to_start() or any(s.num_uncomputed for s in self.running))
+
     def schedule(
         self,
         can_run: Callable[[int, int, int], bool] | None = None,
@@ -102,8 +112,7 @@ class Scheduler:
         step that would result. `decode_steps` says how many steps a plan of decodes may take.
         """
         plan = StepPlan()
-        for sequence in [s for s in self.running if s.length == s.max_length]:
-            self.remove(sequence)  # its last token is in flight
+        self.remove_ending()
         self._allocate_pages(plan)
         plan.changed += self.cache.publish_snapshots(plan.copies)
 

@@ -53,8 +53,9 @@ class Sequence:
     def unschedule(self) -> None:
         """Forget what the scheduler has given it, and any tokens that are still being drawn."""
         # The scheduler's count, which includes the tokens that the device is still sampling.
-        self.length = len(self.request.prompt) + len(self.token_ids)
+        self.length = self.num_known
         self.num_uncomputed = 0  # tokens that it has yet to prefill, once it is running
+        self.num_drafted = 0  # positions that a draft's caches hold
         self.row = -1
         self.pages: list[int] = []
         self.num_published_pages = 0
@@ -62,13 +63,17 @@ class Sequence:
         self.snapshot_positions: list[int] = []  # at which it has yet to publish a snapshot
 
     @property
+    def num_known(self) -> int:
+        """How many of its tokens, the prompt's included, the host has."""
+        return len(self.request.prompt) + len(self.token_ids)
+
+    @property
     def num_computed(self) -> int:
         """How many of a running sequence's tokens are in the caches, and known to the host.
 
         The last known token does not count: if it is a stop token, it may never be fed back.
         """
-        known = len(self.request.prompt) + len(self.token_ids)
-        return min(self.length - (self.num_uncomputed or 1), known - 1)
+        return min(self.length - (self.num_uncomputed or 1), self.num_known - 1)
 
     @property
     def is_scoring_prompt(self) -> bool:

@@ -163,7 +163,7 @@ def _attend_to_cache(
     """Attention on one device's heads. The batch's keys and values are already in the cache."""
     indices, using = cast(CacheIndices, batch._cache_indices), batch._execution.using
     paged = q, cache, indices.page_table, indices.seq_lens
-    if batch._lengths is None:
+    if batch._lengths is None or batch._execution.attends_by_token:
         return ops.paged_attention(
             *paged,
             **spec._asdict(),

@@ -1,7 +1,7 @@
 """What a model is given: one packed run of tokens."""
 
 import dataclasses
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +32,7 @@ class ExecutionConfig:
     implementations: tuple[tuple[str, Implementation], ...] = ()
     tp: TensorParallel = TensorParallel()  # noqa: RUF009 (it is frozen)
     shared_prefixes: bool = False  # for `paged_attention`
+    attends_by_token: bool = False  # then the page table and `seq_lens` have a row for each token
     # The `id` of each weight that is an argument of the engine's program, which no kernel writes
     constant_ids: frozenset[int] = frozenset()
 
@@ -79,7 +80,7 @@ class Batch:
         positions = ops.segment_positions(counts, len(ids))
         return cls(jnp.where(segments < 0, 0, ids), positions, segments, jnp.asarray(counts))
 
-    def _cache_indices_for(self, cache: object, kind: type) -> CacheIndices | None:
+    def _cache_indices_for(self, cache: object, kind: Any) -> CacheIndices | None:
         """The cache indices. Raises unless the layer got both them and a cache, or neither."""
         if not isinstance(cache, type(None) if self._cache_indices is None else kind):
             wanted = (
@@ -108,11 +109,53 @@ def cached_batch(
         cached, total, using = seq_lens - query_lens, len(token_ids), execution.using("segment_ids")
         rows = ops.segment_ids(query_lens, total, implementation=using)
         positions = ops.segment_positions(query_lens, total, cached=cached, implementation=using)
-    page, offset = jnp.divmod(positions, PAGE_SIZE)
-    slots = jnp.where(positions < 0, -1, page_table[rows, page] * PAGE_SIZE + offset)
+    slots = _slots(page_table, rows, positions)
     indices = CacheIndices(slots, page_table, seq_lens, state_slots, cached > 0)
     segments = jnp.where(positions < 0, -1, rows)
     return Batch(jnp.maximum(token_ids, 0), positions, segments, query_lens, indices, execution)
+
+
+def padded_batch(
+    token_ids: Int32[Array, "rows width"],
+    starts: Int32[Array, "rows"],
+    counts: Int32[Array, "rows"],
+    page_table: Int32[Array, "rows max_pages"],
+    state_slots: Int32[Array, "rows"],
+    execution: ExecutionConfig,
+) -> Batch:
+    """A few tokens of each row, from position `starts` on. Those after `counts` are padding.
+
+    So few would waste most of a prefill's tile, so attention takes each token as a row of a decode
+    step. To Mamba2, a row is two sequences: its tokens, and its padding, which has no slot.
+    """
+
+    def with_padding(of_tokens: jax.Array, of_padding: ArrayLike) -> jax.Array:
+        return jnp.stack([of_tokens, jnp.broadcast_to(of_padding, starts.shape)], axis=1).ravel()
+
+    width = token_ids.shape[1]
+    rows, offsets = jnp.divmod(jnp.arange(token_ids.size, dtype=jnp.int32), width)
+    is_token = offsets < counts[rows]
+    positions = jnp.where(is_token, starts[rows] + offsets, -1)
+    indices = CacheIndices(
+        slots=_slots(page_table, rows, positions),
+        page_table=page_table[rows],
+        seq_lens=positions + 1,
+        state_slots=with_padding(state_slots, -1),
+        resumes=with_padding(starts > 0, False),
+    )
+    return Batch(
+        jnp.where(is_token, jnp.maximum(token_ids.ravel(), 0), 0),
+        positions,
+        jnp.where(is_token, rows, -1),
+        with_padding(counts, width - counts),
+        indices,
+        dataclasses.replace(execution, attends_by_token=True),
+    )
+
+
+def _slots(page_table: jax.Array, rows: jax.Array, positions: jax.Array) -> jax.Array:
+    page, offset = jnp.divmod(positions, PAGE_SIZE)
+    return jnp.where(positions < 0, -1, page_table[rows, page] * PAGE_SIZE + offset)
 
 
 def check_batch(batch: object) -> None:

@@ -19,6 +19,7 @@ class LayerFactory:
     initializer: nnx.Initializer
     dtype: jnp.dtype
     rngs: nnx.Rngs
+    input_size: int | None = None  # of a block's first product, if that is not `hidden_size`
 
     def norm(self, width: int | None = None) -> nnx.RMSNorm:
         width, dtype = width or self.hidden_size, self.dtype
@@ -37,7 +38,8 @@ class LayerFactory:
 
     def column_parallel(self, outputs: dict[str, Units], *, bias: bool) -> Linear:
         """From the hidden state to several outputs in one product, by their stored names."""
-        return self._linear(self.hidden_size, [*outputs.values()], bias, [*outputs])
+        inputs = self.input_size or self.hidden_size
+        return self._linear(inputs, [*outputs.values()], bias, [*outputs])
 
     def row_parallel(self, inputs: Units, *, bias: bool) -> Linear:
         """Back to the hidden state."""

@@ -1,9 +1,10 @@
 """The Mamba2 layer: a short convolution and a scan, between two projections."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from jaxtyping import Array, Float
 
 from jax_infer import ops
 from jax_infer.layers.base import CacheSize, Kernel, Layer
-from jax_infer.layers.batch import Batch, check_batch
+from jax_infer.layers.batch import Batch, CacheIndices, check_batch
 from jax_infer.layers.linear import Linear
 from jax_infer.layers.projection import Module, project
 from jax_infer.ops.batch.packing import Sequences
@@ -52,6 +53,25 @@ class MambaStates(NamedTuple):
 
     conv: Any  # [slots, memory, channels]
     scan: Any  # [slots, heads, head_dim, state_size]
+
+
+class StateUpdates(NamedTuple):
+    """What some tokens do to a layer's states. A mesh shards the last axis of each."""
+
+    conv_inputs: Any  # [tokens, channels]
+    conv_outputs: Any  # [tokens, channels]: x, b and c
+    dt: Any  # [tokens, heads]
+    a: Any  # [1, heads]
+
+
+class TentativeStates(NamedTuple):
+    """A cache for a `padded_batch` of tokens that may be taken back, which no state could undo.
+
+    The layer leaves `states` as they are, and replaces `updates`.
+    """
+
+    states: MambaStates
+    updates: StateUpdates
 
 
 class Mamba2Mixer(Layer):
@@ -133,11 +153,11 @@ class Mamba2Mixer(Layer):
         self,
         x: Float[Array, "tokens hidden"],
         batch: Batch,
-        cache: MambaStates | None,
+        cache: Any,
         *,
         norm: Module | None = None,
         residual: Float[Array, "tokens hidden"] | None = None,
-    ) -> tuple[Float[Array, "tokens hidden"], MambaStates | None]:
+    ) -> tuple[Float[Array, "tokens hidden"], Any]:
         """The result, and the cache with each sequence's new states.
 
         `norm` is applied to `x` first, and `residual` is added last, as in `project`.
@@ -145,19 +165,22 @@ class Mamba2Mixer(Layer):
         check_batch(batch)
         check = Arguments(tokens=len(batch.positions), hidden=self.hidden_size)
         check.array("x", x, "tokens hidden")
-        if without_cache := batch._cache_indices_for(cache, MambaStates) is None:
+        if without_cache := batch._cache_indices_for(cache, MambaStates | TentativeStates) is None:
             assert batch._lengths is not None
             cache = self.create_cache(CacheSize(0, len(batch._lengths)))
         bias = None if self.conv1d.bias is None else self.conv1d.bias[...]
         vectors = bias, self.dt_bias[...], self.A_log[...], self.D[...]
         channels, state_axes = 1, MambaStates(conv=2, scan=1)
+        is_tentative = isinstance(cache, TentativeStates)
         mix = batch._execution.tp.shard_map(
-            functools.partial(_convolve_and_scan, self.sizes),
+            functools.partial(_on_copies if is_tentative else _convolve_and_scan, self.sizes),
             in_axes=(channels, channels, 0, REPLICATED, state_axes),
-            out_axes=(channels, state_axes),
+            out_axes=(channels, state_axes, channels),
         )
         projected = project(self.in_proj, x, batch, norm=norm)
-        gated, cache = mix(projected, self.conv1d.kernel[:, 0], vectors, batch, cache)
+        states = cache.states if is_tentative else cache
+        gated, states, updates = mix(projected, self.conv1d.kernel[:, 0], vectors, batch, states)
+        cache = TentativeStates(states, updates) if is_tentative else states
         by_group = gated.reshape(len(x), self.sizes.num_groups, -1, self.sizes.head_dim)
         out = project(
             self.out_proj,
@@ -213,7 +236,7 @@ def _convolve_and_scan(
     vectors: tuple[Any, ...],
     batch: Batch,
     states: MambaStates,
-) -> tuple[jax.Array, MambaStates]:
+) -> tuple[jax.Array, MambaStates, StateUpdates]:
     """One device's heads, from the projection to the gate."""
     (conv_bias, dt_bias, a_log, d), tokens, indices = vectors, len(projected), batch._cache_indices
     inner, *convolved, heads = _projected_and_convolved(sizes)[0].widths(batch._execution.tp.size)
@@ -221,7 +244,7 @@ def _convolve_and_scan(
     if indices is not None:
         own |= {"slots": indices.state_slots, "resume": indices.resumes}
 
-    gate, _, dt = lax.split(projected, (inner, sum(convolved), heads), axis=1)
+    gate, conv_inputs, dt = lax.split(projected, (inner, sum(convolved), heads), axis=1)
     sequences = Sequences.checked(Arguments(tokens=tokens, slots=len(states.conv)), **own)
     rows = max(tokens, len(sequences.resume) * len(taps))
     fits = not conv.kernel_limit(rows, len(taps), inner, *convolved, heads)
@@ -239,7 +262,7 @@ def _convolve_and_scan(
     y, scan_states = ops.mamba2_scan(
         x.reshape(tokens, heads, -1),
         dt,
-        -jnp.exp(a_log),
+        a := -jnp.exp(a_log),
         b.reshape(tokens, -1, sizes.state_size),
         c.reshape(tokens, -1, sizes.state_size),
         states.scan,
@@ -248,4 +271,28 @@ def _convolve_and_scan(
         **own,
     )
     gated = y.reshape(gate.shape).astype(jnp.float32) * nnx.silu(gate.astype(jnp.float32))
-    return gated, MambaStates(conv_states, scan_states)
+    parts = conv_inputs, jnp.concatenate([x, b, c], axis=1), dt, a[None]
+    updates = StateUpdates(*(part.astype(jnp.float32) for part in parts))
+    return gated, MambaStates(conv_states, scan_states), updates
+
+
+def _on_copies(
+    sizes: _Sizes,
+    projected: jax.Array,
+    taps: jax.Array,
+    vectors: tuple[Any, ...],
+    batch: Batch,
+    states: MambaStates,
+) -> tuple[jax.Array, MambaStates, StateUpdates]:
+    """`_convolve_and_scan` for a `padded_batch`, without changing the states."""
+    indices = cast(CacheIndices, batch._cache_indices)
+    # Without the barrier, XLA would be free to make every layer's copies at the start of the step.
+    projected, slots = lax.optimization_barrier((projected, indices.state_slots))
+    copies = jax.tree.map(lambda pool: pool.at[slots[::2]].get(mode="clip"), states)
+    own = jnp.where(slots < 0, -1, jnp.arange(len(slots), dtype=jnp.int32) // 2)
+    batch = dataclasses.replace(batch, _cache_indices=indices._replace(state_slots=own))
+    # A scan in chunks would spread a rejected token's NaN to the tokens before it.
+    is_finite = jnp.isfinite(projected).all(axis=1, keepdims=True)
+    finite = jnp.where(is_finite, projected, 0)
+    gated, _, updates = _convolve_and_scan(sizes, finite, taps, vectors, batch, copies)
+    return jnp.where(is_finite, gated, jnp.nan), states, updates

@@ -8,6 +8,7 @@ from jax_infer.layers.projection import project
 from jax_infer.layers.rotary import Rotary
 from jax_infer.models.bamba import Bamba
 from jax_infer.models.decoding import DecodeCache, next_logits
+from jax_infer.models.eagle3 import Eagle3
 from jax_infer.models.interface import Model
 from jax_infer.models.llama import Llama
 from jax_infer.models.mamba2 import Mamba2
@@ -22,6 +23,7 @@ __all__ = [
     "Batch",
     "CacheSize",
     "DecodeCache",
+    "Eagle3",
     "Llama",
     "Mamba2",
     "Mamba2Mixer",

@@ -120,12 +120,20 @@ class Decoder(Layer):
     def __call__(
         self, batch: Batch, caches: list[Any] | None = None
     ) -> tuple[Float[Array, "tokens hidden"], list[Any] | None]:
+        states, caches = self.hidden_states(batch, caches)
+        return states[-1], caches
+
+    def hidden_states(
+        self, batch: Batch, caches: list[Any] | None = None
+    ) -> tuple[list[Float[Array, "tokens hidden"]], list[Any] | None]:
+        """The input of each layer, and then what calling the model gives. EAGLE-3 reads these."""
         check_batch(batch)
-        x, updated = self._embed(batch.token_ids), []
+        x, inputs, updated = self._embed(batch.token_ids), [], []
         for layer, cache in zip(self.layers, caches or [None] * len(self.layers), strict=True):
+            inputs.append(x)
             x, cache = layer(x, batch, self.rope, cache)
             updated.append(cache)
-        return x.astype(self.dtype), caches and updated
+        return [*inputs, x.astype(self.dtype)], caches and updated
 
     def logits(self, hidden: Float[Array, "rows hidden"]) -> Float32[Array, "rows vocab"]:
         if jax.sharding.get_abstract_mesh().empty:

@@ -13,6 +13,7 @@ class Model(Protocol):
 
     Tokens may meet only in `Attention` and `Mamba2Mixer`, and know their place only by
     `batch.positions`. An attribute `eos_token_ids`, if there is one, lists the tokens that stop it.
+    For an `Eagle3` head to draft for it, it also needs the built-in models' `hidden_states`.
     """
 
     max_positions: int  # the longest sequence that it can take

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -25,6 +25,8 @@ from jax_infer.parallel.layout import check_divides
 from jax_infer.parallel.tensor_parallel import TensorParallel
 
 _ROWS_COMPARED_AT_A_TIME = 8192
+
+Built = TypeVar("Built", bound=nnx.Module)
 
 
 def from_pretrained(
@@ -65,7 +67,7 @@ def read_model(
     with checkpoint.reading("config.json"):
         family = family_of(config)
         parsed = family._config_class.parse(config)
-        dtype, lengths = _native_dtype(config) if dtype is None else dtype, parsed.lengths
+        dtype, lengths = native_dtype(config) if dtype is None else dtype, parsed.lengths
     generation = checkpoint.json(GENERATION)
     with checkpoint.reading(GENERATION):
         more_eos = eos_token_ids(generation, parsed.vocab_size)
@@ -98,11 +100,11 @@ def _embedding_name(model: Decoder, tensors: Tensors) -> str:
     return next((name for name in names if f"{name}.weight" in tensors), usual)
 
 
-def without_weights(build: Callable[..., Decoder], config: dict[str, Any]) -> Decoder:
+def without_weights(build: Callable[..., Built], config: dict[str, Any]) -> Built:
     """Its parameters are only shapes, but its RoPE table is real."""
     tables = []
 
-    def abstract() -> Decoder:
+    def abstract() -> Built:
         model = build(config, rngs=nnx.Rngs(0))
         tables.append(nnx.to_pure_dict(nnx.state(model, RotaryTable)))
         return model
@@ -127,7 +129,7 @@ def _stores_another_head(model: Decoder, tensors: Tensors, embedding: str) -> bo
     return False
 
 
-def _native_dtype(config: dict[str, Any]) -> np.dtype:
+def native_dtype(config: dict[str, Any]) -> np.dtype:
     stored = config.get("dtype") or config.get("torch_dtype")
     if default_device().platform == "cpu" or stored in (None, "float64"):
         return np.dtype(np.float32)

@@ -1,6 +1,7 @@
 """The engine's limits on rows, tokens and pages, from the user's options and the free memory."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
@@ -13,6 +14,8 @@ from jax_infer.buckets import Buckets
 from jax_infer.engine.cache.step_time import StepTime
 from jax_infer.engine.options import EngineOptions
 from jax_infer.engine.runner.model_info import layers_of
+from jax_infer.engine.speculative.drafters import Drafter
+from jax_infer.engine.speculative.limits import DraftLimits
 from jax_infer.layers.base import CacheSize
 from jax_infer.models.interface import Model
 from jax_infer.ops import KVCache
@@ -50,12 +53,16 @@ class Capacity:
     state_dtype: np.dtype
     on_cpu: bool
     step_time: StepTime | None = None  # if several decode steps may share a dispatch
+    drafts: DraftLimits | None = None
 
     @classmethod
     def plan(
         cls, model: Model, replicas: Sequence[Devices], longest: int, options: EngineOptions
     ) -> Self:
-        """`longest` is the user's `max_model_len`, or the model's own limit."""
+        """`longest` is the user's `max_model_len`, or the model's own limit.
+
+        With speculation, `model` is the `Drafter`.
+        """
         on_cpu, state_dtype = replicas[0].local.platform == "cpu", options.state_dtype
         step_tokens = options.max_num_batched_tokens or (
             _CPU_TOKENS if on_cpu else _ACCELERATOR_TOKENS
@@ -82,17 +89,26 @@ class Capacity:
             most_pages = max(rows * pages_for(usual_len), pages_for(longest))
         pages = min(memory.pages(slots), most_pages)
         held = pages * PAGE_SIZE or _LONGEST_WITHOUT_ATTENTION
-        step_time = StepTime(memory.layers, _weight_bytes(model), memory.page, memory.states)
+        step_tokens = min(step_tokens, pages * PAGE_SIZE or rows * usual_len)
+        time_of = functools.partial(_step_time, devices=replicas[0], state_dtype=held_as)
+        drafts = None
+        if options.speculation and isinstance(model, Drafter):
+            times = time_of(model.target), None if model.draft is None else time_of(model.draft)
+            drafts = DraftLimits.plan(options.speculation, model, times, rows, step_tokens)
+        step_time = None
+        if _can_loop(replicas[0], options):
+            step_time = drafts.target_time if drafts else time_of(model)
         return cls(
             max_model_len=min(longest, max(held, usual_len)),
             usual_len=usual_len,
             max_num_seqs=rows,
-            max_num_batched_tokens=min(step_tokens, pages * PAGE_SIZE or rows * usual_len),
+            max_num_batched_tokens=step_tokens,
             num_pages=pages,
             num_state_slots=slots,
             state_dtype=held_as,
             on_cpu=on_cpu,
-            step_time=step_time if _can_loop(replicas[0], options) else None,
+            step_time=step_time,
+            drafts=drafts,
         )
 
     def max_tokens(
@@ -117,6 +133,10 @@ class Capacity:
                 "kv_cache_bytes"
             )
         return max_tokens
+
+    def table_width(self, length: int) -> int:
+        """Of the page table, for rows of so many tokens."""
+        return pages_for(length) if self.num_pages else 1
 
     def decode_steps(self, rows: int, pages: int = 0) -> int:
         """How many steps to launch at once for a bucket of rows that hold so many pages."""
@@ -161,25 +181,16 @@ class Memory(NamedTuple):
     total: int
     page: int
     states: int  # of one request
-    layers: int
 
     @classmethod
     def of(
         cls, model: Model, devices: Devices, state_dtype: np.dtype, options: EngineOptions
     ) -> Self:
-        page = states = 0
-        one = CacheSize(1, 1, state_dtype, devices.tp.size)
-        layers = layers_of(jax.eval_shape(lambda: model.create_caches(one)))
-        for cache in layers:
-            size = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(cache))
-            if isinstance(cache, KVCache):
-                page += size // devices.tp.size
-            else:
-                states += size // devices.tp.size
+        _, page, states = _cache_sizes(model, devices, state_dtype)
         if (total := options.kv_cache_bytes) is None:
             budget = _budget(model, devices, options.gpu_memory_utilization)
             total = min(devices.all_gather(max(budget, page + states)))
-        return cls(integer("kv_cache_bytes", total, low=page + states), page, states, len(layers))
+        return cls(integer("kv_cache_bytes", total, low=page + states), page, states)
 
     def state_slots(self, rows: int, pages_each: int) -> int:
         """One for each row, as far as that leaves pages for the longest request.
@@ -197,6 +208,26 @@ class Memory(NamedTuple):
 
     def pages(self, state_slots: int) -> int:
         return (self.total - state_slots * self.states) // self.page if self.page else 0
+
+
+def _cache_sizes(model: Any, devices: Devices, state_dtype: np.dtype) -> tuple[int, int, int]:
+    """How many layers have a cache, and each device's bytes for a page and a request's states."""
+    page = states = 0
+    one = CacheSize(1, 1, state_dtype, devices.tp.size)
+    layers = layers_of(jax.eval_shape(lambda: model.create_caches(one)))
+    for cache in layers:
+        size = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(cache))
+        if isinstance(cache, KVCache):
+            page += size // devices.tp.size
+        else:
+            states += size // devices.tp.size
+    return len(layers), page, states
+
+
+def _step_time(model: Any, devices: Devices, state_dtype: np.dtype) -> StepTime:
+    layers, page, states = _cache_sizes(model, devices, state_dtype)
+    weights = _weight_bytes(model) // devices.tp.size
+    return StepTime(layers, weights, page, states, on_cpu=devices.local.platform == "cpu")
 
 
 def _weight_bytes(model: Any) -> int:

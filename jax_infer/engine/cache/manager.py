@@ -52,6 +52,11 @@ class CacheManager:
         return self._pages.size - self._pages.num_free
 
     @property
+    def drafted_pages(self) -> set[int]:
+        """Those whose part in a draft's caches is filled too. The round planner adds to them."""
+        return self._pages.marked
+
+    @property
     def holders_per_page(self) -> float:
         """The mean, over the pages that running sequences hold."""
         return self._pages.num_references / max(self.used_pages, 1)

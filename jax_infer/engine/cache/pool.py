@@ -18,6 +18,7 @@ class Pool:
 
     def __init__(self, size: int) -> None:
         self.size, self.num_references = size, 0
+        self.marked: set[int] = set()  # for the pool's user. Allocating a block clears its mark.
         self._references = [0] * size
         self._empty = list(range(size))
         self._evictable = collections.OrderedDict[int, None]()
@@ -49,6 +50,7 @@ class Pool:
             block, _ = self._evictable.popitem(last=False)
             for key in self._keys.pop(block):
                 del self._by_key[key]
+        self.marked.discard(block)
         self.acquire(block)
         return block
 

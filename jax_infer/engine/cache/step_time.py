@@ -1,8 +1,16 @@
-"""How many decode steps share a dispatch, from an estimate of how long one takes."""
+"""An estimate of how long a step takes: for steps to share a dispatch, and to choose a draft."""
 
 from typing import NamedTuple
 
-_BYTES_A_SECOND, _FLOPS, _LAYER_SECONDS = 3e12, 6e14, 25e-6  # the last is for a layer's launches
+
+class _Rates(NamedTuple):
+    bytes_a_second: float
+    flops: float
+    layer_seconds: float  # for a layer's launches
+    round_seconds: float  # that a round of speculation takes beside its models
+
+
+_H100, _CPU = _Rates(3e12, 6e14, 25e-6, 2e-4), _Rates(2e10, 2e11, 1e-4, 1e-3)
 # How much longer than one step a dispatch should take with empty caches, and how much it may take
 # at most. A new request can wait for two: the one that is running, and the one queued behind it.
 _AIM_SECONDS, _MOST_SECONDS = 0.004, 0.005
@@ -10,17 +18,26 @@ _MOST_STEPS = 8  # by which the host's share of a step is too small to matter
 
 
 class StepTime(NamedTuple):
-    """A rough time for a decode step on an H100. No clock is read, so that a schedule repeats."""
+    """A rough time on an H100 or a few CPU cores. No clock is read, so that a schedule repeats."""
 
     layers: int
     weight_bytes: int
     page_bytes: int
     state_bytes: int  # of one request
+    on_cpu: bool = False
+
+    @property
+    def rates(self) -> _Rates:
+        return _CPU if self.on_cpu else _H100
 
     def estimate(self, rows: int, pages: int) -> float:
+        """Of a decode step."""
         moved = self.weight_bytes + pages * self.page_bytes + 2 * rows * self.state_bytes
-        operations = rows * self.weight_bytes  # two for each weight of two bytes
-        return max(self.layers, 1) * _LAYER_SECONDS + moved / _BYTES_A_SECOND + operations / _FLOPS
+        launches = max(self.layers, 1) * self.rates.layer_seconds
+        return launches + moved / self.rates.bytes_a_second + self.arithmetic(rows)
+
+    def arithmetic(self, tokens: int) -> float:
+        return tokens * self.weight_bytes / self.rates.flops  # two for each weight of two bytes
 
     def steps_per_dispatch(self, rows: int, pages: int) -> int:
         """Each number is a program to compile, so it is 1 or depends on `rows` alone."""

@@ -1,10 +1,12 @@
 """Which program runs each part of a step, and which others could stand in for it."""
 
+from collections.abc import Iterable
+
 from jax_infer.buckets import Buckets
 from jax_infer.engine.cache.capacity import Capacity
 from jax_infer.engine.runner.programs import ProgramKey
 from jax_infer.engine.runner.step import DecodeLoop, StepShape
-from jax_infer.ops.attention.kv_cache import pages_for
+from jax_infer.engine.speculative.round import RoundShape
 
 _INSERT_SIZES = 4, 32
 # `draw` has few buckets, since its kernels take seconds to lower and skip idle rows cheaply.
@@ -29,17 +31,14 @@ class ProgramBuckets:
             sizes = (small if n <= small else max(n, large) for n in self.rows.sizes)
             self._draws = Buckets(min(size, most) for size in sizes)
 
-    def pages(self, length: int) -> int:
-        """The width of the page table."""
-        return pages_for(length) if self._capacity.num_pages else 1
-
     def mixed(self, tokens: int, length: int) -> list[ProgramKey]:
-        rows, pages = self._capacity.max_num_seqs, self.pages(length)
+        rows, pages = self._capacity.max_num_seqs, self._capacity.table_width(length)
         shapes = (StepShape(rows, pages, n) for n in self.tokens.sizes if n >= tokens)
         return [ProgramKey("forward", shape) for shape in shapes]
 
     def decode(self, rows: int, length: int, shared_prefixes: bool = False) -> list[ProgramKey]:
-        pages, sizes = self.pages(length), [n for n in self.rows.sizes if n >= rows]
+        pages = self._capacity.table_width(length)
+        sizes = [n for n in self.rows.sizes if n >= rows]
         shapes = [StepShape(n, pages) for n in sizes]
         if shared_prefixes and sizes[0] in self.shared_prefix_rows:
             shapes.insert(0, StepShape(sizes[0], pages, shared_prefixes=True))
@@ -54,14 +53,21 @@ class ProgramBuckets:
         size = DecodeLoop(shape, self._draws.fit(rows), self._capacity.decode_steps(shape.rows))
         return ProgramKey("decode_loop", size, length)
 
+    def speculation(self, shapes: Iterable[RoundShape], length: int) -> list[ProgramKey]:
+        """These rounds, and before them the program that lets a draft model or a head catch up."""
+        drafts, rounds = self._capacity.drafts, [ProgramKey("round", s, length) for s in shapes]
+        return [ProgramKey("catch_up", None, length)] * bool(drafts and drafts.draft_time) + rounds
+
     def every_step(self, length: int) -> list[ProgramKey]:
         """Each `forward` comes before each `draw`."""
         variants = [(n, length, False) for n in self.rows.sizes]
         variants += [(n, length, True) for n in self.shared_prefix_rows]
         loops = [self.loop(*variant) for variant in variants]
+        rounds = self._capacity.drafts.shapes if self._capacity.drafts else ()
         return [
             *reversed(self.mixed(0, length)),
             *reversed([self.decode(*variant)[0] for variant in variants]),
             *self.draw(0, length),
             *(loop for loop in loops if loop.size.steps > 1),
+            *self.speculation(rounds, length),
         ]

@@ -4,6 +4,7 @@ import numpy as np
 from flax import nnx
 
 from jax_infer.engine.cache.capacity import Capacity
+from jax_infer.engine.speculative.drafters import Drafter
 from jax_infer.layers.base import Kernel, Layer
 from jax_infer.layers.projection import projection_limit
 from jax_infer.ops.batch.move_rows import kernel_limit as moving_limit
@@ -11,6 +12,8 @@ from jax_infer.ops.batch.segment_ids import kernel_limit as segments_limit
 from jax_infer.ops.implementation import Implementation, choose
 from jax_infer.ops.sampling.sample_rows import kernel_limit as sampling_limit
 from jax_infer.parallel.tensor_parallel import TensorParallel
+
+_DRAFT = "draft."
 
 
 def choose_all(
@@ -24,7 +27,15 @@ def choose_all(
 
     Where layers differ, an op gets its kernel only if that suits them all. `fused_linear` is
     chosen for each layer, so it gets its kernel if that suits any.
+
+    A draft's ops are listed too where they get another one, as "draft.paged_attention".
     """
+    if isinstance(model, Drafter):
+        own, drafts = (
+            choose_all(requested, part, vocab_size, capacity, tp)
+            for part in (model.target, model.draft or model.target)
+        )
+        return own | {_DRAFT + op: used for op, used in drafts.items() if used != own.get(op)}
     rows, tokens = capacity.max_num_seqs, capacity.max_num_batched_tokens
     modules = [module for _, module in nnx.iter_modules(model)]
     layers = [module for module in modules if isinstance(module, Layer)]
@@ -44,3 +55,9 @@ def choose_all(
             choice = "xla"
         chosen[op] = "pallas" if choice == "pallas_on_gpu" else choice
     return chosen
+
+
+def of_draft(chosen: dict[str, Implementation]) -> dict[str, Implementation]:
+    """The draft's, from what `choose_all` gave."""
+    own = {op.removeprefix(_DRAFT): used for op, used in chosen.items() if op.startswith(_DRAFT)}
+    return chosen | own

@@ -23,6 +23,9 @@ from jax_infer.engine.runner.step import StepResults, StepShape
 from jax_infer.engine.runner.weights import Weights
 from jax_infer.engine.scheduler import Chunk, StepPlan
 from jax_infer.engine.sequence import Sequence
+from jax_infer.engine.speculative.drafters import DraftInputs
+from jax_infer.engine.speculative.planner import RoundPlan
+from jax_infer.engine.speculative.round import PositionResults, RoundShape
 from jax_infer.layers.mamba2 import MambaStates
 from jax_infer.ops import KVCache
 from jax_infer.ops.attention.paged_attention import gains_from_shared_prefixes
@@ -107,7 +110,7 @@ class ModelRunner:
         )
         arrays = caches, *self.devices.put((programs.empty_state(self._length), *small))
         self._caches, self._state, self._carry, self._token_hidden = jax.block_until_ready(arrays)
-        pages = self._buckets.pages(self._capacity.max_model_len)
+        pages = self._capacity.table_width(self._capacity.max_model_len)
         self._page_table = np.zeros((self._rows, pages), np.int32)
         self._state_slots = np.zeros(self._rows, np.int32)
 
@@ -120,6 +123,12 @@ class ModelRunner:
         self.compiler.start([key := self._loop(plan)])
         return self.compiler.is_ready(key)
 
+    def prepare_round(self, shape: RoundShape, longest: int) -> bool:
+        """Start compiling what such a round lacks. True if that is nothing."""
+        length = max(self._buckets.lengths.fit(longest), self._length)
+        self.compiler.start(keys := self._buckets.speculation([shape], length))
+        return all(map(self.compiler.is_ready, keys))
+
     def launch(self, plan: StepPlan, *, may_substitute: bool = False) -> LaunchedStep:
         """With `may_substitute`, a larger program runs while the one that fits is being compiled.
 
@@ -127,6 +136,9 @@ class ModelRunner:
         """
         self._allocate()
         length = self._buckets.lengths.fit(plan.longest)
+        if isinstance(plan, RoundPlan):
+            self._resize(max(length, self._length))
+            return self._launch_round(plan)
         may_stay_long = may_substitute and length < self._length
         if not may_stay_long or self._prepare(plan.size, plan.num_tokens, length):
             self._resize(length)
@@ -138,12 +150,7 @@ class ModelRunner:
         for first in range(0, len(plan.started), most):
             started = plan.started[first : first + most]
             self._insert(started, self._buckets.inserts.fit(len(started)))
-        for sequence in plan.changed:
-            self._page_table[sequence.row, : len(sequence.pages)] = sequence.pages
-            self._state_slots[sequence.row] = sequence.state_slot
-        for kind, pairs in ((KVCache, plan.copies.pages), (MambaStates, plan.copies.states)):
-            for first in range(0, len(pairs), most := COPIES_AT_A_TIME[kind]):
-                self._copy(kind, pairs[first : first + most])
+        self._update_places(plan)
 
         packed, scored = self._prepare_inputs(plan, shape, order)
         if plan.steps > 1:
@@ -154,9 +161,10 @@ class ModelRunner:
 
     def read(self, launched: LaunchedStep) -> list[StepResults]:
         """Wait for the results of each of a plan's steps."""
-        tables = np.asarray(launched.results)
-        self._pinned.release_up_to(launched.results)
-        return list(map(StepResults.unpack, tables))
+        return list(map(StepResults.unpack, self._tables(launched)))
+
+    def read_round(self, launched: LaunchedStep) -> list[PositionResults]:
+        return list(map(PositionResults.unpack, self._tables(launched)))
 
     def warm_up(self, longest: int, is_cancelled: Callable[[], bool], *, progress: bool) -> None:
         """Compile every program of the length bucket that holds `longest` tokens."""
@@ -170,6 +178,42 @@ class ModelRunner:
         ready, hidden = self.compiler.as_ready(keys, is_cancelled), None if progress else True
         for key in Bar(ready, "Warming up", len(keys), unit="program", disable=hidden, leave=False):
             jax.block_until_ready(self._run_without_effect(key))  # a first run loads the kernels
+
+    def _tables(self, launched: LaunchedStep) -> np.ndarray:
+        tables = np.asarray(launched.results)
+        self._pinned.release_up_to(launched.results)
+        return tables
+
+    def _update_places(self, plan: StepPlan) -> None:
+        """Take over the plan's new pages and state slots, and fill those that start as copies."""
+        for sequence in plan.changed:
+            self._page_table[sequence.row, : len(sequence.pages)] = sequence.pages
+            self._state_slots[sequence.row] = sequence.state_slot
+        for kind, pairs in ((KVCache, plan.copies.pages), (MambaStates, plan.copies.states)):
+            for first in range(0, len(pairs), most := COPIES_AT_A_TIME[kind]):
+                self._copy(kind, pairs[first : first + most])
+
+    def _launch_round(self, plan: RoundPlan) -> LaunchedStep:
+        self.compiler.start(keys := self._buckets.speculation([plan.shape], self._length))
+        self._update_places(plan)
+        for chunks in plan.catch_ups:
+            self._catch_up(keys[0], chunks)
+        chunks = [Chunk(sequence, sequence.num_drafted, 0) for sequence in plan.drawing]
+        results = self._decode(keys[-1], self._draft_inputs(plan.shape.rows, chunks))
+        return LaunchedStep(plan, results, None)
+
+    def _draft_inputs(self, size: int, chunks: list[Chunk]) -> np.ndarray:
+        pages, rows = self._capacity.table_width(self._length), [c.sequence.row for c in chunks]
+        packed = np.zeros((size, DraftInputs.width(pages)), np.int32)
+        inputs, padding = (
+            DraftInputs.unpack(packed[: len(rows)]),
+            DraftInputs.unpack(packed[len(rows) :]),
+        )
+        inputs.rows[:], inputs.state_slots[:] = rows, self._state_slots[rows]
+        inputs.starts[:], inputs.stops[:] = [c.start for c in chunks], [c.stop for c in chunks]
+        inputs.page_table[:] = self._page_table[rows, :pages]
+        padding.rows[:] = padding.state_slots[:] = -1
+        return packed
 
     def _prepare(self, rows: int, tokens: int, length: int) -> bool:
         buckets = self._buckets
@@ -247,6 +291,10 @@ class ModelRunner:
                 self._draw(key)
             case "decode_loop":
                 self._decode(key, key.size.shape.idle()[0])
+            case "round":
+                self._decode(key, self._draft_inputs(key.size.rows, []))
+            case "catch_up":
+                self._catch_up(key, [])
             case "insert":
                 self._insert([], key.size)
             case "copy":
@@ -272,6 +320,12 @@ class ModelRunner:
         arrays = self.weights.arrays, self._caches, self._state, self._carry
         self._caches, self._state, self._carry, results = self._call(key, *arrays, packed=packed)
         return results
+
+    def _catch_up(self, key: ProgramKey, chunks: list[Chunk]) -> None:
+        assert self._capacity.drafts is not None
+        packed = self._draft_inputs(self._capacity.drafts.most_rows, chunks)
+        arrays = self.weights.arrays, self._caches, self._state
+        (self._caches,) = self._call(key, *arrays, packed=packed)
 
     def _insert(self, started: list[Sequence], size: int) -> None:
         index = np.full(size, self._rows, np.int32)

@@ -9,7 +9,7 @@ programs hand each other is donated, and inputs and results lie in the host's pi
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -18,10 +18,13 @@ from jax_infer.engine import thread
 from jax_infer.engine.cache.capacity import Capacity
 from jax_infer.engine.runner import new_rows, step
 from jax_infer.engine.runner.caches import COPIES_AT_A_TIME, cache_types, copy_blocks
+from jax_infer.engine.runner.implementations import of_draft
 from jax_infer.engine.runner.model_info import ModelInfo
 from jax_infer.engine.runner.prompt_logprobs import POSITIONS_AT_A_TIME
 from jax_infer.engine.runner.step import StepCarry, StepShape
 from jax_infer.engine.runner.weights import Weights
+from jax_infer.engine.speculative.drafters import DraftInputs
+from jax_infer.engine.speculative.round import RoundShape, run_round
 from jax_infer.layers.batch import ExecutionConfig
 from jax_infer.ops.implementation import Implementation
 from jax_infer.ops.sampling.logprobs import score
@@ -32,7 +35,7 @@ from jax_infer.sampling.state import permuted, with_max_len, with_rows
 
 
 class ProgramKey(NamedTuple):
-    name: Literal["forward", "draw", "decode_loop", "score", "insert", "permute", "resize", "copy"]
+    name: str  # of a method of `Programs`, without its underscore
     size: Any = None  # whatever else it is compiled for
     length: int = 0  # how many tokens a row of the `BatchState` has room for, if it takes that
 
@@ -58,7 +61,10 @@ class Programs:
     ) -> None:
         self.devices, self._model_of = devices, weights.model_of
         self._execution = ExecutionConfig(tuple(implementations.items()), devices.tp)
-        self._row_format, self._rows = row_format, capacity.max_num_seqs
+        self._draft_execution = ExecutionConfig(
+            tuple(of_draft(implementations).items()), devices.tp
+        )
+        self._row_format, self._capacity, self._rows = row_format, capacity, capacity.max_num_seqs
         self._has_loops = capacity.decode_steps(1) > 1
         self._lowered_once: dict[Any, Callable[..., Any]] = {}
 
@@ -144,6 +150,31 @@ class Programs:
         outputs = self._cache_shardings, replicated, replicated, self._staging
         return _Definition(decode_loop, (*arrays, packed), (1, 2, 3), outputs)
 
+    def _round(self, shape: RoundShape, length: int) -> _Definition:
+        def speculate(weights: Any, caches: Any, state: Any, carry: Any, packed: Any) -> Any:
+            model, inputs = self._model_of(weights), DraftInputs.unpack(self._to_device(packed))
+            both = _reading(self._execution, weights), _reading(self._draft_execution, weights)
+            *arrays, results = run_round(model, caches, state, carry, inputs, shape.drafts, both)
+            return *arrays, self._to_host(results)
+
+        arrays = self._weight_types, self.cache_types, self._state_type(length), self.carry_type
+        replicated, packed = self.devices.replicated, self._draft_inputs(shape.rows, length)
+        outputs = self._cache_shardings, replicated, replicated, self._staging
+        return _Definition(speculate, (*arrays, packed), (1, 2, 3), outputs)
+
+    def _catch_up(self, _: None, length: int) -> _Definition:
+        limits = self._capacity.drafts
+        assert limits is not None
+
+        def catch_up(weights: Any, caches: Any, state: BatchState, packed: Any) -> Any:
+            model, inputs = self._model_of(weights), DraftInputs.unpack(self._to_device(packed))
+            token_ids, execution = state.token_ids[inputs.rows], self._draft_execution
+            return (model.catch_up(token_ids, inputs, caches, limits.catch_up_tokens, execution),)
+
+        arrays = self._weight_types, self.cache_types, self._state_type(length)
+        packed = self._draft_inputs(limits.most_rows, length)
+        return _Definition(catch_up, (*arrays, packed), (1,), (self._cache_shardings,))
+
     def _score(self, *_: Any) -> _Definition:
         tp, row_format = self.devices.tp, self._row_format
 
@@ -182,9 +213,7 @@ class Programs:
 
     def _run_model(self, shape: StepShape) -> Callable[..., Any]:
         def run_model(weights: Any, caches: Any, carry: StepCarry, inputs: Any) -> Any:
-            execution = dataclasses.replace(
-                self._execution, constant_ids=frozenset(map(id, weights))
-            )
+            execution = _reading(self._execution, weights)
             return step.forward(self._model_of(weights), caches, carry, inputs, shape, execution)
 
         return run_model if shape.tokens else self._shared(shape, run_model)
@@ -207,6 +236,9 @@ class Programs:
 
         return jax.tree.map(typed, self.empty_state(length, 1))
 
+    def _draft_inputs(self, rows: int, length: int) -> jax.ShapeDtypeStruct:
+        return self._staged(rows, DraftInputs.width(self._capacity.table_width(length)))
+
     def _indices(self, *shape: int) -> jax.ShapeDtypeStruct:
         return _typed(shape, np.int32, self.devices.replicated)
 
@@ -218,6 +250,10 @@ class Programs:
 
     def _to_host(self, x: jax.Array) -> Any:
         return jax.device_put(x, jax.memory.Space.Host) if self._pins else x
+
+
+def _reading(execution: ExecutionConfig, weights: list[jax.Array]) -> ExecutionConfig:
+    return dataclasses.replace(execution, constant_ids=frozenset(map(id, weights)))
 
 
 def _typed(shape: tuple[int, ...], dtype: Any, sharding: Any) -> jax.ShapeDtypeStruct:

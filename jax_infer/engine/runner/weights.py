@@ -1,6 +1,6 @@
 """A model as the engine holds it: a graph, and a flat list of arrays that can be replaced."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -31,6 +31,14 @@ class Weights:
         self._shardings = {name: devices.sharding_for(x) for name, x in arrays.items()}
         self.arrays = [self._placed(name, x, is_laid_out) for name, x in arrays.items()]
 
+    def add_draft(self, pair: Callable[[Any, Any], Any], draft: Any, is_laid_out: bool) -> None:
+        """The model becomes `pair(model, draft)`. The draft's arrays come last, and are fixed."""
+        own = Weights(draft, self._devices, is_laid_out=is_laid_out)
+        target_of, draft_of, count = self.model_of, own.model_of, len(self.arrays)
+        self.model_of = lambda arrays: pair(target_of(arrays[:count]), draft_of(arrays[count:]))
+        # Nothing could replace an array of a built draft that its trainer has donated.
+        self.arrays += [x if is_laid_out else x.copy() for x in own.arrays]
+
     def model(self) -> Any:
         return self.model_of(self.arrays)
 
@@ -40,7 +48,7 @@ class Weights:
         return not any(array.is_deleted() for array in self.arrays)
 
     def check_alive(self) -> None:
-        _check_real(dict(zip(self._types, self.arrays, strict=True)))
+        _check_real(self._by_name())
 
     def checked(self, state: Any) -> dict[str, Any]:
         """The arrays of `state` by name, if they can replace some or all of the weights."""
@@ -51,12 +59,17 @@ class Weights:
         # A RoPE table follows from the config, and the trainer's may have another length.
         given = {name: x for name, x in given.items() if name not in self._tables}
         self._check_match(given)
-        _check_real(dict(zip(self._types, self.arrays, strict=True)) | given)
+        _check_real(self._by_name() | given)
         return given
 
     def update(self, given: dict[str, Any]) -> None:
-        arrays = dict(zip(self._types, self.arrays, strict=True)) | given
-        self.arrays = [self._placed(name, x) if name in given else x for name, x in arrays.items()]
+        arrays = self._by_name() | given
+        own = [self._placed(name, x) if name in given else x for name, x in arrays.items()]
+        self.arrays = own + self.arrays[len(own) :]
+
+    def _by_name(self) -> dict[str, Any]:
+        """Without a draft's."""
+        return dict(zip(self._types, self.arrays, strict=False))
 
     def _own_name(self, name: str) -> str:
         """Orbax restores each variable as a dict with a "value"."""

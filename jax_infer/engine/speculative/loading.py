@@ -1,0 +1,144 @@
+"""From a `speculative_config` to a drafter, if it suits its target."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jax_infer.checkpoint.files import Checkpoint
+from jax_infer.engine.loading import Draft, Loaded, load
+from jax_infer.engine.options import EngineOptions
+from jax_infer.engine.speculative.config import SpeculativeConfig
+from jax_infer.engine.speculative.drafters import EagleDrafter, ModelDrafter, NgramDrafter
+from jax_infer.layers.batch import Batch
+from jax_infer.models.eagle3 import Eagle3, is_head, read_head
+from jax_infer.ops.checks import prefixed, refuse
+from jax_infer.parallel.layout import check_divides
+from jax_infer.text.tokenizer import Tokenizer
+
+_MOST_PADDING = 1024  # by which two models with one tokenizer may differ in vocab_size
+
+
+def with_draft(target: Loaded, options: EngineOptions) -> Loaded:
+    if (config := options.speculation) is None:
+        return target
+    with prefixed("speculative_config"):
+        if config.method == "ngram":
+            sizes: dict[str, Any] = {
+                "min_ngram": config.prompt_lookup_min,
+                "max_ngram": config.prompt_lookup_max,
+            }
+            return dataclasses.replace(
+                target, draft=Draft(functools.partial(NgramDrafter, **sizes))
+            )
+        if isinstance(config.model, nnx.Module):
+            if config.revision is not None:
+                raise refuse("revision", "None for a model that is already built", config.revision)
+            checkpoint, is_eagle = None, isinstance(config.model, Eagle3)
+        else:
+            checkpoint = Checkpoint(config.model, config.revision)
+            is_eagle = is_head(checkpoint.json("config.json", required=True))
+        if is_eagle and config.method == "draft_model":
+            raise refuse("method", "'eagle3' for a model that is a draft head", config.method)
+        if is_eagle or config.method == "eagle3":
+            return dataclasses.replace(target, draft=_head(config, checkpoint, target))
+        if checkpoint:
+            _check_tokenizers(checkpoint, target, options)
+        return _with_model(config, checkpoint, target, options)
+
+
+def _with_model(
+    config: SpeculativeConfig, checkpoint: Checkpoint | None, target: Loaded, options: EngineOptions
+) -> Loaded:
+    dtype, revision = (options.dtype, checkpoint.commit) if checkpoint else ("auto", None)
+    own = load(config.model, dtype, None, revision, target.devices.tp.mesh, target.devices.local)
+    pair = functools.partial(ModelDrafter, **_vocabularies(own.info.vocab_size, target))
+    has_callbacks = target.info.has_callbacks or own.info.has_callbacks
+    return dataclasses.replace(
+        target,
+        draft=Draft(pair, own.model, is_laid_out=checkpoint is not None),
+        info=target.info._replace(has_callbacks=has_callbacks),
+    )
+
+
+def _head(config: SpeculativeConfig, checkpoint: Checkpoint | None, target: Loaded) -> Draft:
+    _check_has_hidden_states(target.model)
+    if checkpoint:
+        with jax.set_mesh(None), jax.default_device(target.devices.local):
+            head = read_head(checkpoint, target.info.dtype, target.devices.tp)
+    elif isinstance(config.model, Eagle3):
+        check_divides(head := nnx.clone(config.model), target.devices.tp)
+    else:
+        raise refuse("model", "a models.Eagle3 for 'eagle3'", type(config.model).__name__)
+    if head.embed_tokens is None and not callable(getattr(target.model, "embed_tokens", None)):
+        raise ValueError("the head has no embedding, and its target has no embed_tokens to lend it")
+    with target.devices.scope():
+        _trace(target.model, head)
+    pair = functools.partial(EagleDrafter, **_vocabularies(head.config.vocab_size, target))
+    return Draft(pair, head, is_laid_out=checkpoint is not None)
+
+
+def _check_has_hidden_states(model: Any) -> None:
+    """The engine calls it in place of the model, so it must not be older than `__call__`."""
+    for kind in type(model).__mro__:
+        if "hidden_states" in vars(kind):
+            return
+        if "__call__" in vars(kind):
+            raise ValueError(
+                f"an EAGLE-3 head reads its target's layers, but {kind.__name__} has no "
+                "hidden_states beside its __call__: see jax_infer.models.Model"
+            )
+
+
+def _trace(model: Any, head: Eagle3) -> None:
+    """Raises if the head does not fit the target's hidden states or its embedding."""
+
+    def run(variables: Any) -> None:
+        (model, head), batch = (
+            nnx.merge(graph, variables),
+            Batch.pack(np.zeros(2, int), np.array([2])),
+        )
+        results = model.hidden_states(batch, None)
+        if not (isinstance(results, tuple) and isinstance(results[0], list | tuple)):
+            raise ValueError("hidden_states must return (a list of hidden states, caches)")
+        features = head.features(results[0], batch)
+        embeddings = (head.embed_tokens or model.embed_tokens)(batch.token_ids)
+        if embeddings.shape != features.shape:
+            raise ValueError(
+                f"the head has no embedding, and its target's is {embeddings.shape[-1]} wide, not "
+                f"{features.shape[-1]}"
+            )
+
+    graph, variables = nnx.split((model, head))
+    types = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(jnp.shape(x), jax.typeof(x).dtype), variables
+    )
+    jax.eval_shape(run, types)
+
+
+def _vocabularies(own: int, target: Loaded) -> dict[str, int]:
+    if abs(own - target.info.vocab_size) > _MOST_PADDING:
+        raise ValueError(
+            f"the draft has a vocab_size of {own} and its target of {target.info.vocab_size}, so "
+            "they cannot have the same tokenizer"
+        )
+    return {"vocab_size": target.info.vocab_size, "draft_vocab_size": own}
+
+
+def _check_tokenizers(draft: Checkpoint, target: Loaded, options: EngineOptions) -> None:
+    """Added tokens may differ, as they often do between a base model and a tuned one."""
+    other = target.checkpoint if options.tokenizer is None else Checkpoint(options.tokenizer)
+    if not (other and other.has("tokenizer.json") and draft.has("tokenizer.json")):
+        return
+    ours, theirs = Tokenizer(draft), Tokenizer(other)
+    added = {None, *ours.added_tokens, *theirs.added_tokens}
+    for i in range(min(ours.size, theirs.size)):
+        if (own := ours.token(i)) != (wanted := theirs.token(i)) and not {own, wanted} & added:
+            raise ValueError(
+                f"{draft.name} has another tokenizer than {other.name}: token {i} is {own!r}, not "
+                f"{wanted!r}"
+            )

@@ -1,0 +1,138 @@
+"""Scheduling rounds in place of decode steps, and keeping track of what the draft has read.
+
+The host launches a round before it has read the last one. So while a round is in flight, a
+sequence's `length` is only an upper bound, which is enough to reserve its pages. Anything else
+waits until that round has been read.
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+from jax_infer.engine.scheduler import Chunk, Scheduler, StepPlan
+from jax_infer.engine.sequence import Sequence
+from jax_infer.engine.speculative.limits import DraftLimits
+from jax_infer.engine.speculative.policy import DraftPolicy, Workload
+from jax_infer.engine.speculative.round import RoundShape
+from jax_infer.ops.attention.kv_cache import PAGE_SIZE
+
+
+@dataclasses.dataclass(kw_only=True)
+class RoundPlan(StepPlan):
+    """Its `steps` are a round's positions, and its `rows` are those of the round's own bucket."""
+
+    shape: RoundShape
+    catch_ups: list[list[Chunk]]  # of the draft's positions, for each run of that program
+
+
+class RoundPlanner:
+    def __init__(self, scheduler: Scheduler, limits: DraftLimits) -> None:
+        self.policy = DraftPolicy(limits)
+        self._scheduler, self._limits = scheduler, limits
+
+    def schedule(
+        self, in_flight: StepPlan | None, can_run: Callable[[RoundShape, int], bool] | None
+    ) -> RoundPlan | None:
+        """A round for all the running sequences, if they are all decoding and it promises a gain.
+
+        With `can_run`, only if `can_run(shape, longest)` allows it.
+        """
+        scheduler, follows_round = self._scheduler, isinstance(in_flight, RoundPlan)
+        if len(scheduler.running) > self._limits.most_rows:
+            return None
+        if not follows_round:
+            scheduler.remove_ending()
+        running = list(scheduler.running)
+        if not scheduler.only_decodes or all(s.length == s.max_length for s in running):
+            return None
+        plain_steps = in_flight.steps if in_flight and not follows_round else 0
+        if (shape := self.policy.choose(self._workload(running), plain_steps)) is None:
+            return None
+        width = shape.drafts + 1
+        lagging = [sequence for sequence in running if self._unread(sequence) > width]
+        longest = max(min(s.length + width, s.max_length) for s in running)
+        if (lagging and follows_round) or (can_run and not can_run(shape, longest)):
+            return None
+        if (grown := scheduler.cache.reserve(running, width)) is None:
+            return None
+
+        plan = RoundPlan(
+            shape=shape,
+            catch_ups=self._catch_ups(lagging),
+            size=shape.rows,
+            steps=width,
+            longest=longest,
+            drawing=running,
+            rows=list(range(len(running))),
+        )
+        plan.changed = grown + scheduler.cache.publish_snapshots(plan.copies)
+        for sequence in running:
+            sequence.length = min(sequence.length + width, sequence.max_length)
+        return plan
+
+    def settle(self, in_flight: StepPlan | None) -> None:
+        """Call this when every step before `in_flight` has been read, if it or the last is a round.
+
+        Only then is it known where that round starts, and so how far it takes the draft.
+        """
+        steps = in_flight.steps if in_flight else 0
+        for sequence in self._scheduler.running:
+            sequence.length = min(sequence.num_known + steps, sequence.max_length)
+            if in_flight and self._is_in_reach(sequence):
+                self._record_drafted(sequence, sequence.num_known - self._limits.shift)
+
+    def _workload(self, running: list[Sequence]) -> Workload:
+        for sequence in running:
+            self._skip_drafted_pages(sequence)
+        return Workload(
+            rows=len(running),
+            pages=sum(len(sequence.pages) for sequence in running),
+            remaining=sum(s.max_length - s.num_known for s in running) / len(running),
+            unread=sum(self._behind(s) for s in running),
+        )
+
+    def _is_in_reach(self, sequence: Sequence) -> bool:
+        """Past the end of the draft's positions, a sequence gets no guesses."""
+        return 0 < sequence.num_known - self._limits.shift <= self._limits.max_positions
+
+    def _unread(self, sequence: Sequence) -> int:
+        """At most, of the positions that the draft has to read before it can guess."""
+        wanted = sequence.length - self._limits.shift
+        return wanted - sequence.num_drafted if self._is_in_reach(sequence) else 0
+
+    def _behind(self, sequence: Sequence) -> int:
+        """Those of them that are not new since the last step."""
+        return max(self._unread(sequence) - (sequence.length - sequence.num_known) - 1, 0)
+
+    def _catch_ups(self, lagging: list[Sequence]) -> list[list[Chunk]]:
+        """Up to each sequence's last position, which the round reads."""
+        runs: list[list[Chunk]] = []
+        budget = 0
+        for sequence in lagging:
+            self._skip_drafted_pages(sequence)  # which one before it may have just read
+            end = min(sequence.length - self._limits.shift - 1, self._limits.max_positions)
+            while (start := sequence.num_drafted) < end:
+                if not budget:
+                    runs.append([])
+                    budget = self._limits.catch_up_tokens
+                runs[-1].append(Chunk(sequence, start, stop := min(end, start + budget)))
+                self._record_drafted(sequence, stop)
+                budget -= stop - start
+        return runs
+
+    def _skip_drafted_pages(self, sequence: Sequence) -> None:
+        """Another sequence with the same prefix may have had the draft read them.
+
+        That is of no use to a draft with states, which nothing keeps for a prefix.
+        """
+        draft, drafted = self._limits.draft_time, self._scheduler.cache.drafted_pages
+        if draft is None or draft.state_bytes:
+            return
+        page, most = sequence.num_drafted // PAGE_SIZE, sequence.length - self._limits.shift - 1
+        while (page + 1) * PAGE_SIZE <= most and sequence.pages[page] in drafted:
+            page += 1
+            sequence.num_drafted = page * PAGE_SIZE
+
+    def _record_drafted(self, sequence: Sequence, stop: int) -> None:
+        pages = sequence.pages[sequence.num_drafted // PAGE_SIZE : stop // PAGE_SIZE]
+        self._scheduler.cache.drafted_pages.update(pages)
+        sequence.num_drafted = stop
