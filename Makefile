@@ -48,6 +48,8 @@ bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks.decode
 	$(BIN)/python -m benchmarks.warmup
 	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.speculation
+	$(BIN)/python -m benchmarks.rounds
 	$(BIN)/python -m benchmarks.report.pages
 	$(BIN)/python -m benchmarks.report.plot
 

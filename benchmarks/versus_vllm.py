@@ -9,7 +9,6 @@ import concurrent.futures
 import contextlib
 import multiprocessing
 import statistics
-import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -57,8 +56,6 @@ def measure_ceilings() -> Ceilings:
 
 @contextlib.contextmanager
 def started(shape: Shape, args: argparse.Namespace) -> Iterator[dict[str, Engine]]:
-    query = "nvidia-smi", "--id=0", "--query-gpu=memory.total", "--format=csv,noheader,nounits"
-    gpu_bytes = int(subprocess.check_output(query)) * 2**20
     checkouts = {"jax_infer": None} | (
         {"baseline": args.baseline.resolve()} if args.baseline else {}
     )
@@ -69,7 +66,7 @@ def started(shape: Shape, args: argparse.Namespace) -> Iterator[dict[str, Engine
             vllm = running.enter_context(Engine(engines.start_vllm, shape, folder))
         # In turn and with one cache, so that the second takes the first's autotuned kernels.
         for name, checkout in checkouts.items():
-            engine = Engine(engines.start_jax_infer, shape, gpu_bytes, cache, checkout)
+            engine = Engine(engines.start_jax_infer, shape, engines.gpu_bytes(), cache, checkout)
             ready[name] = running.enter_context(engine)
             print(f"{name} started in {engine.wait_until_started():.0f} s", flush=True)
         if vllm:

@@ -6,6 +6,7 @@ import importlib.util
 import json
 import multiprocessing
 import os
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -20,13 +21,36 @@ Generate: TypeAlias = Callable[[list[list[int]], list[dict[str, Any]]], Sequence
 
 _ARCHITECTURES = {"llama": "Llama", "qwen3": "Qwen3", "bamba": "Bamba"}
 _SCRATCH_BYTES, _HYBRID_SCRATCH_BYTES = 5 * 2**30, 15 * 2**30
+_HEAD_BYTES = 5 * 2**30  # for a head with its embedding, and the engine's copy of it
 _HUNG_AFTER_SECONDS = 90  # well above the longest workload
 
 
-def start_jax_infer(shape: Shape, gpu_bytes: int, cache: str, checkout: Path | None) -> Generate:
-    """`checkout` holds another version of the library. `cache` is for compiled programs."""
+def gpu_bytes() -> int:
+    query = "nvidia-smi", "--id=0", "--query-gpu=memory.total", "--format=csv,noheader,nounits"
+    return int(subprocess.check_output(query)) * 2**20
+
+
+def head_config(shape: Shape) -> dict[str, Any]:
+    """Of an EAGLE-3 head, as they are published: a Llama's layer, and 32,000 tokens."""
+    vocabulary = min(32_000, shape.config["vocab_size"])
+    own = {"model_type": "llama", "architectures": ["LlamaForCausalLMEagle3"], "dtype": "bfloat16"}
+    return shape.config | own | {"num_hidden_layers": 1, "draft_vocab_size": vocabulary}
+
+
+def start_jax_infer(
+    shape: Shape,
+    gpu_bytes: int,
+    cache: str,
+    checkout: Path | None,
+    speculation: dict[str, Any] | None = None,
+) -> Generate:
+    """`checkout` holds another version of the library. `cache` is for compiled programs.
+
+    With `speculation`, a random EAGLE-3 head drafts.
+    """
     scratch = _HYBRID_SCRATCH_BYTES if shape.state_bytes else _SCRATCH_BYTES
     needed = shape.weight_bytes + shape.kv_cache_bytes + scratch
+    needed += _HEAD_BYTES if speculation else 0
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true"
     os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{needed / gpu_bytes:.3f}"
     if checkout:
@@ -41,19 +65,26 @@ def start_jax_infer(shape: Shape, gpu_bytes: int, cache: str, checkout: Path | N
     kind = getattr(models, _ARCHITECTURES[shape.config["model_type"]])
     longest = LIMITS["max_model_len"]
     model = kind(shape.config, rngs=nnx.Rngs(0), dtype="bfloat16", max_positions=longest)
-    llm = jax_infer.LLM(
-        model, seed=0, kv_cache_bytes=shape.kv_cache_bytes, compilation_cache=cache, **LIMITS
-    )
+    options = dict(LIMITS, kv_cache_bytes=shape.kv_cache_bytes, compilation_cache=cache)
+    if speculation:
+        # Two flat distributions would often agree, by their shared noise. So the head is greedy.
+        config = head_config(shape) | {"logit_scale": 1e4}
+        head = models.Eagle3(config, rngs=nnx.Rngs(1), dtype="bfloat16", max_positions=longest)
+        options["speculative_config"] = speculation | {"model": head}
+    llm = jax_infer.LLM(model, seed=0, **options)
     llm.warmup(progress=False)
 
     def generate(prompts: list[list[int]], settings: list[dict[str, Any]]) -> Sequence[Any]:
         params = [jax_infer.SamplingParams(**own) for own in settings]
-        return llm.generate(prompts, params, progress=False)
+        results = llm.generate(prompts, params, progress=False)
+        if speculation and llm.stats.accepted_tokens > llm.stats.generated_tokens / 100:
+            raise AssertionError("a random head's drafts were accepted, which is no real gain")
+        return results
 
     return generate
 
 
-def start_vllm(shape: Shape, folder: str) -> Generate:
+def start_vllm(shape: Shape, folder: str, drafts: int | None = None) -> Generate:
     """With its own defaults: CUDA graphs, compilation, asynchronous scheduling, prefix caching."""
     os.environ |= {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
     if not vllm_samples_with_flashinfer():
@@ -61,6 +92,11 @@ def start_vllm(shape: Shape, folder: str) -> Generate:
     import vllm
 
     Path(folder, "config.json").write_text(json.dumps(vllm_config(shape)))
+    speculation = None
+    if drafts:
+        (head := Path(folder, "eagle3")).mkdir()
+        (head / "config.json").write_text(json.dumps(head_config(shape)))
+        speculation = {"method": "eagle3", "model": str(head), "num_speculative_tokens": drafts}
     llm = vllm.LLM(
         folder,
         load_format="dummy",
@@ -68,6 +104,7 @@ def start_vllm(shape: Shape, folder: str) -> Generate:
         kv_cache_memory_bytes=shape.kv_cache_bytes,
         mamba_ssm_cache_dtype="float32" if shape.state_bytes else "auto",
         gpu_memory_utilization=0.05,  # only how much has to be free, given the line above
+        speculative_config=speculation,
         **LIMITS,
     )
 

@@ -2,6 +2,7 @@
 
 import argparse
 import datetime
+import importlib.util
 import json
 import os
 import platform
@@ -16,21 +17,23 @@ import jax
 
 RESULTS = Path(__file__).parents[1] / "results"
 
-_PACKAGES = ("jax", "jaxlib", "flax", "torch", "transformers")
+_PACKAGES = ("jax", "jaxlib", "flax", "torch", "transformers")  # as far as they are installed
 
 
 def run(name: str, measure: Callable[[], Any], *peers: str) -> None:
     write(name, parse(name, argparse.ArgumentParser()), measure(), *peers)
 
 
-def parse(name: str, parser: argparse.ArgumentParser) -> argparse.Namespace:
+def parse(
+    name: str, parser: argparse.ArgumentParser, *, needs_gpu: bool = True
+) -> argparse.Namespace:
     """The flags that every benchmark has, beside those of its own parser."""
     parser.prog = f"python -m benchmarks.{name}"
     parser.add_argument("--out", type=Path, default=RESULTS, help=f"the folder for {name}.json")
     parser.add_argument("--commit", help="the commit to record, where git cannot tell")
     args = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the card
-    if jax.default_backend() != "gpu":
+    if needs_gpu and jax.default_backend() != "gpu":
         parser.exit(1, "the benchmarks need an NVIDIA GPU\n")
     args.commit = args.commit or _commit()
     args.out.mkdir(parents=True, exist_ok=True)
@@ -38,13 +41,15 @@ def parse(name: str, parser: argparse.ArgumentParser) -> argparse.Namespace:
 
 
 def write(name: str, args: argparse.Namespace, results: Any, *peers: str) -> None:
+    installed = filter(importlib.util.find_spec, _PACKAGES)
     record = {
         "gpu": jax.devices()[0].device_kind,
         "cpu": _cpu(),
+        "cores": os.cpu_count(),
         "date": datetime.date.today().isoformat(),
         "commit": args.commit,
         "versions": {"python": platform.python_version()}
-        | {package: metadata.version(package) for package in (*_PACKAGES, *peers)},
+        | {package: metadata.version(package) for package in (*installed, *peers)},
     }
     text = json.dumps(record | {"results": results}, indent=1)
     (args.out / f"{name}.json").write_text(text + "\n")

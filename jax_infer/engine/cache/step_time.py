@@ -10,7 +10,7 @@ class _Rates(NamedTuple):
     round_seconds: float  # that a round of speculation takes beside its models
 
 
-_H100, _CPU = _Rates(3e12, 6e14, 25e-6, 2e-4), _Rates(2e10, 2e11, 1e-4, 1e-3)
+_H100, _CPU = _Rates(3e12, 6e14, 25e-6, 2e-4), _Rates(2e10, 1.5e11, 1e-4, 1e-3)
 # How much longer than one step a dispatch should take with empty caches, and how much it may take
 # at most. A new request can wait for two: the one that is running, and the one queued behind it.
 _AIM_SECONDS, _MOST_SECONDS = 0.004, 0.005
