@@ -23,6 +23,7 @@ ROOT = Path(__file__).parent.parent
 REFERENCE = ROOT / "tests" / "reference"
 TINY = REFERENCE / "tiny"
 TINY_LLAMA = TINY / "llama"
+HEADS = REFERENCE / "eagle3"  # for the tiny Llama
 TINY_PAGE_BYTES = 49_152
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -114,6 +115,11 @@ def collectives(compiled):
 def core_of(llm):
     (core,) = llm._replicas.cores
     return core
+
+
+def target_of(llm):
+    model = core_of(llm)._runner.weights.model()
+    return getattr(model, "target", model)
 
 
 def shaped(shape, dtype):

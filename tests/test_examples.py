@@ -69,6 +69,15 @@ def test_the_cached_scan_gives_the_engines_tokens(capsys):
     assert list(map(json.loads, capsys.readouterr().out.splitlines())) == expected
 
 
+@pytest.mark.usefixtures("argmax_sampler")
+def test_training_raises_a_heads_acceptance_and_the_targets_table_lowers_it():
+    accepted = runpy.run_path(str(ROOT / "examples" / "train_eagle3.py"))["accepted"]
+    untrained, trained, with_the_targets_table = accepted.values()
+    assert untrained < 0.2
+    assert trained > 0.8
+    assert with_the_targets_table < trained / 2
+
+
 def test_policy_gradient_raises_the_reward_and_compiles_nothing_new():
     history = runpy.run_path(str(ROOT / "examples" / "policy_gradient.py"))["history"]
     rewards, gaps, compilations = np.array(history).T

@@ -158,6 +158,29 @@ def warmup(results: dict[str, Any]) -> str:
     return table(["compilation cache", "seconds", "programs"], lines)
 
 
+def speculation(record: dict[str, Any]) -> str:
+    def line(row: dict[str, Any]) -> list[object]:
+        plain, fixed = row["plain"], row["fixed"]
+        runs = fixed, row["adaptive"]
+        return [
+            f"{row['task']}, `{row['method']}`",
+            f"{row['temperature']:g}",
+            f"{plain['generated_tokens']:,} in {plain['seconds']:.1f} s",
+            f"{fixed['accepted_tokens'] / fixed['draft_rounds']:.2f}",
+            *(f"{plain['seconds'] / run['seconds']:.2f}" for run in runs),
+            "yes" if all(run["same_tokens"] for run in runs) else "no",
+        ]
+
+    header = ["task", "temperature", "tokens without", "accepted a round, of 4"]
+    header += ["speed-up, always 4", "speed-up, adaptive", "same tokens"]
+    device = (
+        f"{record['cores']} cores of an {record['cpu']}"
+        if record["gpu"] == "cpu"
+        else record["gpu"]
+    )
+    return f"{table(header, map(line, record['results']))}\n\nOn {device}."
+
+
 def bamba(results: dict[str, Any]) -> dict[str, str]:
     load, profiles = results["load"], results["profiles"]
     steps = {"8,192 tokens of prompts": profiles["prompts"], "256 decodes": profiles["decode"]}
@@ -242,6 +265,7 @@ def page(template: Path) -> str:
         other_ropes=op_table(other_ropes),
         segment_ids_wall=table(["", "µs on the host's clock"], walls),
         packed_scans=side_by_side(tables, PACKED_SCANS),
+        speculation=speculation(records["speculation"]),
         warmup=warmup(records["warmup"]["results"]),
         **{name: versus_vllm(records[name]) for name in records if name.startswith("versus_vllm")},
         **serving(records["serving"]["results"]),

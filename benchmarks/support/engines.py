@@ -65,13 +65,13 @@ def start_jax_infer(
     kind = getattr(models, _ARCHITECTURES[shape.config["model_type"]])
     longest = LIMITS["max_model_len"]
     model = kind(shape.config, rngs=nnx.Rngs(0), dtype="bfloat16", max_positions=longest)
-    options = dict(LIMITS, kv_cache_bytes=shape.kv_cache_bytes, compilation_cache=cache)
+    options: dict[str, Any] = {"kv_cache_bytes": shape.kv_cache_bytes, "compilation_cache": cache}
     if speculation:
         # Two flat distributions would often agree, by their shared noise. So the head is greedy.
         config = head_config(shape) | {"logit_scale": 1e4}
         head = models.Eagle3(config, rngs=nnx.Rngs(1), dtype="bfloat16", max_positions=longest)
         options["speculative_config"] = speculation | {"model": head}
-    llm = jax_infer.LLM(model, seed=0, **options)
+    llm = jax_infer.LLM(model, seed=0, **options, **LIMITS)
     llm.warmup(progress=False)
 
     def generate(prompts: list[list[int]], settings: list[dict[str, Any]]) -> Sequence[Any]:

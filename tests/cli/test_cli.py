@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -7,8 +8,8 @@ import pytest
 
 from jax_infer import LLM, SamplingParams
 from jax_infer.cli import arguments, engine, main, prompts
-from jax_infer.engine import CompletionOutput, RequestOutput
-from tests.engine.fakes import assert_idle, held_after
+from jax_infer.engine import CompletionOutput, RequestOutput, replicas
+from tests.engine.fakes import FakeRunner, assert_idle, held_after
 from tests.support import ROOT
 
 PYTHONPATH = os.pathsep.join([str(ROOT), *sys.path])
@@ -54,6 +55,16 @@ def test_several_outputs_with_stop_strings_and_bad_words(capsys, with_tokenizer,
     assert (params.min_tokens, params.stop, params.bad_words) == (2, ("a", "e"), ("o",))
     first, second = result.outputs
     assert (status, out) == (0, f"{first.text}\n\n{second.text}\n")
+
+
+def test_the_acceptance_of_drafts_is_reported(capsys, with_tokenizer, monkeypatch):
+    monkeypatch.setattr(replicas, "ModelRunner", FakeRunner)
+    flags = with_tokenizer, "hi", "--seed=1", "--max-tokens=30"
+    _, expected, _ = run(capsys, *flags)
+    config = '--speculative-config={"method": "ngram", "adaptive": false}'
+    status, out, err = run(capsys, *flags, config)
+    assert (status, out) == (0, expected)
+    assert re.search(r"^drafts: [1-9]\d* of \d+ tokens accepted, \d.\d\d a round$", err, re.M)
 
 
 def test_an_output_that_failed_names_its_prompt(capsys, with_tokenizer, monkeypatch):

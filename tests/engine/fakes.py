@@ -14,6 +14,8 @@ from jax_infer.engine import replicas
 from jax_infer.engine.cache import capacity
 from jax_infer.engine.runner.model_runner import LaunchedStep
 from jax_infer.engine.runner.step import StepResults
+from jax_infer.engine.speculative.planner import RoundPlan
+from jax_infer.engine.speculative.round import PositionResults
 from tests.byte_tokenizer import ids
 from tests.support import TINY, core_of
 
@@ -31,18 +33,21 @@ def fake_tokens(prompt, seed, count, allowed=LETTERS):
 class FakeRunner:
     """Keeps tokens in pages and state slots, as the device keeps what a model makes of them.
 
-    A row's history is read back from there, so a wrong plan gives wrong tokens, or fails.
+    A row's history is read back from there, so a wrong plan gives wrong tokens, or fails. So is a
+    draft's. It guesses right wherever `guesses_right(history)` says so.
     """
 
     def __init__(self, weights, info, devices, implementations, capacity, row_format, cache_folder):
         self.weights, self.devices, self.row_format = weights, devices, row_format
         self.capacity, self.before_launch = capacity, lambda plan: None
         self.compiler = types.SimpleNamespace(compilations=0, seconds=0.0)
-        self.prepare_step = self.prepare_loop = lambda *_: True
+        self.prepare_step = self.prepare_loop = self.prepare_round = lambda *_: True
+        self.guesses_right = lambda history: zlib.crc32(repr(history).encode()) % 5
         self.release()
 
     def release(self):
         self.rows, self.places, self.last_tokens, self.pages, self.states = {}, {}, {}, {}, {}
+        self.histories = {}
         self.finished = weakref.WeakSet()
         self.cached_by = self.weights.arrays
 
@@ -55,13 +60,17 @@ class FakeRunner:
             raise RuntimeError("Array has been deleted")
         if self.cached_by is not self.weights.arrays:  # nothing of other weights may be read
             self.release()
-        for by_row in (self.rows, self.last_tokens):
+        for by_row in (self.rows, self.last_tokens, self.histories):
             by_row |= {new: by_row.get(old) for old, new in plan.moves.items()}
         self.rows |= {sequence.row: sequence for sequence in plan.started}
+        self.histories |= {s.row: s.tokens(0, s.num_known).tolist() for s in plan.started}
         self.finished -= set(plan.started)
         self.places |= {s.row: (list(s.pages), s.state_slot) for s in plan.changed}
         for blocks, pairs in ((self.pages, plan.copies.pages), (self.states, plan.copies.states)):
             blocks |= {destination: list(blocks[source]) for source, destination in pairs}
+            blocks |= {~new: list(blocks.get(~old, [None] * 64)) for old, new in pairs}
+        if isinstance(plan, RoundPlan):
+            return LaunchedStep(plan, self._round(plan), None)
 
         decodes = zip(plan.rows, plan.lengths, strict=True)
         inputs = {row: (length - 1, [self.last_tokens.get(row)]) for row, length in decodes}
@@ -83,6 +92,46 @@ class FakeRunner:
             inputs = {row: (n - 1, [self.last_tokens[row]]) for row, n in lengths.items()}
         return LaunchedStep(plan, tables, None)
 
+    def _round(self, plan):
+        """A draft's page or slot n is kept under ~n."""
+        limits, tables = self.capacity.drafts, np.full((plan.steps, plan.size, 5), -1, np.int32)
+        for chunks in plan.catch_ups:
+            assert sum(stop - start for _, start, stop in chunks) <= limits.catch_up_tokens
+            for sequence, start, stop in chunks:
+                self._draft_reads(sequence.row, start, stop)
+        for index, sequence in enumerate(plan.drawing):
+            if sequence in self.finished:
+                continue
+            history, places = self.histories[row := sequence.row], self.places[row]
+            stop, is_drafting = len(history) - limits.shift, True
+            if limits.draft_time and (is_drafting := stop <= limits.max_positions):
+                assert 0 < stop - sequence.num_drafted <= plan.steps
+                self._draft_reads(row, sequence.num_drafted, stop)
+            # Rejected drafts are written too, so their slots have to be the row's own.
+            end = min(len(history) + plan.steps, sequence.max_length)
+            assert end <= plan.longest
+            self._write(places[0], None, len(history) - 1, [None] * (end - len(history)))
+            for position in range(plan.steps):
+                self._write(*places, len(history) - 1, history[-1:])
+                token, reason, *rest = self._draw(row + 1, {row: len(history)})[row]
+                draft = token + (not self.guesses_right(history))
+                draft = draft if is_drafting and position < plan.shape.drafts else -1
+                tables[position, index] = token, reason, *rest, draft
+                if reason or draft != token:
+                    break
+        return tables
+
+    def _draft_reads(self, row, start, stop):
+        (pages, slot), history = self.places[row], self.histories[row]
+        tokens = (history + [None] * stop)[start:stop]
+        draft = self.capacity.drafts.draft_time
+        assert stop <= self.capacity.drafts.max_positions
+        pages, slot = [~page for page in pages], ~slot if draft.state_bytes else None
+        self._write(pages, slot, start, tokens)
+        if self.rows[row] not in self.finished:
+            assert not draft.page_bytes or self._paged(pages, stop) == history[:stop]
+            assert slot is None or self.states[slot] == history[:stop]
+
     def _draw(self, size, lengths):
         table = np.full((size, 4), -1, np.int32)
         for row, length in lengths.items():
@@ -92,24 +141,31 @@ class FakeRunner:
             reason = FinishReason.LENGTH * (len(history) + 1 == sequence.max_length)
             reason = FinishReason.STOP if token in (params.stop_token_ids or ()) else reason
             self.last_tokens[row], table[row] = token, (token, reason, len(history) + 1, 0)
+            self.histories[row].append(token)
             self.finished |= {sequence} if reason else set()
         return table
 
     def _write(self, pages, slot, start, tokens):
         for position, token in enumerate(tokens if self.capacity.num_pages else (), start):
             self.pages.setdefault(pages[position // 64], [None] * 64)[position % 64] = token
-        if self.capacity.num_state_slots:
+        if self.capacity.num_state_slots and slot is not None:
             self.states[slot] = (self.states[slot] if start else []) + tokens
 
     def _history(self, pages, slot, length):
         if not self.capacity.num_pages:
             return self.states[slot]
-        history = [token for page in pages for token in self.pages.get(page, [None] * 64)][:length]
+        history = self._paged(pages, length)
         assert not self.capacity.num_state_slots or history == self.states[slot]
         return history
 
+    def _paged(self, pages, length):
+        return [token for page in pages for token in self.pages.get(page, [None] * 64)][:length]
+
     def read(self, launched):
         return list(map(StepResults.unpack, launched.results))
+
+    def read_round(self, launched):
+        return list(map(PositionResults.unpack, launched.results))
 
 
 def looping(loops=True):

@@ -11,22 +11,27 @@ import chex
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
 from tqdm import tqdm
 
-from jax_infer import LLM, Limits, SamplingParams
+from jax_infer import LLM, Buckets, Limits, SamplingParams
 from jax_infer.engine.cache import capacity
 from jax_infer.engine.request import row_settings
+from jax_infer.engine.speculative import limits as draft_limits
+from jax_infer.models import from_pretrained
 from jax_infer.progress import Bar
 from tests.engine.fakes import assert_idle, stepped_by_hand
 from tests.support import (
+    HEADS,
     ON_HOPPER,
     TINY_LLAMA,
     TINY_PAGE_BYTES,
     chosen_logprobs,
     core_of,
+    target_of,
     tiny_cases,
 )
 
@@ -82,6 +87,35 @@ def assert_as_alone(cramped):
 
 
 def test_any_traffic_leaves_each_output_as_it_is_alone(cramped, assert_as_alone):
+    assert_any_traffic_is_as_alone(cramped, assert_as_alone)
+
+
+@pytest.mark.parametrize("method", ["ngram", "draft_model", "eagle3"])
+@pytest.mark.slow
+def test_speculation_changes_no_output(method, cramped, assert_as_alone, monkeypatch):
+    draft = from_pretrained(TINY_LLAMA, dtype="float32")
+    draft.layers = nnx.List(draft.layers[:2])
+    model, page_share = {"ngram": (None, 1), "draft_model": (draft, 1.7)}.get(
+        method, (HEADS / "original", 1.7)
+    )
+    config = {"method": method, "model": model, "num_speculative_tokens": 3, "adaptive": False}
+    config["prompt_lookup_min"] = None if model else 1
+    # One bucket of rows, to compile less.
+    monkeypatch.setattr(draft_limits, "_ROWS", (4,))
+    monkeypatch.setattr(capacity.Capacity, "row_buckets", lambda _: Buckets([4]))
+    llm = LLM(
+        TINY_LLAMA,
+        tokenizer=cramped._tokenizer.checkpoint.folder,
+        speculative_config=config,
+        kv_cache_bytes=int(5 * page_share * TINY_PAGE_BYTES),
+        max_num_seqs=4,
+        max_num_batched_tokens=48,
+    )
+    assert_any_traffic_is_as_alone(llm, assert_as_alone)
+    assert 10 < llm.stats.accepted_tokens < llm.stats.draft_tokens
+
+
+def assert_any_traffic_is_as_alone(cramped, assert_as_alone):
     lengths = st.sampled_from([60, 1, 63, 2, 64, 65, 49, 120, 127, 170])
     shapes = st.tuples(lengths, st.sampled_from([30, 1, 2, 9, 75]), st.integers(0, 5))
 
@@ -106,8 +140,7 @@ def test_any_traffic_leaves_each_output_as_it_is_alone(cramped, assert_as_alone)
 
         @rule()
         def update_weights(self):
-            weights = core_of(cramped)._runner.weights
-            cramped.update_weights(weights.model())
+            cramped.update_weights(target_of(cramped))
 
         def teardown(self):
             while core_of(cramped).has_work:
@@ -126,6 +159,7 @@ def test_any_traffic_leaves_each_output_as_it_is_alone(cramped, assert_as_alone)
     assert_idle(cramped)
     assert cramped.stats.preemptions >= before.preemptions + 5
     assert cramped.stats.cached_tokens >= before.cached_tokens + 640
+    assert cramped.stats.compilations == before.compilations
 
 
 def test_a_request_is_preempted_with_a_token_in_flight(cramped, assert_as_alone):

@@ -143,11 +143,16 @@ def unless_it_hangs(function, *arguments):
     return future.result()
 
 
-@pytest.fixture(scope="module")
-def engine(tmp_path_factory):
+@pytest.fixture(scope="module", params=["plain", "speculative"])
+def engine(request, tmp_path_factory):
     byte_tokenizer.write(folder := tmp_path_factory.mktemp("tokenizer"))
     model = Llama(LLAMA_1B, rngs=nnx.Rngs(0), dtype=jnp.bfloat16, max_positions=256)
-    llm = LLM(model, tokenizer=folder, max_num_seqs=16, max_num_batched_tokens=256)
+    options = {"tokenizer": folder, "max_num_seqs": 16, "max_num_batched_tokens": 256}
+    if request.param == "speculative":
+        draft = nnx.clone(model)
+        draft.layers = nnx.List(draft.layers[:2])
+        options["speculative_config"] = {"model": draft, "adaptive": False}
+    llm = LLM(model, **options)
     llm.warmup(progress=False)
     calls = map(seeded_call, range(DISTINCT_CALLS))
     return Engine(model, llm, [llm.generate(*call, progress=False) for call in calls])

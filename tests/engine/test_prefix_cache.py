@@ -15,11 +15,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
 
 from jax_infer import SamplingParams
-from jax_infer.engine.cache import manager
+from jax_infer.engine.cache import manager, step_time
 from jax_infer.engine.request import row_settings
 from jax_infer.sampling import Limits
 from tests.engine.fakes import LETTERS, assert_idle, fake_llm, fake_tokens, stepped_by_hand
-from tests.support import TINY_PAGE_BYTES, core_of
+from tests.support import HEADS, TINY, TINY_PAGE_BYTES, core_of, target_of
 
 KINDS = "llama", "mamba2", "bamba"
 SEEDED = SamplingParams(seed=7, max_tokens=5)
@@ -53,8 +53,7 @@ def prefilled(llm, work):
 
 
 def update(llm):
-    weights = core_of(llm)._runner.weights
-    llm.update_weights(weights.model())
+    llm.update_weights(target_of(llm))
 
 
 engine = functools.cache(fake_llm)
@@ -152,18 +151,23 @@ def test_the_least_recently_used_prompt_is_evicted_from_its_end():
 
 
 @pytest.mark.parametrize(
-    ("kind", "pages", "loops"),
+    ("kind", "pages", "loops", "speculation"),
     [
-        ("llama", 4, True),
-        ("llama", 9, False),
-        ("mamba2", 9, True),
-        ("bamba", 9, False),
-        ("bamba", 24, True),
+        ("llama", 4, True, None),
+        ("llama", 9, False, None),
+        ("mamba2", 9, True, None),
+        ("bamba", 9, False, None),
+        ("bamba", 24, True, None),
+        ("llama", 9, True, {"model": HEADS / "original", "num_speculative_tokens": 8}),
+        ("llama", 24, False, {"model": TINY / "bamba", "adaptive": False}),
+        ("bamba", 9, False, {"method": "ngram", "adaptive": False}),
     ],
 )
-def test_any_traffic_leaves_each_output_as_it_is_cold(kind, pages, loops, monkeypatch):
+def test_any_traffic_leaves_each_output_as_it_is_cold(kind, pages, loops, speculation, monkeypatch):
     monkeypatch.setattr(manager, "PAGES_REMEMBERED", 8)
+    monkeypatch.setattr(step_time, "_CPU", step_time._H100._replace(round_seconds=0))
     limits = {"max_num_seqs": 6, "max_num_batched_tokens": 100, "loops": loops}
+    limits["speculative_config"] = speculation
     llm = fake_llm(
         kind, kv_cache_bytes=pages * TINY_PAGE_BYTES // (1 if kind == "llama" else 2), **limits
     )
@@ -221,6 +225,7 @@ def test_any_traffic_leaves_each_output_as_it_is_cold(kind, pages, loops, monkey
     assert_idle(llm)
     assert llm.stats.cached_tokens > 1000
     assert llm.stats.preemptions or kind == "mamba2" or pages > 9
+    assert not speculation or 500 < llm.stats.accepted_tokens < llm.stats.draft_tokens
 
 
 def test_requests_advance_however_often_the_weights_change():

@@ -163,6 +163,7 @@ class CacheManager:
         if self._has_states:
             self._states.release(sequence.state_slot)
         sequence.pages, sequence.state_slot, sequence.snapshot_positions = [], -1, []
+        sequence.num_drafted = 0
 
     def forget_prefixes(self) -> None:
         self._pages.forget_all()

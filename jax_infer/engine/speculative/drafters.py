@@ -143,12 +143,15 @@ class ModelDrafter(Drafter):
 
         def next_guess(carry: tuple[Any, ...], _: None) -> Any:
             token, hidden, rows, own = carry
+            drafter = nnx.clone(self)  # Flax's transforms refuse a module from outside the scan
             length = rows.seq_len - self.shift
             goes_on = (token >= 0) & rows.live & (length <= limit)
             slots = jnp.where(goes_on, jnp.arange(size, dtype=jnp.int32), -1)
             places = jnp.where(goes_on, length, 0), inputs.page_table, slots
-            hidden, own = self._forward(cached_batch(token, None, *places, execution), hidden, own)
-            token, rows = self._draw(hidden, rows, goes_on, execution)
+            hidden, own = drafter._forward(
+                cached_batch(token, None, *places, execution), hidden, own
+            )
+            token, rows = drafter._draw(hidden, rows, goes_on, execution)
             return (token, hidden, rows, own), token
 
         # A wrong guess in the KV cache is overwritten later, but one in a state would stay.
