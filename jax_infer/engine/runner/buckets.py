@@ -6,7 +6,7 @@ from jax_infer.buckets import Buckets
 from jax_infer.engine.cache.capacity import Capacity
 from jax_infer.engine.runner.programs import ProgramKey
 from jax_infer.engine.runner.step import DecodeLoop, StepShape
-from jax_infer.engine.speculative.round import RoundShape
+from jax_infer.engine.speculative.inputs import RoundShape
 
 _INSERT_SIZES = 4, 32
 # `draw` has few buckets, since its kernels take seconds to lower and skip idle rows cheaply.

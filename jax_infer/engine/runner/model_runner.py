@@ -23,9 +23,9 @@ from jax_infer.engine.runner.step import StepResults, StepShape
 from jax_infer.engine.runner.weights import Weights
 from jax_infer.engine.scheduler import Chunk, StepPlan
 from jax_infer.engine.sequence import Sequence
-from jax_infer.engine.speculative.drafters import DraftInputs
+from jax_infer.engine.speculative.inputs import DraftInputs, RoundShape
 from jax_infer.engine.speculative.planner import RoundPlan
-from jax_infer.engine.speculative.round import PositionResults, RoundShape
+from jax_infer.engine.speculative.round import PositionResults
 from jax_infer.layers.mamba2 import MambaStates
 from jax_infer.ops import KVCache
 from jax_infer.ops.attention.paged_attention import gains_from_shared_prefixes

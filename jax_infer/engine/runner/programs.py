@@ -23,8 +23,8 @@ from jax_infer.engine.runner.model_info import ModelInfo
 from jax_infer.engine.runner.prompt_logprobs import POSITIONS_AT_A_TIME
 from jax_infer.engine.runner.step import StepCarry, StepShape
 from jax_infer.engine.runner.weights import Weights
-from jax_infer.engine.speculative.drafters import DraftInputs
-from jax_infer.engine.speculative.round import RoundShape, run_round
+from jax_infer.engine.speculative.inputs import DraftInputs, RoundShape
+from jax_infer.engine.speculative.round import run_round
 from jax_infer.layers.batch import ExecutionConfig
 from jax_infer.ops.implementation import Implementation
 from jax_infer.ops.sampling.logprobs import score
@@ -154,7 +154,7 @@ class Programs:
         def speculate(weights: Any, caches: Any, state: Any, carry: Any, packed: Any) -> Any:
             model, inputs = self._model_of(weights), DraftInputs.unpack(self._to_device(packed))
             both = _reading(self._execution, weights), _reading(self._draft_execution, weights)
-            *arrays, results = run_round(model, caches, state, carry, inputs, shape.drafts, both)
+            *arrays, results = run_round(model, caches, state, carry, inputs, shape, both)
             return *arrays, self._to_host(results)
 
         arrays = self._weight_types, self.cache_types, self._state_type(length), self.carry_type

@@ -16,6 +16,7 @@ from jax import lax
 from jax_infer import ops
 from jax_infer.engine.runner.step import logits_of
 from jax_infer.engine.speculative import features, states
+from jax_infer.engine.speculative.inputs import DraftInputs, RoundShape
 from jax_infer.layers.base import CacheSize
 from jax_infer.layers.batch import Batch, ExecutionConfig, cached_batch, padded_batch
 from jax_infer.models.eagle3 import Eagle3
@@ -26,26 +27,6 @@ class Caches(NamedTuple):
     target: Any
     draft: Any = ()
     features: Any = ()
-
-
-class DraftInputs(NamedTuple):
-    """From the host, for each row of a round."""
-
-    rows: Any  # where it lies in the `BatchState`, or -1 for padding
-    starts: Any  # how many of its positions the draft's caches hold
-    stops: Any  # only for `catch_up`: how many they will hold afterwards
-    state_slots: Any
-    page_table: Any
-
-    @classmethod
-    def width(cls, pages: int) -> int:
-        return len(cls._fields) - 1 + pages
-
-    @classmethod
-    def unpack(cls, table: Any) -> "DraftInputs":
-        """They travel as one table. For a NumPy array, these are views."""
-        first_page = cls.width(0)
-        return cls._make([*table[:, :first_page].T, table[:, first_page:]])
 
 
 class Drafter(nnx.Module):
@@ -69,10 +50,10 @@ class Drafter(nnx.Module):
         rows: Rows,
         inputs: DraftInputs,
         caches: Caches,
-        count: int,
+        shape: RoundShape,
         execution: ExecutionConfig,
     ) -> tuple[jax.Array, Caches]:
-        """Each row's next `count` tokens, or fewer and then -1."""
+        """Each row's next tokens. A shorter draft is padded with -1."""
         raise NotImplementedError
 
 
@@ -86,11 +67,11 @@ class NgramDrafter(Drafter):
         rows: Rows,
         inputs: DraftInputs,
         caches: Caches,
-        count: int,
+        shape: RoundShape,
         execution: ExecutionConfig,
     ) -> tuple[jax.Array, Caches]:
         sizes = {"min_ngram": self.min_ngram, "max_ngram": self.max_ngram}
-        return ops.ngram_draft(rows.token_ids, rows.seq_len, count, **sizes), caches
+        return ops.ngram_draft(rows.token_ids, rows.seq_len, shape.drafts, **sizes), caches
 
 
 class ModelDrafter(Drafter):
@@ -127,17 +108,22 @@ class ModelDrafter(Drafter):
         rows: Rows,
         inputs: DraftInputs,
         caches: Caches,
-        count: int,
+        shape: RoundShape,
         execution: ExecutionConfig,
     ) -> tuple[jax.Array, Caches]:
         """One pass reads the tokens that the last round added. Each later guess takes another."""
-        size, width, limit = len(inputs.rows), count + 1, self.draft.max_positions
+
+        def tiled(x: jax.Array, fill: int = 0) -> jax.Array:
+            padding = [(0, -len(x) % shape.tile)] + [(0, 0)] * (x.ndim - 1)
+            return jnp.pad(x, padding, constant_values=fill)
+
+        size, width, limit = shape.rows, shape.width, self.draft.max_positions
         is_drafting = rows.live & (rows.seq_len - self.shift <= limit)
         unread = jnp.where(is_drafting, rows.seq_len - self.shift - inputs.starts, 0)
         blank, places = jnp.zeros((size, width), jnp.int32), (inputs.page_table, inputs.state_slots)
         batch = padded_batch(blank, inputs.starts, unread, *places, execution)
         hidden, caches = self._read(batch, rows.token_ids, caches)
-        hidden = hidden[jnp.arange(size) * width + jnp.maximum(unread - 1, 0)]
+        hidden = hidden[tiled(jnp.arange(size) * width + jnp.maximum(unread - 1, 0))]
         rows = rows.with_integers(reported=jnp.full_like(unread, UNREPORTED))
         first, rows = self._draw(hidden, rows, is_drafting, execution)
 
@@ -147,16 +133,19 @@ class ModelDrafter(Drafter):
             length = rows.seq_len - self.shift
             goes_on = (token >= 0) & rows.live & (length <= limit)
             slots = jnp.where(goes_on, jnp.arange(size, dtype=jnp.int32), -1)
-            places = jnp.where(goes_on, length, 0), inputs.page_table, slots
-            hidden, own = drafter._forward(
-                cached_batch(token, None, *places, execution), hidden, own
+            places = (
+                tiled(jnp.where(goes_on, length, 0)),
+                tiled(inputs.page_table),
+                tiled(slots, -1),
             )
+            batch = cached_batch(tiled(token), None, *places, execution)
+            hidden, own = drafter._forward(batch, hidden, own)
             token, rows = drafter._draw(hidden, rows, goes_on, execution)
             return (token, hidden, rows, own), token
 
         # A wrong guess in the KV cache is overwritten later, but one in a state would stay.
         start = first, hidden, rows, states.copied(caches.draft, inputs.state_slots)
-        (*_, own), later = lax.scan(next_guess, start, length=count - 1)
+        (*_, own), later = lax.scan(next_guess, start, length=shape.drafts - 1)
         caches = caches._replace(draft=states.restored(own, caches.draft))
         return jnp.column_stack([first, later.T]), caches
 
@@ -187,7 +176,7 @@ class ModelDrafter(Drafter):
             return sampled[0], rows
 
         # Vocabularies may be padded differently.
-        logits = logits_of(self.draft, hidden, execution.tp, self.draft_vocab_size)
+        logits = logits_of(self.draft, hidden, execution.tp, self.draft_vocab_size)[: len(active)]
         lacking = max(self.vocab_size - self.draft_vocab_size, 0)
         logits = jnp.pad(logits, ((0, 0), (0, lacking)), constant_values=-jnp.inf)
         step = SampleInputs(logits[:, : self.vocab_size], rows, active.astype(jnp.int32), None)

@@ -7,11 +7,12 @@ from jax_infer.buckets import Buckets
 from jax_infer.engine.cache.step_time import StepTime
 from jax_infer.engine.speculative.config import SpeculativeConfig
 from jax_infer.engine.speculative.drafters import Drafter, ModelDrafter
-from jax_infer.engine.speculative.round import RoundShape
+from jax_infer.engine.speculative.inputs import RoundShape
 
 # A step with more rows or tokens than this is bound by arithmetic, so a wrong guess is not free.
 _ROWS, _MOST_TOKENS = (1, 4, 16, 64), 256
-_CPU_CATCH_UP_TOKENS, _ACCELERATOR_CATCH_UP_TOKENS = 128, 1024
+# A `RoundShape`'s tile, and the tokens that a draft catches up on at a time
+_CPU_SIZES, _ACCELERATOR_SIZES = (1, 128), (8, 1024)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,14 +36,13 @@ class DraftLimits:
         most_rows: int,
         step_tokens: int,
     ) -> Self:
-        shapes = []
+        shapes, (tile, catch_up) = [], _CPU_SIZES if times[0].on_cpu else _ACCELERATOR_SIZES
         for rows in Buckets(min(size, most_rows) for size in _ROWS).sizes:
             longest = min(config.num_speculative_tokens, min(step_tokens, _MOST_TOKENS) // rows - 1)
             counts = (longest, longest // 2) if config.adaptive else (longest,)
-            shapes += [RoundShape(rows, count) for count in counts if count > 0]
+            shapes += [RoundShape(rows, count, tile) for count in counts if count > 0]
         if not shapes:
             raise ValueError("speculative_config needs a max_num_batched_tokens of at least 2")
-        catch_up = _CPU_CATCH_UP_TOKENS if times[0].on_cpu else _ACCELERATOR_CATCH_UP_TOKENS
         model = drafter if isinstance(drafter, ModelDrafter) else None
         return cls(
             shapes=tuple(shapes),

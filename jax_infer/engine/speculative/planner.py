@@ -10,9 +10,9 @@ from collections.abc import Callable
 
 from jax_infer.engine.scheduler import Chunk, Scheduler, StepPlan
 from jax_infer.engine.sequence import Sequence
+from jax_infer.engine.speculative.inputs import RoundShape
 from jax_infer.engine.speculative.limits import DraftLimits
 from jax_infer.engine.speculative.policy import DraftPolicy, Workload
-from jax_infer.engine.speculative.round import RoundShape
 from jax_infer.ops.attention.kv_cache import PAGE_SIZE
 
 
@@ -47,7 +47,7 @@ class RoundPlanner:
         plain_steps = in_flight.steps if in_flight and not follows_round else 0
         if (shape := self.policy.choose(self._workload(running), plain_steps)) is None:
             return None
-        width = shape.drafts + 1
+        width = shape.positions
         lagging = [sequence for sequence in running if self._unread(sequence) > width]
         longest = max(min(s.length + width, s.max_length) for s in running)
         if (lagging and follows_round) or (can_run and not can_run(shape, longest)):

@@ -5,8 +5,8 @@ No clock is read, so that a schedule repeats, and is the same in every process o
 
 from typing import NamedTuple
 
+from jax_infer.engine.speculative.inputs import RoundShape
 from jax_infer.engine.speculative.limits import DraftLimits
-from jax_infer.engine.speculative.round import RoundShape
 
 _PRIOR_ACCEPTED, _PRIOR_CHECKED = 3, 4  # it starts as if it had seen these guesses
 _KEPT = 1 - 1 / 32  # of the counts, at each guess that is checked
@@ -49,7 +49,7 @@ class DraftPolicy:
         catch_up = limits.draft_time.arithmetic(work.unread) if limits.draft_time else 0
 
         def seconds_a_token(shape: RoundShape) -> float:
-            tokens = min(sum(chance**i for i in range(shape.drafts + 1)), work.remaining)
+            tokens = min(sum(chance**i for i in range(shape.positions)), work.remaining)
             return self._round(shape, work) / tokens + catch_up / min(work.remaining, _HORIZON)
 
         if seconds_a_token(best := min(shapes, key=seconds_a_token)) < plain:
@@ -62,7 +62,7 @@ class DraftPolicy:
         return shapes[-1]
 
     def _round(self, shape: RoundShape, work: Workload) -> float:
-        target, draft, width = self._limits.target_time, self._limits.draft_time, shape.drafts + 1
+        target, draft, width = self._limits.target_time, self._limits.draft_time, shape.positions
         seconds = (
             target.estimate(shape.rows * width, work.pages * width) + target.rates.round_seconds
         )

@@ -11,21 +11,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jax_infer.engine.runner.step import StepCarry, StepResults, logits_of
 from jax_infer.engine.speculative import states
-from jax_infer.engine.speculative.drafters import Caches, DraftInputs
+from jax_infer.engine.speculative.drafters import Caches
+from jax_infer.engine.speculative.inputs import DraftInputs, RoundShape
 from jax_infer.layers.batch import Batch, ExecutionConfig, padded_batch
 from jax_infer.ops.sampling.sample_rows import ERROR, LENGTH, RUNNING, Rows
 from jax_infer.sampling import BatchState, VerifyOutput
 from jax_infer.sampling.verification import verify_rows
-
-
-class RoundShape(NamedTuple):
-    """What a round is compiled for."""
-
-    rows: int
-    drafts: int  # for each row
 
 
 class PositionResults(NamedTuple):
@@ -45,7 +40,7 @@ def run_round(
     state: BatchState,
     carry: StepCarry,
     inputs: DraftInputs,
-    count: int,
+    shape: RoundShape,
     executions: tuple[ExecutionConfig, ExecutionConfig],
 ) -> tuple[Caches, BatchState, StepCarry, jax.Array]:
     """`model` is a `Drafter`, and `executions` are the target's and the draft's."""
@@ -53,14 +48,15 @@ def run_round(
     rows = jax.tree.map(lambda x: x[jnp.maximum(inputs.rows, 0)], state._rows)
     rows = rows.with_integers(finish_reason=jnp.where(inputs.rows < 0, LENGTH, rows.finish_reason))
     with jax.named_scope("draft"):
-        drafts, caches = model.guess(rows, inputs, caches, count, draft_execution)
+        drafts, caches = model.guess(rows, inputs, caches, shape, draft_execution)
     # A row's last token is never fed back, so it has no slot, and guessing it would gain nothing.
-    lengths = rows.seq_len[:, None] + jnp.arange(1, count + 1, dtype=jnp.int32)[None]
+    lengths = rows.seq_len[:, None] + jnp.arange(1, shape.positions, dtype=jnp.int32)[None]
     drafts = jnp.where(rows.live[:, None] & (lengths < rows.end_len[:, None]), drafts, -1)
 
     def first_tokens(counts: jax.Array) -> Batch:
         """Of each row's last token and its drafts."""
         token_ids = jnp.column_stack([_last_tokens(rows), drafts])
+        token_ids = jnp.pad(token_ids, ((0, 0), (0, shape.width - shape.positions)))
         places = inputs.page_table, inputs.state_slots
         return padded_batch(token_ids, rows.seq_len - 1, counts, *places, execution)
 
@@ -68,13 +64,14 @@ def run_round(
     with jax.named_scope("model"):
         tentative = states.tentative(caches.target, len(batch.positions))
         hidden, caches = model(batch, caches._replace(target=tentative))
-        logits = logits_of(model, hidden, execution.tp, state._format.vocab_size)
+        hidden = hidden.reshape(shape.rows, shape.width, -1)[:, : shape.positions]
+        logits = logits_of(
+            model, lax.collapse(hidden, 0, 2), execution.tp, state._format.vocab_size
+        )
     with jax.named_scope("verify"):  # every device draws the same tokens
         verify = functools.partial(verify_rows, choice=execution.using("sample_tokens") or "xla")
         out, after = execution.tp.shard_map(verify)(
-            logits.reshape(len(drafts), count + 1, -1),
-            drafts,
-            dataclasses.replace(state, _rows=rows),
+            logits.reshape(*hidden.shape[:2], -1), drafts, dataclasses.replace(state, _rows=rows)
         )
     kept = first_tokens(after.seq_lens - rows.seq_len)
     caches = caches._replace(target=states.commit(caches.target, kept))
