@@ -13,7 +13,7 @@ from jax_infer import LLM, SamplingParams
 from jax_infer.models import from_pretrained
 
 TARGET, DRAFT = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "135M"))
-TEMPERATURES, MAX_TOKENS, MAX_MODEL_LEN = (0.0, 0.8), 128, 1024
+TEMPERATURES, MAX_TOKENS, MAX_MODEL_LEN, RUNS = (0.0, 0.8), 128, 1024, 3
 
 QUESTIONS = [
     "Why is the sky blue?",
@@ -45,20 +45,34 @@ TASKS: dict[str, tuple[list[str], dict[str, Any]]] = {
 }
 
 
-def answer(llm: LLM, prompts: list[str], temperature: float) -> tuple[list[Any], dict[str, Any]]:
-    """The outputs, and what they took, with their prefills. A run that compiles is repeated."""
-    while True:
-        llm.reset_prefix_cache()
-        before, began, outputs = llm.stats, time.perf_counter(), []
-        for seed, prompt in enumerate(prompts):
-            params = SamplingParams(temperature=temperature, seed=seed, max_tokens=MAX_TOKENS)
-            (result,) = llm.chat([{"role": "user", "content": prompt}], params, progress=False)
-            outputs.append(result.outputs[0].token_ids)
-        seconds, after = time.perf_counter() - began, llm.stats
-        if after.compilations == before.compilations:
-            names = "generated_tokens", "draft_rounds", "draft_tokens", "accepted_tokens"
-            counts = {name: getattr(after, name) - getattr(before, name) for name in names}
-            return outputs, counts | {"seconds": round(seconds, 3)}
+def answer(llm: LLM, prompts: list[str], temperature: float) -> dict[str, Any]:
+    """The outputs, and what they took, with their prefills."""
+    llm.reset_prefix_cache()
+    before, began, outputs = llm.stats, time.perf_counter(), []
+    for seed, prompt in enumerate(prompts):
+        params = SamplingParams(temperature=temperature, seed=seed, max_tokens=MAX_TOKENS)
+        (result,) = llm.chat([{"role": "user", "content": prompt}], params, progress=False)
+        outputs.append(result.outputs[0].token_ids)
+    seconds, after = round(time.perf_counter() - began, 3), llm.stats
+    if after.compilations != before.compilations:
+        raise AssertionError("a program was compiled after the warm-up")
+    names = "generated_tokens", "draft_rounds", "draft_tokens", "accepted_tokens"
+    counts = {name: getattr(after, name) - getattr(before, name) for name in names}
+    return counts | {"seconds": seconds, "outputs": outputs}
+
+
+def compare(engines: dict[str, LLM], prompts: list[str], temperature: float) -> dict[str, Any]:
+    """The engines take turns, so that drift touches all alike. The counts are those of one run."""
+    turns = [
+        {n: answer(llm, prompts, temperature) for n, llm in engines.items()} for _ in range(RUNS)
+    ]
+    figures = {}
+    for name in engines:
+        same = [turn[name]["outputs"] == turn["plain"]["outputs"] for turn in turns]
+        counts = {key: value for key, value in turns[0][name].items() if key != "outputs"}
+        seconds = [turn[name]["seconds"] for turn in turns]
+        figures[name] = counts | {"seconds": seconds, "same_tokens": all(same)}
+    return figures
 
 
 def measure() -> Iterator[dict[str, Any]]:
@@ -72,14 +86,11 @@ def measure() -> Iterator[dict[str, Any]]:
 
     plain = start(None)
     for task, (prompts, config) in TASKS.items():
-        engines = {"fixed": start(config | {"adaptive": False}), "adaptive": start(config)}
+        fixed, adaptive = start(config | {"adaptive": False}), start(config)
+        engines = {"plain": plain, "fixed": fixed, "adaptive": adaptive}
         for temperature in TEMPERATURES:
-            expected, figures = answer(plain, prompts, temperature)
             row = {"task": task, "method": config["method"], "temperature": temperature}
-            row |= {"plain": figures}
-            for name, llm in engines.items():
-                outputs, figures = answer(llm, prompts, temperature)
-                row[name] = figures | {"same_tokens": outputs == expected}
+            row |= compare(engines, prompts, temperature)
             print(row, flush=True)
             yield row
 

@@ -6,6 +6,7 @@ Mosaic keeps to the first compute capability that it compiles for, so each takes
 It needs JAX's CUDA plugin, and the packages nvidia-cuda-nvcc, nvidia-cuda-runtime and nvidia-nvvm.
 """
 
+import contextlib
 import functools
 import os
 import re
@@ -61,7 +62,7 @@ def describe(major, minor):
         "block_dim_limit_y": 2**16 - 1,
         "block_dim_limit_z": 2**16 - 1,
         "l2_cache_size": 2**25,
-        "device_memory_size": 2**34,
+        "device_memory_size": 80 * 2**30,
         "memory_bandwidth": 10**12,
         "clock_rate_ghz": 1.5,
     }
@@ -110,21 +111,33 @@ def calls(is_hopper):
         yield having(ops.fused_linear, gated=True), bf16(rows, 512), bf16(512, 1024)
 
 
-def compiled_kernels(capability):
+@contextlib.contextmanager
+def lowering_for(capability):
+    """Gives a function that lowers a jitted one for such a GPU, given its arguments' types."""
     topology = topologies.get_topology_desc(
         platform="cuda", target_config=describe(*capability), topology="1x1x1"
     )
-    place, names = jax.sharding.SingleDeviceSharding(topology.devices[0]), set()
+    place = jax.sharding.SingleDeviceSharding(topology.devices[0])
+
+    def lower(jitted, *arrays):
+        types = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), arrays
+        )
+        return jitted.lower(*types)
+
     with (
         mock.patch.object(chip, "capability", return_value=capability),
         mock.patch.object(mosaic_utils, "_infer_arch", return_value=capability),
         mosaic.artificial_shared_memory_limit(SHARED_KIB[capability] * 1024),
     ):
+        yield lower
+
+
+def compiled_kernels(capability):
+    names = set()
+    with lowering_for(capability) as lower:
         for op, *arrays in calls(capability == chip.HOPPER):
-            types = jax.tree.map(
-                lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), arrays
-            )
-            lowered = jax.jit(functools.partial(op, implementation="pallas")).lower(*types)
+            lowered = lower(jax.jit(functools.partial(op, implementation="pallas")), *arrays)
             lowered.compile()
             own = set(re.findall(r"([a-z_][a-z0-9_]*)_mosaic_gpu", lowered.as_text())) - {"stable"}
             assert own, op

@@ -159,19 +159,22 @@ def warmup(results: dict[str, Any]) -> str:
 
 
 def speculation(record: dict[str, Any]) -> str:
+    def median(run: dict[str, Any]) -> float:
+        return float(statistics.median(run["seconds"]))
+
     def line(row: dict[str, Any]) -> list[object]:
         plain, fixed = row["plain"], row["fixed"]
         runs = fixed, row["adaptive"]
         return [
             f"{row['task']}, `{row['method']}`",
             f"{row['temperature']:g}",
-            f"{plain['generated_tokens']:,} in {plain['seconds']:.1f} s",
+            f"{plain['generated_tokens']:,} in {median(plain):.1f} s",
             f"{fixed['accepted_tokens'] / fixed['draft_rounds']:.2f}",
-            *(f"{plain['seconds'] / run['seconds']:.2f}" for run in runs),
+            *(f"{median(plain) / median(run):.2f}" for run in runs),
             "yes" if all(run["same_tokens"] for run in runs) else "no",
         ]
 
-    header = ["task", "temperature", "tokens without", "accepted a round, of 4"]
+    header = ["task", "temperature", "tokens without", "tokens accepted per round, of 4"]
     header += ["speed-up, always 4", "speed-up, adaptive", "same tokens"]
     device = (
         f"{record['cores']} cores of an {record['cpu']}"

@@ -34,15 +34,25 @@ def stored_parameters(model: nnx.Module, stored_name: Callable[[str], str]) -> d
     return {paths[id(source.parameter)]: source for source in sources}
 
 
+def _is_of_a_layer(name: str) -> bool:
+    """Old checkpoints store RoPE's frequencies in every layer, and those do not count."""
+    return ".layers." in name and ".rotary_emb." not in name
+
+
 def fill(
-    model: nnx.Module, tensors: Tensors, stored_name: Callable[[str], str], tp: TensorParallel
+    model: nnx.Module,
+    tensors: Tensors,
+    stored_name: Callable[[str], str],
+    tp: TensorParallel,
+    should_be_used: Callable[[str], bool] = _is_of_a_layer,
 ) -> None:
     """Every tensor is checked before any is read, and the host holds one parameter's at a time."""
     sources = stored_parameters(model, stored_name)
     for source in sources.values():
         for name, shape in source.shapes.items():
             tensors.check(name, shape)
-    _warn_of_unused(tensors, {name for source in sources.values() for name in source.shapes})
+    used = {name for source in sources.values() for name in source.shapes}
+    _warn_of_unused(tensors, used, set(filter(should_be_used, tensors)))
     sharded_axes = layout.sharded_axes_of(model, tp)
     for path, source in sources.items():
         parameter, names, transposed = source
@@ -68,12 +78,10 @@ def _sources(module: nnx.Module, name: str) -> Iterator[_Source]:
             yield _Source(parameter, {f"{name}.{stored}": shape}, transposed=is_kernel)
 
 
-def _warn_of_unused(tensors: Tensors, used: set[str]) -> None:
+def _warn_of_unused(tensors: Tensors, used: set[str], expected: set[str]) -> None:
     """The config decides what is read, but these tensors suggest that it is the wrong config."""
     biases = {f"{name.removesuffix('.weight')}.bias" for name in used}
-    # Old checkpoints store RoPE's frequencies in every layer.
-    of_layers = {name for name in tensors if ".layers." in name and ".rotary_emb." not in name}
-    if stray := (of_layers | biases.intersection(tensors)) - used:
+    if stray := (expected | biases.intersection(tensors)) - used:
         message = f"ignoring {min(stray)} and the like, for which config.json has no place"
         tensors.checkpoint.warn(message)
 

@@ -25,6 +25,9 @@ _STORAGES: dict[str, tuple[str, Any]] = {
     "BFloat16Storage": ("BF16", jnp.bfloat16),
     "LongStorage": ("I64", np.int64),
     "IntStorage": ("I32", np.int32),
+    "ShortStorage": ("I16", np.int16),
+    "CharStorage": ("I8", np.int8),
+    "ByteStorage": ("U8", np.uint8),
     "BoolStorage": ("BOOL", np.bool_),
 }
 
@@ -113,4 +116,5 @@ def _as_value_error() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # a damaged zip file or pickle can raise nearly anything
-        raise ValueError(f"truncated, or not a dict of tensors from torch.save: {error}") from None
+        expected = "a dict of tensors in the zip format of torch.save"
+        raise ValueError(f"truncated, or not {expected}: {error}") from None

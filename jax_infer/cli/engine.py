@@ -35,7 +35,7 @@ def start(args: argparse.Namespace, outputs: int, commit: str | None = None) -> 
 
 
 @contextlib.contextmanager
-def reporting(llm: LLM) -> Iterator[None]:
+def reporting(llm: LLM, args: argparse.Namespace) -> Iterator[None]:
     """After the block, tell standard error the device, the implementations and the speed."""
     started = time.perf_counter()
     yield
@@ -50,10 +50,11 @@ def reporting(llm: LLM) -> Iterator[None]:
         sep="\n",
         file=sys.stderr,
     )
-    if rounds := (stats := llm.stats).draft_rounds:
+    if args.speculative_config is not None:
+        stats = llm.stats
         print(
             f"drafts: {stats.accepted_tokens} of {stats.draft_tokens} tokens accepted, "
-            f"{stats.accepted_tokens / rounds:.2f} a round",
+            f"in {stats.draft_rounds} rounds",
             file=sys.stderr,
         )
 

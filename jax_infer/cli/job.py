@@ -69,7 +69,7 @@ def _generating(
                 params = with_settings(defaults, settings_of(line, args))
                 token_ids = llm.check(line.prompt, params, chat_template_kwargs=line.variables)
                 requests.append((line, np.array(token_ids, np.int32), params))
-    with engine.reporting(llm), contextlib.closing(_as_they_finish(llm, requests)) as results:
+    with engine.reporting(llm, args), contextlib.closing(_as_they_finish(llm, requests)) as results:
         yield iter(Bar(results, total=len(lines), unit="line", disable=None, leave=False))
 
 

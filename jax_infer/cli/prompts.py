@@ -15,7 +15,7 @@ def run(args: argparse.Namespace) -> None:
     llm = engine.start(args, len(args.prompts) * n)
     params = with_settings(llm.default_params, settings)
     prompts = [[{"role": "user", "content": p}] if args.chat else p for p in args.prompts]
-    with engine.reporting(llm):
+    with engine.reporting(llm, args):
         outputs = _write(llm, prompts, params, args.chat_template_kwargs)
     if failed := [i for i, output in enumerate(outputs) if output.finish_reason == "error"]:
         raise ValueError(f"the model gave NaN for prompt {failed[0] // n}: try --dtype float32")

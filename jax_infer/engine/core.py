@@ -327,7 +327,7 @@ class EngineCore:
             accepted = [row for row in rows if results.token_ids[row] == drafts[row] >= 0]
             self._counts["accepted_tokens"] += len(accepted)
             if index + 1 < len(positions):
-                self._rounds.policy.record(len(accepted), len(rows))
+                self._rounds.record(drawing, len(accepted))
             self._append(step, results)
             rows = [row for row in accepted if not sequences[row].is_retired]
 
@@ -403,7 +403,7 @@ class EngineCore:
         )
         rows, tokens = capacity.row_buckets().sizes, capacity.token_buckets().sizes
         self._scheduler: Scheduler = Scheduler(cache, row_buckets=rows, token_buckets=tokens)
-        drafts = capacity.drafts
+        drafts = capacity.draft_limits
         self._rounds: RoundPlanner | None = (
             RoundPlanner(self._scheduler, drafts) if drafts else None
         )

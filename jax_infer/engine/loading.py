@@ -17,6 +17,7 @@ from jax_infer.engine.options import EngineOptions
 from jax_infer.engine.runner.model_info import ModelInfo, model_info_of
 from jax_infer.engine.runner.weights import Weights
 from jax_infer.models.decoder import Decoder, check_vocabulary
+from jax_infer.models.eagle3 import is_head
 from jax_infer.models.pretrained import read_model, wanted_dtype
 from jax_infer.ops.checks import refuse
 from jax_infer.ops.implementation import default_device
@@ -103,6 +104,11 @@ def load(
         raise refuse("model", "a hub name, a folder or an nnx.Module", source)
 
     devices, checkpoint = Devices(mesh, device), Checkpoint(source, revision)
+    if is_head(checkpoint.json("config.json")):
+        raise ValueError(
+            f"{checkpoint.name} is a draft head and no whole model: give it as the model of "
+            "speculative_config"
+        )
 
     length = functools.partial(model_len, max_model_len)
     with jax.set_mesh(None), jax.default_device(devices.local):

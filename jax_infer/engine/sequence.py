@@ -55,7 +55,7 @@ class Sequence:
         # The scheduler's count, which includes the tokens that the device is still sampling.
         self.length = self.num_known
         self.num_uncomputed = 0  # tokens that it has yet to prefill, once it is running
-        self.num_drafted = 0  # positions that a draft's caches hold
+        self.num_draft_computed = 0  # positions that a draft's caches hold
         self.row = -1
         self.pages: list[int] = []
         self.num_published_pages = 0

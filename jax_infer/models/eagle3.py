@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
@@ -29,7 +30,7 @@ from jax_infer.models.decoder import DecoderLayer
 from jax_infer.models.llama import LlamaConfig
 from jax_infer.models.pretrained import native_dtype, wanted_dtype, without_weights
 from jax_infer.models.qwen3 import Qwen3Config
-from jax_infer.ops.checks import Arguments, float_dtype, integer, refuse, token_ids
+from jax_infer.ops.checks import Arguments, float_dtype, integer, prefixed, refuse, token_ids
 from jax_infer.parallel.layout import ShardedAxes, check_divides
 from jax_infer.parallel.tensor_parallel import (
     ShardedAxis,
@@ -39,6 +40,8 @@ from jax_infer.parallel.tensor_parallel import (
 )
 
 _USUAL_STATES = 3  # of the target's hidden states, that a head reads
+# Tensors that are no sign of a wrong config. Every layer has a hidden_norm, and only one uses it.
+_MAY_BE_UNUSED = re.compile(r"\b(d2t|t2d|hidden_norm|lm_head|rotary_emb)\b")
 
 
 def _layer_ids(name: str, listed: Any) -> tuple[int, ...]:
@@ -90,7 +93,9 @@ def _parse(config: Mapping[str, Any]) -> Any:
         raise ValueError(
             "heads with use_aux_hidden_state off or parallel_drafting are not supported"
         )
-    flat["architectures"] = None  # each tool has a name of its own for a head
+    # Each tool has a name of its own for a head. In the original format, vLLM goes by that name.
+    if (names := flat.pop("architectures", None)) and "transformer_layer_config" not in config:
+        flat["model_type"] = "qwen3" if "Qwen3ForCausalLM" in str(names) else "llama"
     return identify(flat, among=[_LlamaHeadConfig, _Qwen3HeadConfig]).parse(flat)
 
 
@@ -209,7 +214,7 @@ class Eagle3(Layer):
         if ids[0] < 0 or ids[-1] > layers:
             raise ValueError(
                 f"the head reads the hidden states {list(ids)}, but its target has {layers} "
-                "layers: see eagle_aux_hidden_state_layer_ids"
+                "layers: see eagle_aux_hidden_state_layer_ids, or its default of 2, n / 2 and n - 3"
             )
         if widths := {hidden_states[i].shape[-1] for i in ids} - {self.target_hidden_size}:
             raise ValueError(
@@ -236,7 +241,9 @@ class Eagle3(Layer):
         `embeddings` are the target's of those tokens, for a head that has none of its own.
         """
         check_batch(batch)
-        if embeddings is None and self.embed_tokens is not None:
+        if embeddings is None:
+            if self.embed_tokens is None:
+                raise ValueError("this head has no embedding: pass its target's as embeddings=")
             embeddings = self.embed_tokens(batch.token_ids)
         check = Arguments(tokens=len(batch.positions), hidden=self.config.hidden_size)
         inputs = (
@@ -293,10 +300,14 @@ def read_head(checkpoint: Checkpoint, dtype: np.dtype | None, tp: TensorParallel
         first = "midlayer" if f"{root}midlayer.hidden_norm.weight" in tensors else "layers.0"
         if f"{root}embed_tokens.weight" not in tensors:
             head.embed_tokens = None
-        fill(head, tensors, lambda p: p if p == HEAD else root + p.replace("layers.0", first), tp)
+
+        def stored_name(path: str) -> str:
+            return path if path == HEAD else root + path.replace("layers.0", first)
+
+        fill(head, tensors, stored_name, tp, lambda name: not _MAY_BE_UNUSED.search(name))
         vocabulary = _stored_vocabulary(tensors, head, root)
-    with checkpoint.reading("d2t"):
-        head.columns.set_value(head._columns("the tokens that it maps to", vocabulary))
+    with prefixed(checkpoint.name):
+        head.columns.set_value(head._columns("the tokens that d2t maps to", vocabulary))
     return head
 
 

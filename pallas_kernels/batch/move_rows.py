@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from pallas_kernels.common.launch import THREADS, Ref, launch, overwriting
+from pallas_kernels.common.launch import MULTIPROCESSORS, THREADS, Ref, launch, overwriting
 from pallas_kernels.common.tile import Tile
 
-BLOCKS = 132  # thread blocks: one for each of an H100's multiprocessors
+BLOCKS = MULTIPROCESSORS  # thread blocks
 COLUMNS = 8  # a thread block moves this many at a time, if its tile allows: 32 bytes of int32
 FEWEST_ROWS, MOST_ROWS = 8, 32  # of a tile
 

@@ -21,14 +21,24 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.common import ptx
 from pallas_kernels.common.chip import Chip
-from pallas_kernels.common.launch import CLUSTER, Layout, Ref, launch, load, store, swizzled, when
+from pallas_kernels.common.launch import (
+    CLUSTER,
+    MULTIPROCESSORS,
+    Layout,
+    Ref,
+    launch,
+    load,
+    store,
+    swizzled,
+    when,
+)
 
 TOKENS, WIDTH = 8, 64  # the smallest tile of the input, and of the result
 MOST_TOKENS = 16  # in a thread block. With more, the weights are read again for each so many.
 
 # A multiprocessor can read about twice its share of the memory's bandwidth, and an H100 has 132. So
 # it takes nearly a thread block for each, and one that gets two blocks holds up the rest.
-_FEWEST_BLOCKS, _MOST_BLOCKS = 96, 132
+_FEWEST_BLOCKS, _MOST_BLOCKS = 96, MULTIPROCESSORS
 _SMALL_BYTES = 2**24  # with fewer weights, the launches that fusing saves outweigh a poor fit
 _COLUMNS, _STAGE_BYTES = (64, 128, 192), 16 * 1024
 # By the size of a cluster, the bytes of weights that a block has in flight. More measured slower,

@@ -64,7 +64,7 @@ def test_the_acceptance_of_drafts_is_reported(capsys, with_tokenizer, monkeypatc
     config = '--speculative-config={"method": "ngram", "adaptive": false}'
     status, out, err = run(capsys, *flags, config)
     assert (status, out) == (0, expected)
-    assert re.search(r"^drafts: [1-9]\d* of \d+ tokens accepted, \d.\d\d a round$", err, re.M)
+    assert re.search(r"^drafts: [1-9]\d* of \d+ tokens accepted, in \d+ rounds$", err, re.M)
 
 
 def test_an_output_that_failed_names_its_prompt(capsys, with_tokenizer, monkeypatch):

@@ -94,9 +94,14 @@ class FakeRunner:
 
     def _round(self, plan):
         """A draft's page or slot n is kept under ~n."""
-        limits, tables = self.capacity.drafts, np.full((plan.steps, plan.size, 5), -1, np.int32)
+        limits, tables = (
+            self.capacity.draft_limits,
+            np.full((plan.steps, plan.size, 5), -1, np.int32),
+        )
         for chunks in plan.catch_ups:
-            assert sum(stop - start for _, start, stop in chunks) <= limits.catch_up_tokens
+            assert (
+                sum(stop - start for _, start, stop in chunks) <= limits.catch_up_tokens.sizes[-1]
+            )
             for sequence, start, stop in chunks:
                 self._draft_reads(sequence.row, start, stop)
         for index, sequence in enumerate(plan.drawing):
@@ -105,8 +110,8 @@ class FakeRunner:
             history, places = self.histories[row := sequence.row], self.places[row]
             stop, is_drafting = len(history) - limits.shift, True
             if limits.draft_time and (is_drafting := stop <= limits.max_positions):
-                assert 0 < stop - sequence.num_drafted <= plan.steps
-                self._draft_reads(row, sequence.num_drafted, stop)
+                assert 0 < stop - sequence.num_draft_computed <= plan.steps
+                self._draft_reads(row, sequence.num_draft_computed, stop)
             # Rejected drafts are written too, so their slots have to be the row's own.
             end = min(len(history) + plan.steps, sequence.max_length)
             assert end <= plan.longest
@@ -115,7 +120,7 @@ class FakeRunner:
                 self._write(*places, len(history) - 1, history[-1:])
                 token, reason, *rest = self._draw(row + 1, {row: len(history)})[row]
                 draft = token + (not self.guesses_right(history))
-                draft = draft if is_drafting and position < plan.shape.drafts else -1
+                draft = draft if is_drafting and position < plan.shape.num_drafts else -1
                 tables[position, index] = token, reason, *rest, draft
                 if reason or draft != token:
                     break
@@ -124,8 +129,8 @@ class FakeRunner:
     def _draft_reads(self, row, start, stop):
         (pages, slot), history = self.places[row], self.histories[row]
         tokens = (history + [None] * stop)[start:stop]
-        draft = self.capacity.drafts.draft_time
-        assert stop <= self.capacity.drafts.max_positions
+        draft = self.capacity.draft_limits.draft_time
+        assert stop <= self.capacity.draft_limits.max_positions
         pages, slot = [~page for page in pages], ~slot if draft.state_bytes else None
         self._write(pages, slot, start, tokens)
         if self.rows[row] not in self.finished:

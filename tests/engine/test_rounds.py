@@ -8,6 +8,7 @@ from flax import nnx
 from benchmarks.support.workloads import SHAPES
 from jax_infer import LLM, SamplingParams
 from jax_infer.engine.cache.step_time import StepTime
+from jax_infer.engine.runner.buckets import ProgramBuckets
 from jax_infer.engine.speculative.planner import RoundPlan
 from jax_infer.models import Eagle3, Llama, from_pretrained
 from tests import byte_tokenizer
@@ -32,14 +33,14 @@ def at_the_8b_shape(guesses_right, **options):
     llm, plans = watched(EAGLE, guesses_right, **options)
     core, target = core_of(llm), StepTime(36, SHAPES["8b"].weight_bytes, 64 * 147_456, 0)
     times = {"target_time": target, "draft_time": StepTime(1, 800_000_000, 64 * 4096, 0)}
-    drafts = dataclasses.replace(core._capacity.drafts, **times)
-    core._capacity = dataclasses.replace(core._capacity, drafts=drafts)
+    drafts = dataclasses.replace(core._capacity.draft_limits, **times)
+    core._capacity = dataclasses.replace(core._capacity, draft_limits=drafts)
     llm.release_cache()
     return llm, plans
 
 
 def drafts_of(plans):
-    return [plan.shape.drafts if isinstance(plan, RoundPlan) else 0 for plan in plans]
+    return [plan.shape.num_drafts if isinstance(plan, RoundPlan) else 0 for plan in plans]
 
 
 def generated(llm, prompts, params=SEEDED):
@@ -85,6 +86,32 @@ def test_a_larger_batch_gets_shorter_drafts_and_then_none():
         generated(llm, [[row] for row in range(rows)], dataclasses.replace(SEEDED, max_tokens=20))
         longest.append(max(drafts_of(plans)))
     assert longest == [4, 3, 0]
+
+
+def test_no_round_runs_for_a_request_that_is_past_the_drafts_positions():
+    draft = from_pretrained(TINY_LLAMA, max_positions=64)
+    llm, plans = watched({"model": draft} | FIXED, lambda _: True)
+    generated(llm, [[1] * 60], dataclasses.replace(SEEDED, max_tokens=50))
+    assert drafts_of(plans)[1] == 4
+    assert not any(drafts_of(plans)[3:])
+
+
+def test_a_draft_with_attention_leaves_a_mamba2s_limit_as_it_is():
+    lengths = {
+        core_of(fake_llm("mamba2", speculative_config=config))._capacity.max_model_len
+        for config in (None, {"model": TINY_LLAMA})
+    }
+    assert lengths == {2**17}
+
+
+def test_a_stored_program_for_catching_up_is_known_by_its_size():
+    def keys(tokens):
+        capacity = core_of(
+            fake_llm(speculative_config=EAGLE, max_num_batched_tokens=tokens)
+        )._capacity
+        return set(ProgramBuckets(capacity, [], draws_by_kernel=False).catch_ups(0, 256))
+
+    assert keys(16).isdisjoint(keys(128))
 
 
 def test_a_call_is_scheduled_alike_whatever_came_before():
@@ -183,7 +210,21 @@ def test_a_draft_that_does_not_suit_its_target_is_refused():
             hidden, caches = super().__call__(batch, caches)
             return 2 * hidden, caches
 
-    head = HEADS / "original"
+    class WithoutItsOutput(Llama):
+        def hidden_states(self, batch, caches=None):
+            states, caches = super().hidden_states(batch, caches)
+            return states[:-1], caches
+
+        def __call__(self, batch, caches=None):
+            states, caches = super().hidden_states(batch, caches)
+            return states[-1], caches
+
+    head, model = HEADS / "original", from_pretrained(TINY_LLAMA)
+    model.__class__ = WithoutItsOutput
+    shallow = abstract(Eagle3, head, eagle_aux_hidden_state_layer_ids=[0, 1, 2])
+    assert_refused("the last of hidden_states must be", shallow, model)
+    with pytest.raises(ValueError, match="is a draft head and no whole model"):
+        LLM(head)
     assert_refused("vocab_size of 2000", abstract(Llama, TINY_LLAMA, vocab_size=2000))
     assert_refused("hidden_size 32, and this one has 64", abstract(Eagle3, head, hidden_size=32))
     deep = abstract(Eagle3, head, eagle_aux_hidden_state_layer_ids=[1, 2, 9])

@@ -37,7 +37,7 @@ GREEDY = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True, logprobs=
 def engine(target, draft, rows=1, **options):
     config = {"model": draft, "adaptive": False}
     # One round to compile, which is padded as on a GPU.
-    with mock.patch.multiple(limits, _ROWS=(rows,), _CPU_SIZES=(8, 64)):
+    with mock.patch.multiple(limits, _ROWS=(rows,), _CPU_SIZES=(8, [64])):
         options |= {"max_num_seqs": rows, "max_num_batched_tokens": 64}
         return LLM(target, speculative_config=config, **options)
 

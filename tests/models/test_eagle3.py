@@ -56,7 +56,8 @@ def test_a_head_drafts_what_vllm_does(name):
     [
         ({"speculators_model_type": "eagle"}, "speculators_model_type must be 'eagle3'"),
         ({"eagle_config": {"use_aux_hidden_state": False}}, "use_aux_hidden_state"),
-        ({"model_type": "gpt2"}, "model_type must be 'llama' or 'qwen3'"),
+        ({"architectures": None, "model_type": "gpt2"}, "model_type must be 'llama' or 'qwen3'"),
+        ({"architectures": ["Eagle3Qwen3ForCausalLM"], "head_dim": 16}, "_norm.weight is missing"),
         ({"draft_vocab_size": 300}, "draft_vocab_size must be"),
         ({"draft_vocab_size": 95}, r"lm_head.weight must have shape \[95, 64\]"),
         ({"eagle_aux_hidden_state_layer_ids": [0, 1]}, r"fc.weight must have shape \[64, 128\]"),
@@ -70,7 +71,11 @@ def test_a_config_that_cannot_be_honoured_is_refused(changes, fault, tmp_path):
 
 @pytest.mark.parametrize(
     ("offsets", "fault"),
-    [(None, "no tensor d2t"), (np.full(120, 200), "d2t: "), (-np.arange(120), "120 different")],
+    [
+        (None, "no tensor d2t"),
+        (np.full(120, 200), "that d2t maps to"),
+        (-np.arange(120), "120 different"),
+    ],
 )
 def test_a_wrong_map_of_tokens_is_refused(offsets, fault, tmp_path):
     file = shutil.copytree(HEADS / "speculators", tmp_path / "head") / "model.safetensors"
@@ -78,6 +83,14 @@ def test_a_wrong_map_of_tokens_is_refused(offsets, fault, tmp_path):
     save_file({name: x for name, x in tensors.items() if x is not None}, file)
     with pytest.raises(ValueError, match=fault):
         Eagle3.from_pretrained(file.parent)
+
+
+def test_a_tensor_that_the_config_has_no_place_for_is_named(tmp_path, caplog):
+    Eagle3.from_pretrained(folder := shutil.copytree(HEADS / "options", tmp_path / "head"))
+    assert not caplog.text
+    edit_json(folder / "config.json", fc_norm=False)
+    Eagle3.from_pretrained(folder)
+    assert "fc_norm.0.weight" in caplog.text
 
 
 def test_a_built_head_predicts_only_its_vocabulary():

@@ -17,6 +17,7 @@ from jax_infer.engine.runner.model_info import layers_of
 from jax_infer.engine.speculative.drafters import Drafter
 from jax_infer.engine.speculative.limits import DraftLimits
 from jax_infer.layers.base import CacheSize
+from jax_infer.models.eagle3 import Eagle3
 from jax_infer.models.interface import Model
 from jax_infer.ops import KVCache
 from jax_infer.ops.attention.kv_cache import PAGE_SIZE, pages_for
@@ -53,7 +54,7 @@ class Capacity:
     state_dtype: np.dtype
     on_cpu: bool
     step_time: StepTime | None = None  # if several decode steps may share a dispatch
-    drafts: DraftLimits | None = None
+    draft_limits: DraftLimits | None = None
 
     @classmethod
     def plan(
@@ -68,9 +69,13 @@ class Capacity:
             _CPU_TOKENS if on_cpu else _ACCELERATOR_TOKENS
         )
         rows = min(options.max_num_seqs or (CPU_SEQS if on_cpu else ACCELERATOR_SEQS), step_tokens)
+        held_as = np.dtype(np.float32 if state_dtype is None else state_dtype)
+        time_of = functools.partial(_step_time, devices=replicas[0], state_dtype=held_as)
+        step_time = time_of(model.target if isinstance(model, Drafter) else model)
+        if not (step_time.page_bytes or options.max_model_len):
+            longest = min(longest, _LONGEST_WITHOUT_ATTENTION)
         usual_len = longest if options.max_model_len else min(longest, _USUAL_LEN)
 
-        held_as = np.dtype(np.float32 if state_dtype is None else state_dtype)
         memory = min(Memory.of(model, devices, held_as, options) for devices in replicas)
         if state_dtype is not None and not memory.states:
             raise refuse("state_dtype", "None for a model without Mamba2 layers", held_as.name)
@@ -88,18 +93,13 @@ class Capacity:
         if options.kv_cache_bytes is None and options.gpu_memory_utilization is None:
             most_pages = max(rows * pages_for(usual_len), pages_for(longest))
         pages = min(memory.pages(slots), most_pages)
-        held = pages * PAGE_SIZE or _LONGEST_WITHOUT_ATTENTION
         step_tokens = min(step_tokens, pages * PAGE_SIZE or rows * usual_len)
-        time_of = functools.partial(_step_time, devices=replicas[0], state_dtype=held_as)
-        drafts = None
+        draft_limits = None
         if options.speculation and isinstance(model, Drafter):
-            times = time_of(model.target), None if model.draft is None else time_of(model.draft)
-            drafts = DraftLimits.plan(options.speculation, model, times, rows, step_tokens)
-        step_time = None
-        if _can_loop(replicas[0], options):
-            step_time = drafts.target_time if drafts else time_of(model)
+            times = step_time, None if model.draft is None else time_of(model.draft)
+            draft_limits = DraftLimits.plan(options.speculation, model, times, rows, step_tokens)
         return cls(
-            max_model_len=min(longest, max(held, usual_len)),
+            max_model_len=min(longest, max(pages * PAGE_SIZE or longest, usual_len)),
             usual_len=usual_len,
             max_num_seqs=rows,
             max_num_batched_tokens=step_tokens,
@@ -107,8 +107,8 @@ class Capacity:
             num_state_slots=slots,
             state_dtype=held_as,
             on_cpu=on_cpu,
-            step_time=step_time,
-            drafts=drafts,
+            step_time=step_time if _can_loop(replicas[0], options) else None,
+            draft_limits=draft_limits,
         )
 
     def max_tokens(
@@ -226,8 +226,14 @@ def _cache_sizes(model: Any, devices: Devices, state_dtype: np.dtype) -> tuple[i
 
 def _step_time(model: Any, devices: Devices, state_dtype: np.dtype) -> StepTime:
     layers, page, states = _cache_sizes(model, devices, state_dtype)
-    weights = _weight_bytes(model) // devices.tp.size
-    return StepTime(layers, weights, page, states, on_cpu=devices.local.platform == "cpu")
+    weights = _weight_bytes(model)
+    if (
+        isinstance(model, Eagle3) and model.embed_tokens
+    ):  # most of a head, and a step reads few rows
+        weights -= _weight_bytes(model.embed_tokens)
+    return StepTime(
+        layers, weights // devices.tp.size, page, states, on_cpu=devices.local.platform == "cpu"
+    )
 
 
 def _weight_bytes(model: Any) -> int:

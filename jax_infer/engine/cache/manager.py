@@ -52,7 +52,7 @@ class CacheManager:
         return self._pages.size - self._pages.num_free
 
     @property
-    def drafted_pages(self) -> set[int]:
+    def draft_computed_pages(self) -> set[int]:
         """Those whose part in a draft's caches is filled too. The round planner adds to them."""
         return self._pages.marked
 
@@ -163,7 +163,7 @@ class CacheManager:
         if self._has_states:
             self._states.release(sequence.state_slot)
         sequence.pages, sequence.state_slot, sequence.snapshot_positions = [], -1, []
-        sequence.num_drafted = 0
+        sequence.num_draft_computed = 0
 
     def forget_prefixes(self) -> None:
         self._pages.forget_all()

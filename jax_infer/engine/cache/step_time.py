@@ -10,7 +10,7 @@ class _Rates(NamedTuple):
     round_seconds: float  # that a round of speculation takes beside its models
 
 
-_H100, _CPU = _Rates(3e12, 6e14, 25e-6, 2e-4), _Rates(2e10, 1.5e11, 1e-4, 1e-3)
+_H100, _CPU = _Rates(3e12, 6e14, 25e-6, 2e-4), _Rates(2.5e10, 1e11, 1e-4, 1e-3)
 # How much longer than one step a dispatch should take with empty caches, and how much it may take
 # at most. A new request can wait for two: the one that is running, and the one queued behind it.
 _AIM_SECONDS, _MOST_SECONDS = 0.004, 0.005
@@ -33,11 +33,12 @@ class StepTime(NamedTuple):
     def estimate(self, rows: int, pages: int) -> float:
         """Of a decode step."""
         moved = self.weight_bytes + pages * self.page_bytes + 2 * rows * self.state_bytes
+        operations = rows * self.weight_bytes  # two for each weight of two bytes
         launches = max(self.layers, 1) * self.rates.layer_seconds
-        return launches + moved / self.rates.bytes_a_second + self.arithmetic(rows)
+        return launches + moved / self.rates.bytes_a_second + operations / self.rates.flops
 
-    def arithmetic(self, tokens: int) -> float:
-        return tokens * self.weight_bytes / self.rates.flops  # two for each weight of two bytes
+    def prefill(self, tokens: int) -> float:
+        return self._replace(state_bytes=0).estimate(tokens, 0)
 
     def steps_per_dispatch(self, rows: int, pages: int) -> int:
         """Each number is a program to compile, so it is 1 or depends on `rows` alone."""

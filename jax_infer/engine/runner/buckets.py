@@ -1,12 +1,9 @@
 """Which program runs each part of a step, and which others could stand in for it."""
 
-from collections.abc import Iterable
-
 from jax_infer.buckets import Buckets
 from jax_infer.engine.cache.capacity import Capacity
 from jax_infer.engine.runner.programs import ProgramKey
 from jax_infer.engine.runner.step import DecodeLoop, StepShape
-from jax_infer.engine.speculative.inputs import RoundShape
 
 _INSERT_SIZES = 4, 32
 # `draw` has few buckets, since its kernels take seconds to lower and skip idle rows cheaply.
@@ -53,21 +50,23 @@ class ProgramBuckets:
         size = DecodeLoop(shape, self._draws.fit(rows), self._capacity.decode_steps(shape.rows))
         return ProgramKey("decode_loop", size, length)
 
-    def speculation(self, shapes: Iterable[RoundShape], length: int) -> list[ProgramKey]:
-        """These rounds, and before them the program that lets a draft model or a head catch up."""
-        drafts, rounds = self._capacity.drafts, [ProgramKey("round", s, length) for s in shapes]
-        return [ProgramKey("catch_up", None, length)] * bool(drafts and drafts.draft_time) + rounds
+    def catch_ups(self, tokens: int, length: int) -> list[ProgramKey]:
+        """Without a draft model or a head, there are none."""
+        limits = self._capacity.draft_limits
+        sizes = limits.catch_up_tokens.sizes if limits and limits.draft_time else ()
+        return [ProgramKey("catch_up", n, length) for n in sizes if n >= tokens]
 
     def every_step(self, length: int) -> list[ProgramKey]:
         """Each `forward` comes before each `draw`."""
         variants = [(n, length, False) for n in self.rows.sizes]
         variants += [(n, length, True) for n in self.shared_prefix_rows]
         loops = [self.loop(*variant) for variant in variants]
-        rounds = self._capacity.drafts.shapes if self._capacity.drafts else ()
+        rounds = self._capacity.draft_limits.shapes if self._capacity.draft_limits else ()
         return [
             *reversed(self.mixed(0, length)),
             *reversed([self.decode(*variant)[0] for variant in variants]),
             *self.draw(0, length),
             *(loop for loop in loops if loop.size.steps > 1),
-            *self.speculation(rounds, length),
+            *(ProgramKey("round", shape, length) for shape in rounds),
+            *self.catch_ups(0, length),
         ]

@@ -126,7 +126,8 @@ class ModelRunner:
     def prepare_round(self, shape: RoundShape, longest: int) -> bool:
         """Start compiling what such a round lacks. True if that is nothing."""
         length = max(self._buckets.lengths.fit(longest), self._length)
-        self.compiler.start(keys := self._buckets.speculation([shape], length))
+        keys = ProgramKey("round", shape, length), *self._buckets.catch_ups(0, length)
+        self.compiler.start(keys)
         return all(map(self.compiler.is_ready, keys))
 
     def launch(self, plan: StepPlan, *, may_substitute: bool = False) -> LaunchedStep:
@@ -194,17 +195,18 @@ class ModelRunner:
                 self._copy(kind, pairs[first : first + most])
 
     def _launch_round(self, plan: RoundPlan) -> LaunchedStep:
-        self.compiler.start(keys := self._buckets.speculation([plan.shape], self._length))
+        self.compiler.start([key := ProgramKey("round", plan.shape, self._length)])
         self._update_places(plan)
         for chunks in plan.catch_ups:
-            self._catch_up(keys[0], chunks)
-        chunks = [Chunk(sequence, sequence.num_drafted, 0) for sequence in plan.drawing]
-        results = self._decode(keys[-1], self._draft_inputs(plan.shape.rows, chunks))
+            tokens = sum(chunk.stop - chunk.start for chunk in chunks)
+            self._catch_up(self._buckets.catch_ups(tokens, self._length)[0], chunks)
+        chunks = [Chunk(sequence, sequence.num_draft_computed, 0) for sequence in plan.drawing]
+        results = self._decode(key, self._draft_inputs(plan.shape.rows, chunks))
         return LaunchedStep(plan, results, None)
 
     def _draft_inputs(self, size: int, chunks: list[Chunk]) -> np.ndarray:
         pages, rows = self._capacity.table_width(self._length), [c.sequence.row for c in chunks]
-        packed = np.zeros((size, DraftInputs.width(pages)), np.int32)
+        packed = np.zeros((size, DraftInputs.num_columns(pages)), np.int32)
         inputs, padding = (
             DraftInputs.unpack(packed[: len(rows)]),
             DraftInputs.unpack(packed[len(rows) :]),
@@ -322,8 +324,8 @@ class ModelRunner:
         return results
 
     def _catch_up(self, key: ProgramKey, chunks: list[Chunk]) -> None:
-        assert self._capacity.drafts is not None
-        packed = self._draft_inputs(self._capacity.drafts.most_rows, chunks)
+        assert self._capacity.draft_limits is not None
+        packed = self._draft_inputs(self._capacity.draft_limits.most_rows, chunks)
         arrays = self.weights.arrays, self._caches, self._state
         (self._caches,) = self._call(key, *arrays, packed=packed)
 

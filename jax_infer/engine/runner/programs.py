@@ -162,14 +162,14 @@ class Programs:
         outputs = self._cache_shardings, replicated, replicated, self._staging
         return _Definition(speculate, (*arrays, packed), (1, 2, 3), outputs)
 
-    def _catch_up(self, _: None, length: int) -> _Definition:
-        limits = self._capacity.drafts
+    def _catch_up(self, tokens: int, length: int) -> _Definition:
+        limits = self._capacity.draft_limits
         assert limits is not None
 
         def catch_up(weights: Any, caches: Any, state: BatchState, packed: Any) -> Any:
             model, inputs = self._model_of(weights), DraftInputs.unpack(self._to_device(packed))
             token_ids, execution = state.token_ids[inputs.rows], self._draft_execution
-            return (model.catch_up(token_ids, inputs, caches, limits.catch_up_tokens, execution),)
+            return (model.catch_up(token_ids, inputs, caches, tokens, execution),)
 
         arrays = self._weight_types, self.cache_types, self._state_type(length)
         packed = self._draft_inputs(limits.most_rows, length)
@@ -237,7 +237,7 @@ class Programs:
         return jax.tree.map(typed, self.empty_state(length, 1))
 
     def _draft_inputs(self, rows: int, length: int) -> jax.ShapeDtypeStruct:
-        return self._staged(rows, DraftInputs.width(self._capacity.table_width(length)))
+        return self._staged(rows, DraftInputs.num_columns(self._capacity.table_width(length)))
 
     def _indices(self, *shape: int) -> jax.ShapeDtypeStruct:
         return _typed(shape, np.int32, self.devices.replicated)

@@ -36,8 +36,8 @@ class Drafter(nnx.Module):
         self.target, self.draft = target, draft
 
     def __call__(self, batch: Batch, caches: Caches) -> tuple[jax.Array, Caches]:
-        hidden, own = self.target(batch, caches.target)
-        return hidden, caches._replace(target=own)
+        hidden, updated = self.target(batch, caches.target)
+        return hidden, caches._replace(target=updated)
 
     def logits(self, hidden: jax.Array) -> Any:
         return self.target.logits(hidden)
@@ -45,7 +45,7 @@ class Drafter(nnx.Module):
     def create_caches(self, size: CacheSize) -> Caches:
         return Caches(self.target.create_caches(size))
 
-    def guess(
+    def propose(
         self,
         rows: Rows,
         inputs: DraftInputs,
@@ -62,7 +62,7 @@ class NgramDrafter(Drafter):
         super().__init__(target, draft)
         self.min_ngram, self.max_ngram = min_ngram, max_ngram
 
-    def guess(
+    def propose(
         self,
         rows: Rows,
         inputs: DraftInputs,
@@ -71,7 +71,7 @@ class NgramDrafter(Drafter):
         execution: ExecutionConfig,
     ) -> tuple[jax.Array, Caches]:
         sizes = {"min_ngram": self.min_ngram, "max_ngram": self.max_ngram}
-        return ops.ngram_draft(rows.token_ids, rows.seq_len, shape.drafts, **sizes), caches
+        return ops.ngram_draft(rows.token_ids, rows.seq_len, shape.num_drafts, **sizes), caches
 
 
 class ModelDrafter(Drafter):
@@ -103,7 +103,7 @@ class ModelDrafter(Drafter):
 
         return self._read(execution.tp.shard_map(batch_of)(inputs), token_ids, caches)[1]
 
-    def guess(
+    def propose(
         self,
         rows: Rows,
         inputs: DraftInputs,
@@ -119,16 +119,16 @@ class ModelDrafter(Drafter):
 
         size, width, limit = shape.rows, shape.width, self.draft.max_positions
         is_drafting = rows.live & (rows.seq_len - self.shift <= limit)
-        unread = jnp.where(is_drafting, rows.seq_len - self.shift - inputs.starts, 0)
+        lags = jnp.where(is_drafting, rows.seq_len - self.shift - inputs.starts, 0)
         blank, places = jnp.zeros((size, width), jnp.int32), (inputs.page_table, inputs.state_slots)
-        batch = padded_batch(blank, inputs.starts, unread, *places, execution)
+        batch = padded_batch(blank, inputs.starts, lags, *places, execution)
         hidden, caches = self._read(batch, rows.token_ids, caches)
-        hidden = hidden[tiled(jnp.arange(size) * width + jnp.maximum(unread - 1, 0))]
-        rows = rows.with_integers(reported=jnp.full_like(unread, UNREPORTED))
+        hidden = hidden[tiled(jnp.arange(size, dtype=jnp.int32) * width + jnp.maximum(lags - 1, 0))]
+        rows = rows.with_integers(reported=jnp.full_like(lags, UNREPORTED))
         first, rows = self._draw(hidden, rows, is_drafting, execution)
 
         def next_guess(carry: tuple[Any, ...], _: None) -> Any:
-            token, hidden, rows, own = carry
+            token, hidden, rows, draft_caches = carry
             drafter = nnx.clone(self)  # Flax's transforms refuse a module from outside the scan
             length = rows.seq_len - self.shift
             goes_on = (token >= 0) & rows.live & (length <= limit)
@@ -139,28 +139,30 @@ class ModelDrafter(Drafter):
                 tiled(slots, -1),
             )
             batch = cached_batch(tiled(token), None, *places, execution)
-            hidden, own = drafter._forward(batch, hidden, own)
+            hidden, draft_caches = drafter._forward(batch, hidden, draft_caches)
             token, rows = drafter._draw(hidden, rows, goes_on, execution)
-            return (token, hidden, rows, own), token
+            return (token, hidden, rows, draft_caches), token
 
         # A wrong guess in the KV cache is overwritten later, but one in a state would stay.
         start = first, hidden, rows, states.copied(caches.draft, inputs.state_slots)
-        (*_, own), later = lax.scan(next_guess, start, length=shape.drafts - 1)
-        caches = caches._replace(draft=states.restored(own, caches.draft))
+        (*_, draft_caches), later = lax.scan(next_guess, start, length=shape.num_drafts - 1)
+        caches = caches._replace(draft=states.restored(draft_caches, caches.draft))
         return jnp.column_stack([first, later.T]), caches
 
     def _read(self, batch: Batch, token_ids: jax.Array, caches: Caches) -> tuple[jax.Array, Caches]:
         """Run the draft at a batch's positions, on the tokens that the histories have there."""
         ids = token_ids[batch.segment_ids, batch.positions + self.shift]
         batch = dataclasses.replace(batch, token_ids=jnp.where(batch.positions < 0, 0, ids))
-        hidden, own = self._forward(batch, self._stored_features(batch, caches), caches.draft)
-        return hidden, caches._replace(draft=own)
+        hidden, draft_caches = self._forward(
+            batch, self._stored_features(batch, caches), caches.draft
+        )
+        return hidden, caches._replace(draft=draft_caches)
 
     def _stored_features(self, batch: Batch, caches: Caches) -> Any:
         return None
 
-    def _forward(self, batch: Batch, features: Any, own: Any) -> Any:
-        return self.draft(self._within_vocabulary(batch), own)
+    def _forward(self, batch: Batch, features: Any, draft_caches: Any) -> Any:
+        return self.draft(self._within_vocabulary(batch), draft_caches)
 
     def _within_vocabulary(self, batch: Batch) -> Batch:
         ids = jnp.clip(batch.token_ids, 0, self.draft_vocab_size - 1)
@@ -195,9 +197,9 @@ class EagleDrafter(ModelDrafter):
     draft: Eagle3
 
     def __call__(self, batch: Batch, caches: Caches) -> tuple[jax.Array, Caches]:
-        hidden_states, own = self.target.hidden_states(batch, caches.target)
+        hidden_states, updated = self.target.hidden_states(batch, caches.target)
         stored = features.write(caches.features, self.draft.features(hidden_states, batch), batch)
-        return hidden_states[-1], caches._replace(target=own, features=stored)
+        return hidden_states[-1], caches._replace(target=updated, features=stored)
 
     def create_caches(self, size: CacheSize) -> Caches:
         stored = features.create(size, self.draft.config.hidden_size, self.draft.dtype)
@@ -206,7 +208,7 @@ class EagleDrafter(ModelDrafter):
     def _stored_features(self, batch: Batch, caches: Caches) -> jax.Array:
         return features.read(caches.features, batch, self.draft.config.hidden_size)
 
-    def _forward(self, batch: Batch, features: jax.Array, own: Any) -> Any:
+    def _forward(self, batch: Batch, features: jax.Array, draft_caches: Any) -> Any:
         batch, is_shared = self._within_vocabulary(batch), self.draft.embed_tokens is None
         embeddings = self.target.embed_tokens(batch.token_ids) if is_shared else None
-        return self.draft(batch, features, own, embeddings=embeddings)
+        return self.draft(batch, features, draft_caches, embeddings=embeddings)

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 class RoundShape(NamedTuple):
     rows: int
-    drafts: int  # for each row
+    num_drafts: int  # tokens, for each row
     # Each pass is padded to a multiple of so many tokens. A GPU would otherwise pad in every layer,
     # and for a single row XLA would copy the weights into float32.
     tile: int = 1
 
     @property
     def positions(self) -> int:
-        """That a row draws at: one for each draft, and one more."""
-        return self.drafts + 1
+        """That a row draws at: one for each draft token, and one more."""
+        return self.num_drafts + 1
 
     @property
     def width(self) -> int:
@@ -32,11 +32,11 @@ class DraftInputs(NamedTuple):
     page_table: Any
 
     @classmethod
-    def width(cls, pages: int) -> int:
+    def num_columns(cls, pages: int) -> int:
         return len(cls._fields) - 1 + pages
 
     @classmethod
     def unpack(cls, table: Any) -> "DraftInputs":
         """They travel as one table. For a NumPy array, these are views."""
-        first_page = cls.width(0)
+        first_page = cls.num_columns(0)
         return cls._make([*table[:, :first_page].T, table[:, first_page:]])

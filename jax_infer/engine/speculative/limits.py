@@ -11,8 +11,8 @@ from jax_infer.engine.speculative.inputs import RoundShape
 
 # A step with more rows or tokens than this is bound by arithmetic, so a wrong guess is not free.
 _ROWS, _MOST_TOKENS = (1, 4, 16, 64), 256
-# A `RoundShape`'s tile, and the tokens that a draft catches up on at a time
-_CPU_SIZES, _ACCELERATOR_SIZES = (1, 128), (8, 1024)
+# A `RoundShape`'s tile, and the buckets of tokens in which a draft catches up
+_CPU_SIZES, _ACCELERATOR_SIZES = (1, (32, 128)), (8, (128, 1024))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -21,9 +21,9 @@ class DraftLimits:
 
     shapes: tuple[RoundShape, ...]  # the fewest rows first
     is_adaptive: bool
-    catch_up_tokens: int  # in one run of that program
-    shift: int
-    max_positions: int
+    catch_up_tokens: Buckets  # in one run of that program
+    shift: int  # at position i, the draft reads the token at i + shift
+    max_positions: int  # the draft's
     target_time: StepTime
     draft_time: StepTime | None
 
@@ -47,7 +47,7 @@ class DraftLimits:
         return cls(
             shapes=tuple(shapes),
             is_adaptive=config.adaptive,
-            catch_up_tokens=min(catch_up, step_tokens),
+            catch_up_tokens=Buckets(min(size, step_tokens) for size in catch_up),
             shift=model.shift if model else 0,
             max_positions=model.draft.max_positions if model else 0,
             target_time=times[0],

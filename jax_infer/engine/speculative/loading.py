@@ -14,8 +14,9 @@ from jax_infer.engine.loading import Draft, Loaded, load
 from jax_infer.engine.options import EngineOptions
 from jax_infer.engine.speculative.config import SpeculativeConfig
 from jax_infer.engine.speculative.drafters import EagleDrafter, ModelDrafter, NgramDrafter
-from jax_infer.layers.batch import Batch
+from jax_infer.layers.batch import Batch, ExecutionConfig
 from jax_infer.models.eagle3 import Eagle3, is_head, read_head
+from jax_infer.models.registry import FAMILIES
 from jax_infer.ops.checks import prefixed, refuse
 from jax_infer.parallel.layout import check_divides
 from jax_infer.text.tokenizer import Tokenizer
@@ -55,12 +56,12 @@ def _with_model(
     config: SpeculativeConfig, checkpoint: Checkpoint | None, target: Loaded, options: EngineOptions
 ) -> Loaded:
     dtype, revision = (options.dtype, checkpoint.commit) if checkpoint else ("auto", None)
-    own = load(config.model, dtype, None, revision, target.devices.tp.mesh, target.devices.local)
-    pair = functools.partial(ModelDrafter, **_vocabularies(own.info.vocab_size, target))
-    has_callbacks = target.info.has_callbacks or own.info.has_callbacks
+    draft = load(config.model, dtype, None, revision, target.devices.tp.mesh, target.devices.local)
+    pair = functools.partial(ModelDrafter, **_vocabularies(draft.info.vocab_size, target))
+    has_callbacks = target.info.has_callbacks or draft.info.has_callbacks
     return dataclasses.replace(
         target,
-        draft=Draft(pair, own.model, is_laid_out=checkpoint is not None),
+        draft=Draft(pair, draft.model, is_laid_out=checkpoint is not None),
         info=target.info._replace(has_callbacks=has_callbacks),
     )
 
@@ -78,6 +79,8 @@ def _head(config: SpeculativeConfig, checkpoint: Checkpoint | None, target: Load
         raise ValueError("the head has no embedding, and its target has no embed_tokens to lend it")
     with target.devices.scope():
         _trace(target.model, head)
+        if type(target.model) not in FAMILIES:
+            _check_last_state(target)
     pair = functools.partial(EagleDrafter, **_vocabularies(head.config.vocab_size, target))
     return Draft(pair, head, is_laid_out=checkpoint is not None)
 
@@ -92,6 +95,24 @@ def _check_has_hidden_states(model: Any) -> None:
                 f"an EAGLE-3 head reads its target's layers, but {kind.__name__} has no "
                 "hidden_states beside its __call__: see jax_infer.models.Model"
             )
+
+
+def _check_last_state(target: Loaded) -> None:
+    """It decides the output, so a mistake there would change tokens, and not only drafts."""
+    weights, ids = target.place_weights(), np.arange(min(target.info.max_positions, 8))
+
+    @jax.jit
+    def error(arrays: list[jax.Array]) -> jax.Array:
+        batch = Batch.pack(ids % target.info.vocab_size, np.array([len(ids)]))
+        batch = dataclasses.replace(batch, _execution=ExecutionConfig(tp=target.devices.tp))
+        model = weights.model_of(arrays)
+        wanted, given = model(batch, None)[0], model.hidden_states(batch, None)[0][-1]
+        if (given.shape, given.dtype) != (wanted.shape, wanted.dtype):
+            return jnp.array(jnp.inf)
+        return jnp.abs(given - wanted).max() / jnp.abs(wanted).max()
+
+    if float(error(weights.arrays)) > max(8 * float(jnp.finfo(target.info.dtype).eps), 1e-4):
+        raise ValueError("the last of hidden_states must be what calling the model gives")
 
 
 def _trace(model: Any, head: Eagle3) -> None:
@@ -120,13 +141,13 @@ def _trace(model: Any, head: Eagle3) -> None:
     jax.eval_shape(run, types)
 
 
-def _vocabularies(own: int, target: Loaded) -> dict[str, int]:
-    if abs(own - target.info.vocab_size) > _MOST_PADDING:
+def _vocabularies(size: int, target: Loaded) -> dict[str, int]:
+    if abs(size - target.info.vocab_size) > _MOST_PADDING:
         raise ValueError(
-            f"the draft has a vocab_size of {own} and its target of {target.info.vocab_size}, so "
+            f"the draft has a vocab_size of {size} and its target of {target.info.vocab_size}, so "
             "they cannot have the same tokenizer"
         )
-    return {"vocab_size": target.info.vocab_size, "draft_vocab_size": own}
+    return {"vocab_size": target.info.vocab_size, "draft_vocab_size": size}
 
 
 def _check_tokenizers(draft: Checkpoint, target: Loaded, options: EngineOptions) -> None:
@@ -137,8 +158,8 @@ def _check_tokenizers(draft: Checkpoint, target: Loaded, options: EngineOptions)
     ours, theirs = Tokenizer(draft), Tokenizer(other)
     added = {None, *ours.added_tokens, *theirs.added_tokens}
     for i in range(min(ours.size, theirs.size)):
-        if (own := ours.token(i)) != (wanted := theirs.token(i)) and not {own, wanted} & added:
+        if (found := ours.token(i)) != (wanted := theirs.token(i)) and not {found, wanted} & added:
             raise ValueError(
-                f"{draft.name} has another tokenizer than {other.name}: token {i} is {own!r}, not "
-                f"{wanted!r}"
+                f"{draft.name} has another tokenizer than {other.name}: token {i} is {found!r}, "
+                f"not {wanted!r}"
             )

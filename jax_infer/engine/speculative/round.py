@@ -48,7 +48,7 @@ def run_round(
     rows = jax.tree.map(lambda x: x[jnp.maximum(inputs.rows, 0)], state._rows)
     rows = rows.with_integers(finish_reason=jnp.where(inputs.rows < 0, LENGTH, rows.finish_reason))
     with jax.named_scope("draft"):
-        drafts, caches = model.guess(rows, inputs, caches, shape, draft_execution)
+        drafts, caches = model.propose(rows, inputs, caches, shape, draft_execution)
     # A row's last token is never fed back, so it has no slot, and guessing it would gain nothing.
     lengths = rows.seq_len[:, None] + jnp.arange(1, shape.positions, dtype=jnp.int32)[None]
     drafts = jnp.where(rows.live[:, None] & (lengths < rows.end_len[:, None]), drafts, -1)
