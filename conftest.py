@@ -1,6 +1,7 @@
 """Settings for every test, the docstring examples included."""
 
 import atexit
+import gc
 import os
 import shutil
 import tempfile
@@ -9,6 +10,8 @@ import tempfile
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
+
+gc.set_threshold(50_000, 20, 50)  # tracing makes so many objects that collecting them slows it
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")

@@ -116,24 +116,25 @@ def test_nan_in_an_accepted_run_ends_the_output_where_it_would_without_drafts():
         def inputs(self, batch):
             return jnp.where(batch.positions[:, None] == 5, jnp.nan, super().inputs(batch))
 
-    results = (llm := engine(Failing(), Plain())).generate([[1, 2, 3], [1], [1] * 5], GREEDY)
+    class Padded(Plain):
+        """With more tokens than its target, which it likes best."""
+
+        def logits(self, hidden):
+            return jnp.pad(super().logits(hidden), ((0, 0), (0, 3)), constant_values=99)
+
+    results = (llm := engine(Failing(), Padded())).generate([[1, 2, 3], [1], [1] * 5], GREEDY)
     ends = [(len(r.outputs[0].token_ids), r.outputs[0].finish_reason) for r in results]
     assert ends == [(3, "error"), (5, "error"), (1, "error")]
     assert llm.stats.accepted_tokens == 2 + 4
 
 
-@pytest.mark.parametrize("padding", [-7, pytest.param(63, marks=pytest.mark.slow)])
-def test_a_draft_may_have_other_padding_and_fewer_positions(padding):
+@pytest.mark.slow
+def test_a_draft_may_have_less_padding_and_fewer_positions():
     target = from_pretrained(TINY_LLAMA, dtype="float32")
-    config = read_json(TINY_LLAMA / "config.json") | {"vocab_size": 257 + padding}
-    config |= {"eos_token_id": None}
+    config = read_json(TINY_LLAMA / "config.json") | {"vocab_size": 250, "eos_token_id": None}
     draft = nnx.eval_shape(lambda: Llama(config, rngs=nnx.Rngs(0)))
-
-    def padded(x, like):  # with tokens that the draft would like best
-        rows = np.concatenate([x, 9 * np.asarray(x)])[: like.shape[0]]
-        return jnp.asarray(rows)
-
-    nnx.update(draft, jax.tree.map(padded, nnx.state(target), nnx.state(draft)))
+    cut = jax.tree.map(lambda x, like: x[: like.shape[0]], nnx.state(target), nnx.state(draft))
+    nnx.update(draft, cut)
     draft.max_positions = 64
     cases = sorted(tiny_cases(), key=lambda case: len(case["prompt_token_ids"]))
     cases = cases[0], cases[-1]

@@ -98,6 +98,7 @@ def test_accepted_tokens_have_the_targets_logprobs():
     np.testing.assert_allclose(out.logprobs[0], [-0.407606] * 4, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_draft_does_not_shift_the_distribution():
     state = create([[2]] * 2000, SamplingParams(), key=jax.random.key(0))
     out, _ = verify(everywhere(0, 0, rows=2000), np.zeros((2000, 3), np.int32), state)

@@ -114,9 +114,13 @@ def test_the_tokenizer_and_its_template_outlive_their_folder(with_tokenizer):
 
 
 def test_texts_are_scored_as_one_and_a_conversation_ends_before_its_answer(cramped):
-    by_ids = cramped.score([BOS, *ids("ab")], ids("c d"))
-    assert cramped.score("ab", "c d") == cramped.score([BOS, *ids("ab")], "c d") == by_ids
-    assert cramped.score([USER], "a") == cramped.score(cramped.check([USER]), ids("a"))
+    def score(context, continuation):
+        cramped.reset_prefix_cache()  # a hit would change the rounding
+        return cramped.score(context, continuation)
+
+    by_ids = score([BOS, *ids("ab")], ids("c d"))
+    assert score("ab", "c d") == score([BOS, *ids("ab")], "c d") == by_ids
+    assert score([USER], "a") == score(cramped.check([USER]), ids("a"))
 
 
 @pytest.mark.parametrize(

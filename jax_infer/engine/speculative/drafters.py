@@ -126,19 +126,16 @@ class ModelDrafter(Drafter):
         hidden = hidden[tiled(jnp.arange(size, dtype=jnp.int32) * width + jnp.maximum(lags - 1, 0))]
         rows = rows.with_integers(reported=jnp.full_like(lags, UNREPORTED))
         first, rows = self._draw(hidden, rows, is_drafting, execution)
+        page_table = tiled(inputs.page_table)
 
         def next_guess(carry: tuple[Any, ...], _: None) -> Any:
             token, hidden, rows, draft_caches = carry
             drafter = nnx.clone(self)  # Flax's transforms refuse a module from outside the scan
             length = rows.seq_len - self.shift
             goes_on = (token >= 0) & rows.live & (length <= limit)
-            slots = jnp.where(goes_on, jnp.arange(size, dtype=jnp.int32), -1)
-            places = (
-                tiled(jnp.where(goes_on, length, 0)),
-                tiled(inputs.page_table),
-                tiled(slots, -1),
-            )
-            batch = cached_batch(tiled(token), None, *places, execution)
+            seq_lens = tiled(jnp.where(goes_on, length, 0))
+            slots = tiled(jnp.where(goes_on, jnp.arange(size, dtype=jnp.int32), -1), -1)
+            batch = cached_batch(tiled(token), None, seq_lens, page_table, slots, execution)
             hidden, draft_caches = drafter._forward(batch, hidden, draft_caches)
             token, rows = drafter._draw(hidden, rows, goes_on, execution)
             return (token, hidden, rows, draft_caches), token
@@ -153,9 +150,8 @@ class ModelDrafter(Drafter):
         """Run the draft at a batch's positions, on the tokens that the histories have there."""
         ids = token_ids[batch.segment_ids, batch.positions + self.shift]
         batch = dataclasses.replace(batch, token_ids=jnp.where(batch.positions < 0, 0, ids))
-        hidden, draft_caches = self._forward(
-            batch, self._stored_features(batch, caches), caches.draft
-        )
+        stored = self._stored_features(batch, caches)
+        hidden, draft_caches = self._forward(batch, stored, caches.draft)
         return hidden, caches._replace(draft=draft_caches)
 
     def _stored_features(self, batch: Batch, caches: Caches) -> Any:
@@ -172,10 +168,9 @@ class ModelDrafter(Drafter):
         self, hidden: jax.Array, rows: Rows, active: jax.Array, execution: ExecutionConfig
     ) -> tuple[jax.Array, Rows]:
         def sample(step: SampleInputs) -> tuple[jax.Array, Rows]:
-            sampled, rows = sample_rows(
-                step, width=0, choice=execution.using("sample_tokens") or "xla"
-            )
-            return sampled[0], rows
+            choice = execution.using("sample_tokens") or "xla"
+            (tokens, *_), rows = sample_rows(step, width=0, choice=choice)
+            return tokens, rows
 
         # Vocabularies may be padded differently.
         logits = logits_of(self.draft, hidden, execution.tp, self.draft_vocab_size)[: len(active)]
