@@ -18,12 +18,12 @@ from flax import nnx
 from jax_infer import LLM, SamplingParams
 from jax_infer.models import Batch, Eagle3, Llama, Rotary
 
-VOCAB, LENGTH, TEXTS, PROMPT, DRAFTS = 7, 24, 16, 6, 3
+VOCAB, LENGTH, TEXTS, PROMPT, DRAFTS = 5, 16, 16, 5, 3
 LAYERS = {
     "vocab_size": VOCAB,
-    "hidden_size": 48,
-    "intermediate_size": 96,
-    "num_attention_heads": 3,
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_attention_heads": 2,
     "num_hidden_layers": 1,
     "max_position_embeddings": LENGTH,
     "initializer_range": 0.1,
@@ -93,7 +93,7 @@ def acceptance(target: Llama, head: Eagle3, prompts: np.ndarray) -> float:
 
 
 target, head = Llama(TARGET, rngs=nnx.Rngs(0)), Eagle3(HEAD, rngs=nnx.Rngs(1))
-train(target, target_loss, steps=400)
+train(target, target_loss, steps=300)
 prompts = texts()[:, :PROMPT]
 accepted = {"untrained": acceptance(target, head, prompts)}
 train(head, functools.partial(head_loss, target), steps=400)
