@@ -84,7 +84,7 @@ def _reference(model: Any, prompt: list[int], max_positions: int) -> np.ndarray:
             "the model's logits are all equal, or hold NaN or +inf, so nothing can be compared"
         )
     last = dataclasses.replace(batch, positions=batch.positions + max_positions - len(prompt))
-    if np.isnan(_logprobs(model, last)).any():
+    if np.isnan(np.asarray(_logprobs(model, last))).any():
         raise AssertionError(
             f"the model gives NaN at the last of its max_positions={max_positions}: is a table of "
             "positions shorter than that?"

@@ -277,7 +277,7 @@ class ModelRunner:
             row = sequence.row
             inputs.seq_lens[row], inputs.source_rows[offsets[row]] = stop, -1
             inputs.token_ids[offsets[row] :][: stop - start] = sequence.tokens(start, stop)
-        return packed, [(c, offsets[c.sequence.row]) for c in plan.chunks if is_scored(c)]
+        return packed, [(c, int(offsets[c.sequence.row])) for c in plan.chunks if is_scored(c)]
 
     def _order(self, moves: dict[int, int]) -> np.ndarray:
         order = np.arange(self._rows, dtype=np.int32)
