@@ -25,6 +25,10 @@ _LONGEST_GBNF = 2**15  # its converter is in Python, and takes quadratic time
 # By each bound's keyword, the side that it allows
 _BOUNDS = {"minimum": math.inf, "exclusiveMinimum": math.inf}
 _BOUNDS |= {"maximum": -math.inf, "exclusiveMaximum": -math.inf}
+_LITERALS, _ANNOTATIONS = {"const", "enum", "multipleOf"}, {"default", "examples"}
+# Keywords whose own keys are names that a user chose
+_BY_NAME = {"properties", "patternProperties", "$defs", "definitions"}
+_INEXACT = "the schema has an integer beyond 2**53 that cannot be enforced exactly"
 
 
 def expression(form: StructuredOutputsParams) -> str:
@@ -86,15 +90,26 @@ def _from_gbnf(grammar: str) -> str:
         raise ValueError(f"the grammar is not valid GBNF: {error}") from None
 
 
-def _for_floats(value: Any, key: str = "", *, is_literal: bool = False) -> Any:
+def _for_floats(value: Any, keyword: str = "") -> Any:
     """llguidance rounds numbers to float64. So tighten a huge bound, and refuse a huge value."""
-    is_literal = is_literal or key in ("const", "enum", "multipleOf")
-    if isinstance(value, dict):
-        return {k: _for_floats(v, k, is_literal=is_literal) for k, v in value.items()}
-    if isinstance(value, list):
-        return [_for_floats(item, is_literal=is_literal) for item in value]
-    if not (isinstance(value, int) and abs(value) > 2**53):
+    if keyword in _LITERALS and _has_beyond(2**53, value):
+        raise ValueError(_INEXACT)
+    if keyword in _LITERALS | _ANNOTATIONS:
         return value
-    if is_literal or abs(value) > 2**64:
-        raise ValueError("the schema has an integer beyond 2**53 that cannot be enforced exactly")
-    return int(math.nextafter(value, _BOUNDS[key])) if key in _BOUNDS else value
+    if isinstance(value, dict):
+        return {k: _for_floats(v, "" if keyword in _BY_NAME else k) for k, v in value.items()}
+    if isinstance(value, list):
+        return list(map(_for_floats, value))
+    if keyword not in _BOUNDS or not _has_beyond(2**53, value):
+        return value
+    if _has_beyond(2**64, value):
+        raise ValueError(_INEXACT)
+    return int(math.nextafter(value, _BOUNDS[keyword]))
+
+
+def _has_beyond(limit: int, value: Any) -> bool:
+    """Whether there is a larger integer anywhere in it."""
+    if isinstance(value, dict | list):
+        items = value.values() if isinstance(value, dict) else value
+        return any(_has_beyond(limit, item) for item in items)
+    return isinstance(value, int) and abs(value) > limit

@@ -53,7 +53,8 @@ class Matcher:
             return None
         (later := self.copy())._tokens.append(token)
         is_allowed = later._state.try_consume_tokens([token])
-        return later if is_allowed or later._state.is_error() else None  # which may not last
+        # An error need not be the token's fault: `_finish` compiles the grammar again, and decides.
+        return later if is_allowed or later._state.is_error() else None
 
     def error(self) -> str | None:
         """Which of llguidance's limits on its work keeps it from going on, if any does."""

@@ -39,7 +39,7 @@ class Tokenizer:
         self.added_tokens: list[str] = [token["content"] for token in spec["added_tokens"]]
         special = [token["content"] for token in spec["added_tokens"] if token.get("special")]
         self.special_tokens: dict[int, str] = {self._backend.token_to_id(s): s for s in special}
-        self.has_byte_fallback = self.token_id("<0xFF>") is not None
+        self.has_byte_fallback = '"ByteFallback"' in json.dumps(spec.get("decoder"))
         self._any_special = any_of(special)
         self._token_texts: dict[int, str] = {}
         self._raw_bytes: dict[int, bytes | None] = {}

@@ -264,7 +264,7 @@ def test_rows_widen_for_a_long_sequence_and_narrow_after_it(monkeypatch, tiny):
         prompt, params = request(length, max_tokens, 1)
         (actual,), (expected,) = (e.generate(prompt, params)[0].outputs for e in (llm, tiny))
         assert actual.token_ids == expected.token_ids
-        widths.append(core_of(llm)._runner._state.token_ids.shape[1])
+        widths.append(core_of(llm)._runner._batch.state.token_ids.shape[1])
     assert widths == [64, 256, 64, 256]
 
 

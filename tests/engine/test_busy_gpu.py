@@ -24,6 +24,7 @@ from flax import nnx
 
 from benchmarks.support.llama_1b import CONFIG as LLAMA_1B
 from jax_infer import LLM, SamplingParams
+from jax_infer.engine.runner.device_batch import DeviceBatch
 from jax_infer.engine.runner.model_runner import ModelRunner
 from jax_infer.models import Batch, Llama
 from tests import byte_tokenizer
@@ -106,7 +107,7 @@ class Engine:
 
     def fail(self):
         """While a step is in flight, and the next one's input has been handed over."""
-        call, calls = ModelRunner._call, itertools.count()
+        call, calls = DeviceBatch._call, itertools.count()
 
         def failing(*arguments, **options):
             if next(calls) != 3:
@@ -114,7 +115,7 @@ class Engine:
             call(*arguments, **options)  # in a variable, the traceback would keep the caches
             raise MemoryError
 
-        with mock.patch.object(ModelRunner, "_call", failing), pytest.raises(MemoryError):
+        with mock.patch.object(DeviceBatch, "_call", failing), pytest.raises(MemoryError):
             self.llm.generate([1, 2, 3], LETTERS)
 
     def assert_as_when_idle(self, calls):

@@ -267,7 +267,7 @@ def test_the_caches_go_with_the_llm():
         llm = LLM(TINY_LLAMA)
         llm.generate([[1]], SamplingParams(max_tokens=1))
         assert_idle(llm)
-        cache = weakref.ref(jax.tree.leaves(core_of(llm)._runner._caches)[0])
+        cache = weakref.ref(jax.tree.leaves(core_of(llm)._runner._batch.caches)[0])
         del llm
         assert cache() is None
     finally:

@@ -20,7 +20,7 @@ LETTERS = SamplingParams(seed=1, max_tokens=8, allowed_token_ids=ids("abc"))
 def unread(cramped, monkeypatch):
     """Weak references to the inputs and results that the device may still be using."""
     runner, read = core_of(cramped)._runner, ModelRunner.read
-    stage, draw, references = runner._programs.stage, runner._draw, []
+    stage, draw, references = runner._programs.stage, runner._batch.draw, []
 
     def staging(packed):
         references.append(weakref.ref(staged := stage(packed)))
@@ -36,14 +36,14 @@ def unread(cramped, monkeypatch):
         del references[: 1 + [array is launched.results for array in arrays].index(True)]
         return read(runner, launched)
 
-    def waiting(release_all=runner._pinned.release_all):
+    def waiting(release_all=runner._batch._pinned.release_all):
         assert not any(reference() is None for reference in references)
         references.clear()
         release_all()
 
-    monkeypatch.setattr(runner._pinned, "release_all", waiting)
+    monkeypatch.setattr(runner._batch._pinned, "release_all", waiting)
     monkeypatch.setattr(runner._programs, "stage", staging)
-    monkeypatch.setattr(runner, "_draw", drawing)
+    monkeypatch.setattr(runner._batch, "draw", drawing)
     monkeypatch.setattr(ModelRunner, "read", reading)
     return references
 
@@ -72,7 +72,7 @@ def by_new_weights(llm):
 
 def test_a_step_that_fails_is_waited_for_before_its_input_is_freed(cramped, unread):
     with (
-        mock.patch.object(core_of(cramped)._runner, "_draw", side_effect=KeyError),
+        mock.patch.object(core_of(cramped)._runner._batch, "draw", side_effect=KeyError),
         pytest.raises(KeyError),
     ):
         cramped.generate("x", LETTERS)

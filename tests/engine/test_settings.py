@@ -142,8 +142,10 @@ def test_prompt_logprobs_are_transformers(tiny):
 
 def test_prompt_logprobs_hold_few_logits_at_a_time(tiny, monkeypatch):
     runner = core_of(tiny)._runner
-    score, sizes = runner._score, []
-    monkeypatch.setattr(runner, "_score", lambda asked: sizes.append(len(asked)) or score(asked))
+    score, sizes = runner._batch.score, []
+    monkeypatch.setattr(
+        runner._batch, "score", lambda asked: sizes.append(len(asked)) or score(asked)
+    )
     tiny.generate([[1] * 200] * 2, greedy(prompt_logprobs=0, n=2))
     assert sizes == [256] * 2
 

@@ -89,16 +89,16 @@ def test_a_regex_outweighs_a_bias_and_leaves_its_neighbour_alone(cramped):
 
 
 def test_masks_are_filled_while_the_forward_pass_runs(cramped, monkeypatch):
-    runner, events = core_of(cramped)._runner, []
+    batch, events = core_of(cramped)._runner._batch, []
 
     def watch(name):
-        method = getattr(runner, name)
-        monkeypatch.setattr(runner, name, lambda *args: events.append(name) or method(*args))
+        method = getattr(batch, name)
+        monkeypatch.setattr(batch, name, lambda *args: events.append(name) or method(*args))
 
-    for name in ("_forward", "read", "_mask", "_draw"):
+    for name in ("forward", "read", "mask", "draw"):
         watch(name)
     cramped.generate("a", constrained({"regex": "a+"}, max_tokens=2, logit_bias={EOS: -100}))
-    assert events == ["_forward", "_mask", "_draw", "_forward", "read", "_mask", "_draw", "read"]
+    assert events == ["forward", "mask", "draw", "forward", "read", "mask", "draw", "read"]
 
 
 def test_after_an_open_think_tag_the_schema_holds_from_its_end(fake):

@@ -136,14 +136,14 @@ def test_warming_up_leaves_running_requests_alone_and_nothing_to_compile(compila
 def test_states_and_pages_share_the_memory(budget, rows, snapshots, pages, caplog):
     with caplog.at_level(logging.WARNING, "jax_infer"):
         llm = LLM(TINY / "bamba", max_num_seqs=64, kv_cache_bytes=budget)
-    held = sum(array.nbytes for array in jax.tree.leaves(core_of(llm)._runner._caches))
+    held = sum(array.nbytes for array in jax.tree.leaves(core_of(llm)._runner._batch.caches))
     assert held == (rows + snapshots) * STATE_BYTES + pages * PAGE_BYTES <= budget
     assert (f"running {rows} of up to 64 requests at once" in caplog.text) == (rows < 64)
 
 
 def test_states_are_float32_unless_asked_otherwise():
     def dtypes(llm):
-        return {array.dtype.name for array in jax.tree.leaves(core_of(llm)._runner._caches)}
+        return {array.dtype.name for array in jax.tree.leaves(core_of(llm)._runner._batch.caches)}
 
     assert dtypes(LLM(TINY / "mamba2", dtype="bfloat16")) == {"float32"}
     llm = LLM(TINY / "mamba2", dtype="bfloat16", state_dtype="bfloat16", max_num_seqs=1)

@@ -67,7 +67,7 @@ def test_the_reference_tokens_from_a_share_on_each_device(name, size):
     rest = sum(x.nbytes for x in whole_on_each)
     # On four devices, the two KV heads are each held twice, and Bamba's one group four times.
     assert on_each_device(runner.weights.arrays) - rest < 1.2 * (whole - rest) / size
-    caches = jax.tree.leaves(runner._caches)
+    caches = jax.tree.leaves(runner._batch.caches)
     assert on_each_device(caches) == sum(x.nbytes for x in caches) // size
     assert {x.addressable_shards[0].data.shape[1] for x in caches if x.ndim == 5} == {1}
 
@@ -86,13 +86,13 @@ def test_biases_and_groups_that_span_devices(name):
 @pytest.mark.slow
 def test_a_step_only_adds_up_hidden_states_and_gathers_logits(name):
     runner = core_of(on_mesh(name, 4))._runner
-    buckets, length = runner._buckets, runner._length
+    buckets, length = runner._buckets, runner._batch.length
 
     def transfers(keys):
         with runner.devices.scope():
             return list(collectives(runner.compiler.get(keys[0])))
 
-    hidden = runner._carry.hidden.shape[1]
+    hidden = runner._batch._carry.hidden.shape[1]
     for keys, tokens in ((buckets.mixed(64, length), 64), (buckets.decode(1, length), 1)):
         assert {kind for kind, _ in transfers(keys)} == {"all-reduce"}
         assert max(size for _, size in transfers(keys)) == tokens * hidden
@@ -210,8 +210,8 @@ def test_the_sharded_step_lowers_for_cuda_with_its_kernels(monkeypatch):
     model = Bamba(config | {"num_hidden_layers": 2}, rngs=nnx.Rngs(0), dtype="bfloat16")
     runner = core_of(LLM(model, mesh=mesh_of(4), implementation="pallas", **LIMITS))._runner
     keys = [
-        *runner._buckets.every_step(runner._length),
-        ProgramKey("permute", None, runner._length),
+        *runner._buckets.every_step(runner._batch.length),
+        ProgramKey("permute", None, runner._batch.length),
     ]
     with runner.devices.scope():
         traced = map(runner._programs.trace, keys)

@@ -102,7 +102,7 @@ def test_max_model_len_is_the_models_as_far_as_the_cache_holds_it(cache_pages, l
     size = cache_pages and cache_pages * TINY_PAGE_BYTES
     llm = LLM(Llama(config, rngs=nnx.Rngs(0)), kv_cache_bytes=size, max_num_seqs=1)
     assert core_of(llm)._capacity.max_model_len == longest
-    assert core_of(llm)._runner._state.token_ids.shape == (1, 8192)
+    assert core_of(llm)._runner._batch.state.token_ids.shape == (1, 8192)
 
 
 @pytest.mark.parametrize(("utilization", "pages"), [(None, 40), (0.5, 50 - 10), (1.0, 80 - 10)])

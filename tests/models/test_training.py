@@ -223,10 +223,10 @@ def test_the_cache_is_given_back_and_a_request_outlives_that(llm):
     with stepped_by_hand(llm) as step:
         handle = llm.submit(CASE["prompt_token_ids"], as_in(CASE, logprobs=None))
         step(5)
-        arrays = jax.tree.leaves((runner._caches, runner._state))
+        arrays = jax.tree.leaves((runner._batch.caches, runner._batch.state))
         llm.release_cache()
         llm.release_cache()
         step()
         assert all(x.is_deleted() for x in arrays)
-        assert runner._caches is None
+        assert runner._batch.caches is None
     assert [handle.result()] == expected

@@ -67,6 +67,7 @@ def test_every_token_that_keeps_the_text_possible_is_allowed(start):
             text += spelled.get(token, "")
 
 
+INT64 = {"type": "integer", "maximum": 2**63 - 1}
 PAIR = {"properties": {"b": {"type": "integer"}, "a": {"$ref": "#/properties/b"}}}
 ODD = ["", '"', "\\", "a/b", "\n", "\0\x7f", "é😀", "</s>", "%json {}"]
 
@@ -77,8 +78,10 @@ ODD = ["", '"', "\\", "a/b", "\n", "\0\x7f", "é😀", "</s>", "%json {}"]
         ({"json": PAIR}, ['{"b":1,\n  "a": 2}', "{}"], ['{"a": 1, "b": 2}', '{"a": "x"}', " {}"]),
         ({"json": json.dumps({"type": "boolean"})}, ["true"], ["true ", "tru", "1"]),
         ({"json": {}}, ["1", '[null, "x"]'], ["", "[1,]"]),
-        ({"json": {"type": "integer", "maximum": 2**63 - 1}}, [str(2**62 + 1)], [str(2**63)]),
+        ({"json": INT64}, [str(2**62 + 1)], [str(2**63)]),
         ({"json": {"type": "integer", "minimum": 2**53 + 1}}, [str(2**60)], [str(2**53)]),
+        ({"json": {"properties": {"enum": INT64}}}, ['{"enum": 1}'], [f'{{"enum": {2**63}}}']),
+        ({"json": {"type": "null", "default": {"const": 2**70}}}, ["null"], ["1"]),
         ({"json": {"const": "é😀"}}, ['"é😀"'], ['"é"']),
         ({"grammar": "\n" * 10**5 + '?start: "a"'}, ["a"], ["b"]),
         ({"json_object": True}, ["{" + " " * 32 + "}"], ["[]", "{" + " " * 33 + "}"]),
@@ -149,6 +152,7 @@ def test_drafts_get_masks_as_far_as_the_grammar_agrees(start):
         ({"grammar": "root ::= ("}, "not valid GBNF"),
         ({"grammar": "\n" * 2**15 + 'root ::= "a"'}, "in GBNF may have 32768"),
         ({"json": {"enum": [[2**53 + 1]]}}, "beyond 2**53"),
+        ({"json": {"properties": {"default": {"minimum": 2**70}}}}, "an integer beyond"),
         ({"json": {}, "disable_any_whitespace": True, "whitespace_pattern": " "}, "give either"),
         ({"choice": "ab"}, "a list of one or more texts"),
         ({"choice": []}, "a list of one or more texts"),

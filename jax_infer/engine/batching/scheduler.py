@@ -7,11 +7,12 @@ costs only an entry in each of a plan's lists.
 
 import collections
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jax_infer.engine.batching.sequence import Sequence
+from jax_infer.engine.batching.sequence import Sequence, any_grammar
 from jax_infer.engine.cache.manager import CacheManager, Copies
 
 # A sequence starts only if it leaves a free page for every few that are running. Otherwise their
@@ -53,10 +54,10 @@ class StepPlan:
     shared_prefixes: bool = False  # whether enough pages are shared to use bundled attention
     precedes_decoding: bool = False  # it ends the last prefill, and the same rows go on
 
-    @property
+    @functools.cached_property
     def has_grammars(self) -> bool:
         """If so, it cannot draw until the host has read every earlier token."""
-        return any(sequence.matcher for sequence in self.drawing)
+        return any_grammar(self.drawing)
 
     @property
     def num_tokens(self) -> int:

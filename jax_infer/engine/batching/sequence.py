@@ -1,6 +1,6 @@
 """One output of a request: its tokens so far, and its place in the batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -121,3 +121,7 @@ class Sequence:
             reason = _STOP
         self.finish_reason = reason
         self.token_seconds.append(now - self.events.start_time)
+
+
+def any_grammar(sequences: Iterable[Sequence]) -> bool:
+    return any(sequence.matcher for sequence in sequences)

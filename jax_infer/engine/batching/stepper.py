@@ -6,7 +6,7 @@ import time
 import jax
 
 from jax_infer.engine.batching.scheduler import Scheduler, StepPlan
-from jax_infer.engine.batching.sequence import Sequence
+from jax_infer.engine.batching.sequence import Sequence, any_grammar
 from jax_infer.engine.cache.capacity import Capacity
 from jax_infer.engine.cache.manager import CacheManager
 from jax_infer.engine.events import notify
@@ -95,8 +95,7 @@ class Stepper:
         return self.scheduler.schedule(can_run, self._decode_steps)
 
     def _can_run(self, shape: RoundShape, longest: int) -> bool:
-        has_grammars = any(sequence.matcher for sequence in self.scheduler.running)
-        return self._runner.prepare_round(shape, longest, has_grammars)
+        return self._runner.prepare_round(shape, longest, any_grammar(self.scheduler.running))
 
     def _decode_steps(self, plan: StepPlan) -> int:
         if plan.has_grammars:

@@ -39,7 +39,7 @@ class VerifyInputs(NamedTuple):
 
     @staticmethod
     def more_columns(shape: RoundShape, words: int) -> int:
-        """Than the table has."""
+        """How many columns the drafts and the masks add to the table."""
         return shape.num_drafts + shape.positions * words
 
     @staticmethod
