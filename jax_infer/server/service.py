@@ -19,6 +19,7 @@ from jax_infer.server.options import ServerOptions
 from jax_infer.server.responses import event_stream, json_response
 
 _THREADS = 32  # for tokenising and for compiling grammars, so that a few slow ones hold up nobody
+_MOST_CHUNKS_PER_SECOND = 4000  # of all the streams together
 
 
 class _Started(NamedTuple):
@@ -34,6 +35,7 @@ class Service:
         name, parser = options.served_model_name, options.tool_call_parser
         self._model = ServedModel(llm, name, llm.default_params, parser)
         self._threads = ThreadPoolExecutor(_THREADS, "jax_infer submit")
+        self._pacing = 0  # how many streams are between two chunks
 
     def check_model(self, body: Body) -> None:
         if body.model not in (None, own := self._options.served_model_name):
@@ -65,9 +67,18 @@ class Service:
             async for update in handle.merged():
                 for chunk in call.chunks(prompt, update):
                     yield chunk
-                await asyncio.sleep(0)  # or a fast request would hold up every other client
+                await self._pace(is_last=handle.done())
         for chunk in call.last_chunks(await self._results(handles)):
             yield chunk
+
+    async def _pace(self, *, is_last: bool) -> None:
+        """Each chunk takes the GIL from the engine. So with many streams, tokens go in batches."""
+        seconds = self._pacing / _MOST_CHUNKS_PER_SECOND
+        self._pacing += 1
+        try:
+            await asyncio.sleep(0 if is_last else seconds)
+        finally:
+            self._pacing -= 1
 
     async def _results(self, handles: list[RequestHandle]) -> list[RequestOutput]:
         results = []

@@ -113,7 +113,8 @@ class Tokenizer:
     ) -> str:
         """The output's text. Decoded without its prompt, it could lose a leading space."""
         decode = functools.partial(self.decode, skip_special=skip_special)
-        before, whole = decode(prompt), decode([*prompt, *output])
+        last_text = next((i for i in reversed(range(len(prompt))) if self.is_text(prompt[i])), 0)
+        before, whole = decode(end := prompt[last_text:]), decode([*end, *output])
         return whole[len(before) :] if whole.startswith(before) else decode(output)
 
     def is_text(self, token: int) -> bool:
