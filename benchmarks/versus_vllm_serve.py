@@ -26,7 +26,8 @@ from benchmarks.support.clients import Clients, Request
 from benchmarks.support.workloads import SHAPES, WORKLOADS, Shape
 
 MIXED = WORKLOADS["mixed"]
-_CLIENT_PROCESSES, _OFFLINE_RUNS, _WARM_UP_REQUESTS = 4, 3, 100
+_CLIENT_PROCESSES, _OFFLINE_RUNS = 4, 3
+_WARM_UP_REQUESTS, _WARM_UP_TOKENS = 300, 32  # which fill the batch, and then let it run empty
 
 _until_exit = contextlib.ExitStack()
 
@@ -37,7 +38,7 @@ def parser() -> argparse.ArgumentParser:
     add("--shapes", nargs="+", choices=SHAPES, default=["1b", "bamba"])
     add("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a byte-level one")
     add("--no-vllm", action="store_true", help="leave vLLM out, which is slow to start")
-    add("--seconds", type=float, default=15, help="for how long requests arrive at half the rate")
+    add("--seconds", type=float, default=15, help="the longest that requests arrive at half rate")
     return flags
 
 
@@ -104,9 +105,11 @@ def requests(vocab_size: int, run: int, per_second: float = np.inf) -> list[Requ
 
 
 def compare(ports: dict[str, int], vocab_size: int, seconds: float) -> dict[str, Any]:
+    first = requests(vocab_size, 0)[:_WARM_UP_REQUESTS]
+    warm_up = [r._replace(max_tokens=min(r.max_tokens, _WARM_UP_TOKENS)) for r in first]
     with Clients(_CLIENT_PROCESSES) as clients:
         for port in ports.values():
-            clients.send(port, requests(vocab_size, 0)[:_WARM_UP_REQUESTS])
+            clients.send(port, warm_up)
         at_once = {
             name: clients.send(port, requests(vocab_size, 1)) for name, port in ports.items()
         }

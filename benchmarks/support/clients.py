@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 _START_SECONDS = 1  # for each process to get its requests
-_HUNG_AFTER_SECONDS = 200
+_HUNG_AFTER_SECONDS = 120
 
 
 class Request(NamedTuple):
@@ -41,7 +41,7 @@ class Clients(concurrent.futures.ProcessPoolExecutor):
         start = time.monotonic() + _START_SECONDS
         shares = (requests[i :: self._count] for i in range(self._count))
         futures = [self.submit(_send_all, port, share, start) for share in shares]
-        answers = [answer for future in futures for answer in future.result(_HUNG_AFTER_SECONDS)]
+        answers = [answer for future in futures for answer in future.result()]
         return summary(answers)
 
 
@@ -66,7 +66,8 @@ def summary(answers: Sequence[Answer]) -> dict[str, Any]:
 
 def _send_all(port: int, requests: Sequence[Request], start: float) -> list[Answer]:
     async def together() -> list[Answer]:
-        return await asyncio.gather(*(_send(port, request, start) for request in requests))
+        async with asyncio.timeout(_HUNG_AFTER_SECONDS):
+            return await asyncio.gather(*(_send(port, request, start) for request in requests))
 
     return asyncio.run(together())
 

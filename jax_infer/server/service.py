@@ -67,16 +67,16 @@ class Service:
             async for update in handle.merged():
                 for chunk in call.chunks(prompt, update):
                     yield chunk
-                await self._pace(is_last=handle.done())
+                await self._pace(0 if handle.done() else 1 / call.params.n)
         for chunk in call.last_chunks(await self._results(handles)):
             yield chunk
 
-    async def _pace(self, *, is_last: bool) -> None:
+    async def _pace(self, share: float) -> None:
         """Each chunk takes the GIL from the engine. So with many streams, tokens go in batches."""
-        seconds = self._pacing / _MOST_CHUNKS_PER_SECOND
+        seconds = share * self._pacing / _MOST_CHUNKS_PER_SECOND
         self._pacing += 1
         try:
-            await asyncio.sleep(0 if is_last else seconds)
+            await asyncio.sleep(seconds)
         finally:
             self._pacing -= 1
 

@@ -27,7 +27,7 @@ _BOUNDS = {"minimum": math.inf, "exclusiveMinimum": math.inf}
 _BOUNDS |= {"maximum": -math.inf, "exclusiveMaximum": -math.inf}
 _LITERALS, _ANNOTATIONS = {"const", "enum", "multipleOf"}, {"default", "examples"}
 # Keywords whose own keys are names that a user chose
-_BY_NAME = {"properties", "patternProperties", "$defs", "definitions"}
+_BY_NAME = {"properties", "patternProperties", "$defs", "definitions", "dependentSchemas"}
 _INEXACT = "the schema has an integer beyond 2**53 that cannot be enforced exactly"
 
 
