@@ -21,7 +21,7 @@ from benchmarks.support.workloads import LIMITS, WITH_A_TOKENIZER, WORKLOADS, Sh
 Generate: TypeAlias = Callable[[list[list[int]], list[dict[str, Any]]], Sequence[Any]]
 
 _ARCHITECTURES = {"llama": "Llama", "qwen3": "Qwen3", "bamba": "Bamba"}
-_SCRATCH_BYTES, _HYBRID_SCRATCH_BYTES = 5 * 2**30, 15 * 2**30
+_SCRATCH_BYTES, _HYBRID_SCRATCH_BYTES = 5 * 2**30, 7 * 2**30
 _HEAD_BYTES = 5 * 2**30  # for a head with its embedding, and the engine's copy of it
 _HUNG_AFTER_SECONDS = 90  # well above the longest workload
 
