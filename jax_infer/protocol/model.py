@@ -15,10 +15,11 @@ class ServedModel:
         self, llm: LLM, name: str, defaults: SamplingParams, tool_call_parser: str | None
     ) -> None:
         self._llm, self._name, self._defaults = llm, name, defaults
+        self._plain_defaults = for_plain_prompts(defaults)
         self._reply_format = ReplyFormat(llm.get_tokenizer(), tool_call_parser)
 
     def call(self, body: ChatBody | CompletionBody) -> Call:
         """Any thread may ask. A fault in the body is a `ValueError`."""
         if isinstance(body, ChatBody):
             return ChatCall(self._llm, self._name, self._defaults, body, self._reply_format)
-        return CompletionCall(self._llm, self._name, for_plain_prompts(self._defaults), body)
+        return CompletionCall(self._llm, self._name, self._plain_defaults, body)

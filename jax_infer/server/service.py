@@ -19,7 +19,7 @@ from jax_infer.server.options import ServerOptions
 from jax_infer.server.responses import event_stream, json_response
 
 _THREADS = 32  # for tokenising and for compiling grammars, so that a few slow ones hold up nobody
-_MOST_CHUNKS_PER_SECOND = 4000  # of all the streams together
+_MOST_CHUNKS_PER_SECOND = 2000  # of all the streams together
 
 
 class _Started(NamedTuple):
@@ -72,7 +72,10 @@ class Service:
             yield chunk
 
     async def _pace(self, share: float) -> None:
-        """Each chunk takes the GIL from the engine. So with many streams, tokens go in batches."""
+        """Each chunk takes the GIL from the engine. So with many streams, tokens go in batches.
+
+        `share` is the part of the stream's pause that this chunk takes: its choices split it.
+        """
         seconds = share * self._pacing / _MOST_CHUNKS_PER_SECOND
         self._pacing += 1
         try:

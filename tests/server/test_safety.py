@@ -15,7 +15,7 @@ import openai
 import pytest
 
 from jax_infer import SamplingParams
-from jax_infer.server import ServerOptions, create_app, serving
+from jax_infer.server import ServerOptions, create_app, service, serving
 from tests.engine.fakes import assert_idle, fake_llm, held_after
 from tests.server.support import USER, client_of, fetch, sent, until
 from tests.support import ROOT, core_of
@@ -109,6 +109,24 @@ def test_a_failed_step_is_an_error_for_the_client_and_logs_no_prompt(client, fak
     assert "inner detail" in caplog.text
     assert prompt not in caplog.text
     assert list(client.completions.create(**asked))
+
+
+def test_a_stream_pauses_longer_beside_more_streams_but_not_once_they_have_gone(fake):
+    pauses, pace = [], service.Service(fake, ServerOptions())._pace
+
+    async def for_ever(seconds):
+        pauses.append(seconds * service._MOST_CHUNKS_PER_SECOND)
+        await asyncio.Event().wait()
+
+    async def start_and_cancel(*shares):
+        tasks = [asyncio.create_task(pace(share)) for share in shares]
+        asyncio.get_running_loop().call_soon(lambda: [task.cancel() for task in tasks])
+        await asyncio.wait(tasks)
+
+    with mock.patch.object(asyncio, "sleep", for_ever):
+        asyncio.run(start_and_cancel(1, 1, 1, 0.5, 0))
+        asyncio.run(start_and_cancel(1, 1))
+    assert pauses == pytest.approx([0, 1, 2, 1.5, 0, 0, 1])
 
 
 def test_many_clients_of_which_a_fifth_misbehave(tokenizer_folder):
