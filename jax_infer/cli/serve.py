@@ -30,8 +30,9 @@ def run(args: argparse.Namespace) -> None:
 def tune_process() -> None:
     """For a process that only serves, once its engine is ready."""
     gc.freeze()  # or each full collection would go through JAX's objects, and stall every stream
-    gc.set_threshold(100_000, 20, 50)  # collect less often: most new objects are of live requests
-    sys.setswitchinterval(0.0002)  # the longest that the server keeps the engine from the GIL
+    sys.setswitchinterval(
+        0.0002
+    )  # seconds until a waiting thread, as the engine's, asks for the GIL
     if sys.platform == "linux":  # where a shell often allows only 1,024 connections unless asked
         import resource
 

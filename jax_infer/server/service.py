@@ -19,7 +19,7 @@ from jax_infer.server.options import ServerOptions
 from jax_infer.server.responses import event_stream, json_response
 
 _THREADS = 32  # for tokenising and for compiling grammars, so that a few slow ones hold up nobody
-_MOST_CHUNKS_PER_SECOND = 2000  # of all the streams together
+_PAUSE_PER_STREAM = 0.0005  # seconds
 
 
 class _Started(NamedTuple):
@@ -35,7 +35,7 @@ class Service:
         name, parser = options.served_model_name, options.tool_call_parser
         self._model = ServedModel(llm, name, llm.default_params, parser)
         self._threads = ThreadPoolExecutor(_THREADS, "jax_infer submit")
-        self._pacing = 0  # how many streams are between two chunks
+        self._num_paused = 0  # streams that sleep in `_pause`
 
     def check_model(self, body: Body) -> None:
         if body.model not in (None, own := self._options.served_model_name):
@@ -67,21 +67,22 @@ class Service:
             async for update in handle.merged():
                 for chunk in call.chunks(prompt, update):
                     yield chunk
-                await self._pace(0 if handle.done() else 1 / call.params.n)
+                # Once no token is to come, it only lets the other clients have their turn.
+                await self._pause(0 if handle.done() else 1 / call.params.n)
         for chunk in call.last_chunks(await self._results(handles)):
             yield chunk
 
-    async def _pace(self, share: float) -> None:
-        """Each chunk takes the GIL from the engine. So with many streams, tokens go in batches.
+    async def _pause(self, share: float) -> None:
+        """Sleep longer the more streams are asleep, so that tokens collect into fewer chunks.
 
-        `share` is the part of the stream's pause that this chunk takes: its choices split it.
+        Sending a chunk takes the GIL from the engine. A stream's choices each sleep a `share`.
         """
-        seconds = share * self._pacing / _MOST_CHUNKS_PER_SECOND
-        self._pacing += 1
+        seconds = share * self._num_paused * _PAUSE_PER_STREAM
+        self._num_paused += 1
         try:
             await asyncio.sleep(seconds)
         finally:
-            self._pacing -= 1
+            self._num_paused -= 1
 
     async def _results(self, handles: list[RequestHandle]) -> list[RequestOutput]:
         results = []

@@ -111,22 +111,26 @@ def test_a_failed_step_is_an_error_for_the_client_and_logs_no_prompt(client, fak
     assert list(client.completions.create(**asked))
 
 
-def test_a_stream_pauses_longer_beside_more_streams_but_not_once_they_have_gone(fake):
-    pauses, pace = [], service.Service(fake, ServerOptions())._pace
+def test_a_stream_pauses_for_each_other_that_is_paused(fake):
+    own = service.Service(fake, ServerOptions())
 
-    async def for_ever(seconds):
-        pauses.append(seconds * service._MOST_CHUNKS_PER_SECOND)
-        await asyncio.Event().wait()
+    async def pauses(*shares):
+        """In ms, of streams that begin to pause in turn, and whose clients then go away."""
+        asked = []
 
-    async def start_and_cancel(*shares):
-        tasks = [asyncio.create_task(pace(share)) for share in shares]
-        asyncio.get_running_loop().call_soon(lambda: [task.cancel() for task in tasks])
-        await asyncio.wait(tasks)
+        async def without_end(seconds):
+            asked.append(1e3 * seconds)
+            await asyncio.Event().wait()
 
-    with mock.patch.object(asyncio, "sleep", for_ever):
-        asyncio.run(start_and_cancel(1, 1, 1, 0.5, 0))
-        asyncio.run(start_and_cancel(1, 1))
-    assert pauses == pytest.approx([0, 1, 2, 1.5, 0, 0, 1])
+        with mock.patch.object(asyncio, "sleep", without_end):
+            tasks = [asyncio.create_task(own._pause(share)) for share in shares]
+            asyncio.get_running_loop().call_soon(lambda: [task.cancel() for task in tasks])
+            await asyncio.wait(tasks)
+        return asked
+
+    assert asyncio.run(pauses(1, 1, 1)) == pytest.approx([0, 0.5, 1])
+    # Those three no longer count, and one of two choices takes half of its stream's pause.
+    assert asyncio.run(pauses(1, 0.5)) == pytest.approx([0, 0.25])
 
 
 def test_many_clients_of_which_a_fifth_misbehave(tokenizer_folder):
