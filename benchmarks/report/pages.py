@@ -2,6 +2,7 @@
 
 import collections
 import json
+import re
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -25,6 +26,11 @@ OTHER_ROPES = {
     "rope_256": "256",
     "rope_128_interleaved": "128, interleaved",
     "rope_128_partial": "128, half rotated",
+}
+LATENCIES = {
+    "first_token_ms": "ms to first token",
+    "per_token_ms": "ms a token",
+    "between_chunks_ms": "ms between chunks",
 }
 PACKED_SCANS = {
     "one_prompt": "one prompt of 8,192 tokens",
@@ -65,6 +71,28 @@ def versus_vllm(record: dict[str, Any]) -> str:
         f"TFLOP/s. vLLM's sampler ran {sampler} "
         "FlashInfer."
     )
+
+
+def servers(record: dict[str, Any] | None) -> str:
+    """What benchmarks.versus_vllm_serve has measured, if it has run."""
+    if record is None:
+        return "The two servers have not been measured side by side."
+
+    def line(row: dict[str, Any], load: str, name: str) -> list[object]:
+        own, server = row[load][name], name.replace("vllm", "vLLM")
+        arrivals = "at once" if load == "at_once" else f"{row['requests_per_second']} a second"
+        times = ("{:,} / {:,}".format(*own[key]) for key in LATENCIES)
+        rate, chunk = f"{own['tokens_per_second']:,}", own["tokens_per_chunk"]
+        return [row["shape"], arrivals, server, rate, *times, chunk]
+
+    def offline(row: dict[str, Any]) -> list[object]:
+        return [row["shape"], *(f"{statistics.median(s):.2f}" for s in row["offline"].values())]
+
+    rows, loads = record["results"], ("at_once", "at_half")
+    header = ["shape", "requests", "server", "tokens/s", *LATENCIES.values(), "tokens a chunk"]
+    streams = table(header, (line(r, load, n) for r in rows for load in loads for n in r[load]))
+    seconds = table(["seconds without a server", *rows[0]["offline"]], map(offline, rows))
+    return f"{streams}\n\n{seconds}"
 
 
 def generation(rows: list[dict[str, Any]]) -> str:
@@ -271,6 +299,7 @@ def page(template: Path) -> str:
         for row in tables[name]
     ]
     qwen3 = records["qwen3"]["results"]
+    beside_vllm = [name for name in records if re.match("versus_vllm(?!_serve)", name)]
     return template.read_text("utf-8").format(
         provenance=provenance(records),
         generation=generation(records["generate"]["results"]),
@@ -285,7 +314,8 @@ def page(template: Path) -> str:
         speculation=speculation(records["speculation"]["results"]),
         rounds=rounds(records["rounds"]["results"]),
         warmup=warmup(records["warmup"]["results"]),
-        **{name: versus_vllm(records[name]) for name in records if name.startswith("versus_vllm")},
+        servers=servers(records.get("versus_vllm_serve")),
+        **{name: versus_vllm(records[name]) for name in beside_vllm},
         **serving(records["serving"]["results"]),
         **decode(records["decode"]["results"]),
         **bamba(records["bamba"]["results"]),
