@@ -2,7 +2,6 @@
 
 import collections
 import json
-import re
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -299,7 +298,7 @@ def page(template: Path) -> str:
         for row in tables[name]
     ]
     qwen3 = records["qwen3"]["results"]
-    beside_vllm = [name for name in records if re.match("versus_vllm(?!_serve)", name)]
+    offline = {name for name in records if name.startswith("versus_vllm")} - {"versus_vllm_serve"}
     return template.read_text("utf-8").format(
         provenance=provenance(records),
         generation=generation(records["generate"]["results"]),
@@ -315,7 +314,7 @@ def page(template: Path) -> str:
         rounds=rounds(records["rounds"]["results"]),
         warmup=warmup(records["warmup"]["results"]),
         servers=servers(records.get("versus_vllm_serve")),
-        **{name: versus_vllm(records[name]) for name in beside_vllm},
+        **{name: versus_vllm(records[name]) for name in offline},
         **serving(records["serving"]["results"]),
         **decode(records["decode"]["results"]),
         **bamba(records["bamba"]["results"]),

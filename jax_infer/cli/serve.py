@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
 def tune_process() -> None:
     """For a process that only serves, once its engine is ready."""
     gc.freeze()  # or each full collection would go through JAX's objects, and stall every stream
-    sys.setswitchinterval(0.0002)  # seconds until a thread, such as the engine's, asks for the GIL
+    sys.setswitchinterval(0.0002)  # so that the engine's thread gets the GIL back sooner
     if sys.platform == "linux":  # where a shell often allows only 1,024 connections unless asked
         import resource
 
