@@ -19,7 +19,7 @@ from jax_infer.server.options import ServerOptions
 from jax_infer.server.responses import event_stream, json_response
 
 _THREADS = 32  # for tokenising and for compiling grammars, so that a few slow ones hold up nobody
-_PAUSE_PER_STREAM = 0.0005  # seconds
+_STREAMS_WITHOUT_PAUSE, _PAUSE_PER_STREAM = 32, 0.0005  # the latter in seconds
 
 
 class _Started(NamedTuple):
@@ -77,7 +77,7 @@ class Service:
 
         Sending a chunk takes the GIL from the engine. A stream's choices each sleep a `share`.
         """
-        seconds = share * self._num_paused * _PAUSE_PER_STREAM
+        seconds = share * max(self._num_paused - _STREAMS_WITHOUT_PAUSE, 0) * _PAUSE_PER_STREAM
         self._num_paused += 1
         try:
             await asyncio.sleep(seconds)

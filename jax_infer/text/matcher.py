@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 
 import llguidance
 import numpy as np
-from llguidance.numpy import fill_next_token_bitmask_par
+from llguidance.numpy import consume_token_par, fill_next_token_bitmask_par
 
 from jax_infer.sampling import SamplingParams, StructuredOutputsParams
 from jax_infer.sampling.row_format import RowFormat
@@ -23,6 +23,10 @@ from jax_infer.text.tokenizer import Tokenizer
 # turns at it, so a batch needs several compilations to fill its masks in parallel.
 _OUTPUTS_PER_COMPILATION = 16
 _COMPILATIONS_KEPT = 64
+# llguidance allows all the tokens that match one of these "slices" at once, and tries each other
+# token. Its own slices are of 10 and 30 characters, which leaves many to try near a `maxLength`.
+_STRING_LENGTHS = "{1,7}", "{1,10}", "{1,15}", "{1,20}", "{1,30}", "+"
+_SLICES = [r"[ \t\n\r]+", *(rf'[^"\\\x00-\x1F\x7F]{length}' for length in _STRING_LENGTHS)]
 
 
 class _Compiled(NamedTuple):
@@ -42,10 +46,6 @@ class Matcher:
 
     def copy(self) -> Self:
         return dataclasses.replace(self, _state=self._state.deep_copy(), _tokens=[*self._tokens])
-
-    def advance(self, token: int) -> None:
-        self._tokens.append(token)
-        self._state.consume_token(token)
 
     def after(self, token: int) -> Self | None:
         """A copy that has advanced, or None if the grammar does not allow that token."""
@@ -74,6 +74,14 @@ class Matcher:
                 mask.view(np.uint32)[token >> 5] |= 1 << (token & 31)
         if self._allowed is not None:
             mask &= self._allowed
+
+
+def advance(drawn: Sequence[tuple[Matcher, int]]) -> None:
+    """Move each matcher past the token that its output has drawn."""
+    for matcher, token in drawn:
+        matcher._tokens.append(token)
+    if drawn:
+        consume_token_par(_executor(), [(matcher._state, token) for matcher, token in drawn])
 
 
 def fill_masks(matchers: Sequence[Matcher | None], masks: np.ndarray) -> None:
@@ -137,7 +145,8 @@ class _Vocabulary:
             eos_token_id=eos[0],
             bos_token_id=None,
         )
-        return llguidance.LLTokenizer(llguidance.TokenizerWrapper(described), eos_token=eos)
+        wrapped = llguidance.TokenizerWrapper(described)
+        return llguidance.LLTokenizer(wrapped, eos_token=eos, slices=_SLICES)
 
 
 def _compile(

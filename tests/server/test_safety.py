@@ -111,7 +111,7 @@ def test_a_failed_step_is_an_error_for_the_client_and_logs_no_prompt(client, fak
     assert list(client.completions.create(**asked))
 
 
-def test_a_stream_pauses_for_each_other_that_is_paused(fake):
+def test_a_stream_pauses_for_each_other_beyond_32_that_is_paused(fake):
     own = service.Service(fake, ServerOptions())
 
     async def pauses(*shares):
@@ -128,9 +128,9 @@ def test_a_stream_pauses_for_each_other_that_is_paused(fake):
             await asyncio.wait(tasks)
         return asked
 
-    assert asyncio.run(pauses(1, 1, 1)) == pytest.approx([0, 0.5, 1])
-    # Those three no longer count, and one of two choices takes half of its stream's pause.
-    assert asyncio.run(pauses(1, 0.5)) == pytest.approx([0, 0.25])
+    assert asyncio.run(pauses(*[1] * 35)) == pytest.approx([0] * 33 + [0.5, 1])
+    # Those no longer count, and one of two choices takes half of its stream's pause.
+    assert asyncio.run(pauses(*[1] * 33, 0.5))[-1] == pytest.approx(0.25)
 
 
 def test_many_clients_of_which_a_fifth_misbehave(tokenizer_folder):

@@ -12,7 +12,7 @@ import pytest
 from jax_infer import Limits, SamplingParams, StructuredOutputsParams
 from jax_infer.checkpoint.files import Checkpoint
 from jax_infer.sampling.row_format import RowFormat
-from jax_infer.text.matcher import GrammarCompiler, along, fill_masks
+from jax_infer.text.matcher import GrammarCompiler, advance, along, fill_masks
 from jax_infer.text.tokenizer import Tokenizer
 from tests import byte_tokenizer
 from tests.byte_tokenizer import BOS, EOS, ids
@@ -22,10 +22,10 @@ WORDS = ["ab", "aba", "ba", "<think>", "</think>"]  # tokens 260 to 264
 ROWS = RowFormat(300, 256, Limits(), (EOS,))
 
 
-def compiler_for(folder, special=()):
+def compiler_for(folder, special=(), words=WORDS):
     byte_tokenizer.write(folder)
     added = read_json(folder / "tokenizer.json")["added_tokens"]
-    for token, word in enumerate(WORDS, 260):
+    for token, word in enumerate(words, 260):
         added.append(added[0] | {"id": token, "content": word, "special": word in special})
     edit_json(folder / "tokenizer.json", added_tokens=added)
     return GrammarCompiler(Tokenizer(Checkpoint(folder)), ROWS)
@@ -51,7 +51,7 @@ def lets_through(matcher, text):
     for token in [*(ids(text) if isinstance(text, str) else text), EOS]:
         if token not in allowed(matcher):
             return False
-        matcher.advance(token)
+        advance([(matcher, token)])
     return True
 
 
@@ -63,8 +63,19 @@ def test_every_token_that_keeps_the_text_possible_is_allowed(start):
         while token != EOS:
             fitting = {t for t, s in spelled.items() if any(x.startswith(text + s) for x in texts)}
             assert allowed(matcher) == fitting | ({EOS} if text in texts else set())
-            matcher.advance(token := rng.choice(sorted(allowed(matcher))))
+            advance([(matcher, token := rng.choice(sorted(allowed(matcher))))])
             text += spelled.get(token, "")
+
+
+def test_near_its_longest_a_string_allows_the_tokens_that_still_fit(start, tmp_path):
+    words = ["x" * length for length in range(2, 33)]
+    compiler = compiler_for(tmp_path, words=words)
+    matcher = start({"json": {"type": "string", "maxLength": 33}}, compiler=compiler)
+    advance([(matcher, *ids('"'))])
+    for room in range(33, 0, -1):
+        fitting = {token for token, word in enumerate(words, 260) if len(word) <= room}
+        assert {token for token in allowed(matcher) if token >= 260} == fitting
+        advance([(matcher, *ids("a"))])
 
 
 INT64 = {"type": "integer", "maximum": 2**63 - 1}
@@ -113,7 +124,7 @@ def test_reasoning_that_the_prompt_has_opened_comes_first(start, tmp_path):
 def test_stop_tokens_may_end_it_and_allowed_token_ids_still_hold(start):
     matcher = start({"regex": "[ab]+"}, stop_token_ids=[31], allowed_token_ids=[EOS, 31, 101, 103])
     assert allowed(matcher) == {101}
-    matcher.advance(101)
+    advance([(matcher, 101)])
     assert allowed(matcher) == {101, 31, EOS}
 
 

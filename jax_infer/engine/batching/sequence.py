@@ -109,8 +109,6 @@ class Sequence:
             self.finish_reason = reason
             return
         self.token_ids.append(token)
-        if self.matcher:
-            self.matcher.advance(token)
         if self.logprobs is not None:
             top: tuple[list[Any], ...] = ()
             if self.request.params.logprobs:

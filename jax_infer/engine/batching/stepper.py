@@ -16,6 +16,7 @@ from jax_infer.engine.speculative.inputs import RoundShape
 from jax_infer.engine.speculative.planner import RoundPlan, RoundPlanner
 from jax_infer.ops.attention.kv_cache import PAGE_SIZE
 from jax_infer.sampling import FinishReason
+from jax_infer.text.matcher import advance
 
 _STOP, _LENGTH, _ERROR = (FinishReason[name].value for name in ("STOP", "LENGTH", "ERROR"))
 
@@ -134,6 +135,8 @@ class Stepper:
 
     def _append(self, plan: StepPlan, results: StepResults) -> None:
         now, tokens, finished = time.perf_counter(), 0, []
+        if plan.has_grammars:
+            _advance_grammars(plan, results)
         for sequence, row in zip(plan.drawing, plan.rows, strict=True):
             if sequence.is_retired:  # while this step was in flight
                 continue
@@ -169,6 +172,13 @@ class Stepper:
         self.scheduler: Scheduler = Scheduler(cache, row_buckets=rows, token_buckets=tokens)
         drafts = capacity.draft_limits
         self._rounds: RoundPlanner | None = RoundPlanner(self.scheduler, drafts) if drafts else None
+
+
+def _advance_grammars(plan: StepPlan, results: StepResults) -> None:
+    drawn = zip(plan.drawing, (results.token_ids[row] for row in plan.rows), strict=True)
+    advance(
+        [(s.matcher, token) for s, token in drawn if s.matcher and token >= 0 and not s.is_retired]
+    )
 
 
 def _check_agreement(plan: StepPlan, results: StepResults, step: int) -> None:
