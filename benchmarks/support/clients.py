@@ -80,6 +80,8 @@ async def _send(port: int, request: Request, start: float) -> Answer:
     await asyncio.sleep((due := start + request.arrival) - time.monotonic())
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     writer.write("\r\n".join(lines).encode())
+    if b" 200 " not in (status := await reader.readline()):
+        raise RuntimeError(f"a request has failed: {status + await reader.read()!r}")
     times, last = [], b"{}"
     async for line in reader:  # both servers put an event whole into one chunk of HTTP
         if line.startswith(b"data: {"):

@@ -343,15 +343,13 @@ def _output(sequence: Sequence, index: int, tokenizer: Tokenizer | None) -> Comp
             request.params.skip_special_tokens,
         )
         text = whole_text(tokenizer, request.prompt.tolist(), shown, skip_special=skip_special)
-    if sequence.matcher and sequence.finish_reason == FinishReason.ERROR:
-        stop_reason = sequence.matcher.error()
     by_token = sequence.ends_in_stop_token and tokens[-1] in (request.params.stop_token_ids or ())
     return CompletionOutput(
         text=text,
         token_ids=tokens,
         finish_reason=_REASONS[sequence.finish_reason],
         logprobs=sequence.logprobs,
-        stop_reason=tokens[-1] if by_token else stop_reason,
+        stop_reason=tokens[-1] if by_token else sequence.grammar_error or stop_reason,
         token_seconds=sequence.token_seconds,
         weight_versions=sequence.weight_versions,
         index=index,

@@ -73,7 +73,7 @@ class Service:
             yield chunk
 
     async def _pause(self, share: float) -> None:
-        """Sleep longer the more streams are asleep, so that tokens collect into fewer chunks.
+        """Once many streams are asleep, sleep longer for each, so that chunks get fewer.
 
         Sending a chunk takes the GIL from the engine. A stream's choices each sleep a `share`.
         """

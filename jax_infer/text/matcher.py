@@ -23,8 +23,10 @@ from jax_infer.text.tokenizer import Tokenizer
 # turns at it, so a batch needs several compilations to fill its masks in parallel.
 _OUTPUTS_PER_COMPILATION = 16
 _COMPILATIONS_KEPT = 64
-# llguidance allows all the tokens that match one of these "slices" at once, and tries each other
-# token. Its own slices are of 10 and 30 characters, which leaves many to try near a `maxLength`.
+_FEWEST_TO_ADVANCE_IN_PARALLEL = 64  # fewer take less time than handing them to other threads
+# Where all that a "slice" matches may come next, llguidance allows its tokens at once. It then
+# tries each other token. With only its own lengths of 10 and 30, many are left near a `maxLength`.
+# A slice for every length is no faster than these, and takes more memory.
 _STRING_LENGTHS = "{1,7}", "{1,10}", "{1,15}", "{1,20}", "{1,30}", "+"
 _SLICES = [r"[ \t\n\r]+", *(rf'[^"\\\x00-\x1F\x7F]{length}' for length in _STRING_LENGTHS)]
 
@@ -66,7 +68,7 @@ class Matcher:
         if self._state.is_error():  # perhaps other outputs have filled the lexer that it shares
             self._state = self._compile_again()
             self._state.consume_tokens(self._tokens)
-            mask[:] = np.frombuffer(self._state.compute_bitmask(), np.int32)
+            fill_next_token_bitmask_par(_executor(), [(self._state, 0)], mask[None])
         if self._state.is_error():  # llguidance would end the output as if it were complete
             mask[:] = 0
         elif self._stop_token_ids and self._state.is_accepting():
@@ -80,8 +82,12 @@ def advance(drawn: Sequence[tuple[Matcher, int]]) -> None:
     """Move each matcher past the token that its output has drawn."""
     for matcher, token in drawn:
         matcher._tokens.append(token)
-    if drawn:
-        consume_token_par(_executor(), [(matcher._state, token) for matcher, token in drawn])
+    pairs = [(matcher._state, token) for matcher, token in drawn]
+    if len(pairs) >= _FEWEST_TO_ADVANCE_IN_PARALLEL:
+        consume_token_par(_executor(), pairs)
+    else:
+        for state, token in pairs:
+            state.consume_token(token)
 
 
 def fill_masks(matchers: Sequence[Matcher | None], masks: np.ndarray) -> None:

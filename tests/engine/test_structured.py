@@ -10,6 +10,7 @@ import pytest
 
 from jax_infer import BatchState, SamplingParams
 from jax_infer.text import compiling
+from jax_infer.text.matcher import Matcher
 from tests.byte_tokenizer import EOS, ids
 from tests.engine.fakes import assert_idle, fake_llm, fake_tokens
 from tests.support import core_of
@@ -120,6 +121,13 @@ def test_a_grammar_that_fails_on_the_way_is_an_error_and_no_stop(fake, monkeypat
     assert (failed.finish_reason, 0 < len(failed.text) < 99) == ("error", True)
     assert "too many states" in failed.stop_reason
     assert other.token_ids == fake_tokens([1], 1, 99)
+
+
+def test_callers_never_use_a_matcher_that_the_engine_may_be_using(fake, monkeypatch):
+    threads = []
+    monkeypatch.setattr(Matcher, "error", lambda _: threads.append(threading.current_thread().name))
+    (result,) = fake.generate([1], constrained({"regex": "a"}, allowed_token_ids=ids("b")))
+    assert (result.outputs[0].finish_reason, threads) == ("error", ["jax_infer engine"])
 
 
 @pytest.mark.parametrize("speculation", [None, {"method": "ngram", "adaptive": False}])

@@ -6,12 +6,14 @@ import random
 import re
 import threading
 
+import llguidance
 import numpy as np
 import pytest
 
 from jax_infer import Limits, SamplingParams, StructuredOutputsParams
 from jax_infer.checkpoint.files import Checkpoint
 from jax_infer.sampling.row_format import RowFormat
+from jax_infer.text import compiling
 from jax_infer.text.matcher import GrammarCompiler, advance, along, fill_masks
 from jax_infer.text.tokenizer import Tokenizer
 from tests import byte_tokenizer
@@ -19,7 +21,8 @@ from tests.byte_tokenizer import BOS, EOS, ids
 from tests.support import edit_json, read_json
 
 WORDS = ["ab", "aba", "ba", "<think>", "</think>"]  # tokens 260 to 264
-ROWS = RowFormat(300, 256, Limits(), (EOS,))
+# With a multiple of 32 tokens, some of llguidance's masks have a word more than the sampler's.
+ROWS = RowFormat(320, 256, Limits(), (EOS,))
 
 
 def compiler_for(folder, special=(), words=WORDS):
@@ -76,6 +79,22 @@ def test_near_its_longest_a_string_allows_the_tokens_that_still_fit(start, tmp_p
         fitting = {token for token, word in enumerate(words, 260) if len(word) <= room}
         assert {token for token in allowed(matcher) if token >= 260} == fitting
         advance([(matcher, *ids("a"))])
+
+
+@pytest.mark.parametrize("count", [2, 100])
+def test_many_matchers_advance_together(start, count):
+    first = start({"regex": "ax|by"})
+    matchers = [first.copy() for _ in range(count)]
+    advance(list(zip(matchers, ids("ab" * (count // 2)), strict=True)))
+    assert list(map(allowed, matchers)) == [{*ids("x")}, {*ids("y")}] * (count // 2)
+
+
+def test_past_the_limits_on_its_work_a_grammar_allows_nothing(start, tmp_path, monkeypatch):
+    limits = llguidance.LLParserLimits(max_lexer_states=20, verbose_errors=False)
+    monkeypatch.setattr(compiling, "_LIMITS", limits)
+    matcher = start({"regex": "x{99}"}, compiler=compiler_for(tmp_path))
+    assert not lets_through(matcher, "x" * 99)
+    assert (allowed(matcher), "too many states" in matcher.error()) == (set(), True)
 
 
 INT64 = {"type": "integer", "maximum": 2**63 - 1}

@@ -31,6 +31,7 @@ class Sequence:
         self.request, self.events, self._stop_check = request, events, stop_check
         self.token_text = token_text
         self.row_params = request.row_params[index]  # which gets a seed if it has none
+        # Only for the engine's thread. `Stepper` advances those of a whole step together.
         self.matcher = request.matchers[index].copy() if request.matchers else None
 
         self.token_ids: list[int] = []
@@ -41,6 +42,7 @@ class Sequence:
         self.weight_versions: list[int] = []
         self.finish_reason: int = FinishReason.RUNNING
         self.ends_in_stop_token = False
+        self.grammar_error: str | None = None
         self.token_seconds: list[float] = []
 
         self.has_started = False
@@ -106,6 +108,7 @@ class Sequence:
     def append(self, results: StepResults, row: int, now: float) -> None:
         token, reason = results.token_ids[row], results.finish_reason[row]
         if token < 0:
+            self.grammar_error = self.matcher.error() if self.matcher else None
             self.finish_reason = reason
             return
         self.token_ids.append(token)
