@@ -24,6 +24,7 @@ os.environ |= {
 }
 
 import jax  # noqa: E402
+import numpy as np  # noqa: E402
 from jax.experimental import topologies  # noqa: E402
 from jax.experimental.mosaic.gpu import core as mosaic  # noqa: E402
 from jax.experimental.mosaic.gpu import utils as mosaic_utils  # noqa: E402
@@ -39,6 +40,7 @@ HOPPERS_ALONE = {
     "chunked_scan": "it takes both factors of wgmma from shared memory",
     "fused_linear": "it needs wgmma, clusters and the tensor memory accelerator",
     "gated_matmul": "it needs the same",
+    "grouped_matmul": "it needs wgmma and the tensor memory accelerator",
 }
 # What a thread block may have, by CUDA's programming guide.
 SHARED_KIB = {(8, 0): 163, (8, 9): 99, (9, 0): 227, (10, 0): 227}
@@ -102,11 +104,20 @@ def calls(is_hopper):
     yield ops.paged_attention, f32(4, 32, 64), cache(64, "float32"), table, column
     for size in (64, 128):  # which decodes too
         yield ops.ragged_paged_attention, bf16(256, 32, size), cache(size), table, column, column
+    window = {"sliding_window": 300, "logits_soft_cap": 30, "sinks": np.zeros(32)}
+    yield having(ops.paged_attention, **window), f32(4, 32, 64), cache(64, "float32"), table, column
+    for size in (128, 256):
+        windowed = having(ops.ragged_paged_attention, **window)
+        yield windowed, bf16(256, 32, size), cache(size), table, column, column
     shared = having(ops.paged_attention, shared_prefixes=True)
     yield shared, bf16(128, 32, 64), cache(64), i32(128, 4), i32(128)
     yield ops.causal_conv, bf16(64, 256), bf16(4, 256), f32(4, 3, 256), column
     tokens = bf16(64, 2, 64), f32(64, 2), f32(2), bf16(64, 1, 128), bf16(64, 1, 128)
     yield ops.mamba2_scan, *tokens, f32(4, 2, 64, 128), column
+    tokens = *[f32(64, 1, 128)] * 2, bf16(64, 2, 128), *[f32(64, 2)] * 2
+    yield ops.gated_delta_rule, *tokens, f32(4, 2, 128, 128), column
+    for rows in (8, 128) if is_hopper else ():
+        yield ops.grouped_matmul, bf16(4 * rows, 512), bf16(3, 512, 768), column
     for rows in (8, 256) if is_hopper else ():
         yield having(ops.fused_linear, gated=True), bf16(rows, 512), bf16(512, 1024)
 

@@ -107,13 +107,19 @@ def linear(x, weights, bias=None, norm_weight=None, eps=1e-6, gated=False, resid
     return out + (0 if residual is None else wide(residual))
 
 
-def attention(q, k, v, scale=None):
+def attention(q, k, v, scale=None, *, sliding_window=None, logits_soft_cap=None, sinks=None):
     """One token's `[heads, head_dim]` over `[tokens, kv_heads, head_dim]`."""
     q = wide(q)
     if not len(k):
         return np.zeros_like(q)
     k, v = (np.repeat(wide(x), len(q) // x.shape[1], axis=1) for x in (k, v))
+    if sliding_window:
+        k, v = k[-sliding_window:], v[-sliding_window:]
     scores = np.einsum("hd,thd->ht", q, k) * (scale or q.shape[1] ** -0.5)
+    if logits_soft_cap:
+        scores = logits_soft_cap * np.tanh(scores / logits_soft_cap)
+    if sinks is not None:
+        scores, v = np.column_stack([scores, wide(sinks)]), np.concatenate([v, 0 * v[:1]])
     return np.einsum("ht,thd->hd", softmax(scores), v)
 
 
@@ -151,3 +157,23 @@ def mamba2_scan(x, dt, a, b, c, d, states, lengths, slots, resume):
         return h, np.einsum("hpn,hn->hp", h, c[t, group]) + d[:, None] * x[t]
 
     return _each_sequence(states, lengths, slots, resume, advance, np.zeros(x.shape))
+
+
+def gated_delta_rule(q, k, v, g, beta, states, lengths, slots, resume):
+    q, k, v, g, beta = (np.asarray(x).astype(np.float64) for x in (q, k, v, g, beta))
+    q, k = (np.repeat(x, v.shape[1] // x.shape[1], axis=1) for x in (q, k))
+
+    def advance(h, t):
+        h = np.exp(g[t])[:, None, None] * h
+        h = h + np.einsum("h,hp,hn->hpn", beta[t], v[t] - np.einsum("hpn,hn->hp", h, k[t]), k[t])
+        return h, np.einsum("hpn,hn->hp", h, q[t])
+
+    return _each_sequence(states, lengths, slots, resume, advance, np.zeros(v.shape))
+
+
+def experts(x, matrices, ids, weights):
+    """Each token's weighted sum of its experts' products. Id -1 is no expert."""
+    x, matrices, out = wide(x), wide(matrices), np.zeros((len(x), matrices.shape[2]))
+    for token, choice in np.argwhere(ids >= 0):
+        out[token] += weights[token, choice] * (x[token] @ matrices[ids[token, choice]])
+    return out

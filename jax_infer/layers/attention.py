@@ -48,7 +48,10 @@ class Attention(Layer):
         self.num_kv_heads = integer("num_kv_heads", kv_heads, low=1)
         if num_heads % kv_heads:
             raise refuse("num_kv_heads", f"a divisor of the {num_heads} heads", kv_heads)
-        self.dtype, self.spec = float_dtype("dtype", dtype), attention_spec(scale, head_dim)
+        self.dtype, self.spec = (
+            float_dtype("dtype", dtype),
+            attention_spec(head_dim, scale, None, None),
+        )
 
     def create_cache(self, size: CacheSize) -> ops.KVCache:
         kv_heads = max(self.num_kv_heads, size._devices)

@@ -8,7 +8,10 @@ from jax_infer.ops.batch.merge_new_tokens import merge_new_tokens
 from jax_infer.ops.batch.move_rows import permute_rows, swap_rows
 from jax_infer.ops.batch.segment_ids import segment_ids, segment_positions
 from jax_infer.ops.matmul.fused_linear import fused_linear
+from jax_infer.ops.matmul.grouped_matmul import grouped_matmul
+from jax_infer.ops.matmul.routing import ExpertGroups, group_by_expert, select_experts
 from jax_infer.ops.recurrent.causal_conv import causal_conv
+from jax_infer.ops.recurrent.gated_delta_rule import gated_delta_rule
 from jax_infer.ops.recurrent.mamba2_scan import mamba2_scan
 from jax_infer.ops.rope.apply_rope import apply_rope
 from jax_infer.ops.rope.rope_cache import rope_cache
@@ -20,12 +23,16 @@ from jax_infer.ops.sampling.ngram_draft import ngram_draft
 from jax_infer.ops.sampling.sample_tokens import sample_tokens
 
 __all__ = [
+    "ExpertGroups",
     "KVCache",
     "apply_penalties",
     "apply_repetition_penalties",
     "apply_rope",
     "causal_conv",
     "fused_linear",
+    "gated_delta_rule",
+    "group_by_expert",
+    "grouped_matmul",
     "mamba2_scan",
     "merge_new_tokens",
     "ngram_draft",
@@ -37,6 +44,7 @@ __all__ = [
     "sample_tokens",
     "segment_ids",
     "segment_positions",
+    "select_experts",
     "split_qkv_into_cache",
     "split_qkv_rmsnorm_rope",
     "swap_rows",

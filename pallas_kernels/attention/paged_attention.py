@@ -24,10 +24,21 @@ from pallas_kernels.attention.pages import (
     PagedKV,
     PagePipeline,
     flat,
+    suits_wgmma,
 )
 from pallas_kernels.attention.spec import AttentionSpec
-from pallas_kernels.common.chip import Chip
-from pallas_kernels.common.launch import Ref, at_row, ceil_div, cond, launch, load, store, swizzled
+from pallas_kernels.common.launch import (
+    THREADS,
+    Ref,
+    at_row,
+    ceil_div,
+    cond,
+    launch,
+    load,
+    pad_rows,
+    store,
+    swizzled,
+)
 from pallas_kernels.common.tensor_cores import ROWS, across, full, iota
 from pallas_kernels.common.tile import Tile
 
@@ -67,10 +78,16 @@ def _count_parts(heads: int, head_dim: int, pages: int) -> int:
     return parts if parts >= FEWEST_PARTS else 1
 
 
-def _paged_kv(sequence: jax.Array, kv_head: jax.Array, inputs_gmem: Ref) -> PagedKV:
-    q_gmem, table_gmem, lengths_gmem, pages_gmem = inputs_gmem
+def _paged_kv(
+    sequence: jax.Array, kv_head: jax.Array, inputs_gmem: Ref, spec: AttentionSpec
+) -> PagedKV:
+    q_gmem, table_gmem, lengths_gmem, pages_gmem, _ = inputs_gmem
     table_gmem, length = table_gmem.at[sequence], lengths_gmem[sequence]
-    return PagedKV(pages_gmem, table_gmem, kv_head, q_gmem.shape[1], length).clamped()
+    return (
+        PagedKV(pages_gmem, table_gmem, kv_head, q_gmem.shape[1], length)
+        .clamped()
+        .in_window(1, spec)
+    )
 
 
 def _tensor_core_body(
@@ -84,12 +101,16 @@ def _tensor_core_body(
     **options: Any,
 ) -> None:
     """A thread block takes one part of one sequence, for one KV head and its query heads."""
-    kv_pages, parts = _paged_kv(sequence, kv_head, inputs_gmem), outs_gmem[0].shape[2]
+    kv_pages = _paged_kv(sequence, kv_head, inputs_gmem, options["spec"])
+    parts, sinks_gmem = outs_gmem[0].shape[2], inputs_gmem[-1]
     share = jnp.maximum(ceil_div(kv_pages.length, parts * PAGE), FEWEST_PAGES)
     first = part * share
     end = jnp.clip(kv_pages.length, first * PAGE, (first + share) * PAGE)
     q_gmem = inputs_gmem[0].at[sequence, kv_head]
     own_gmem = [out_gmem.at[sequence, kv_head, part] for out_gmem in outs_gmem]
+    if sinks_gmem is not None:  # they count in the first part alone
+        sinks = load(sinks_gmem.at[kv_head], plgpu.Layout.WGMMA.reduce(1))
+        options["sinks"] = sinks + jnp.where(part == 0, 0.0, -jnp.inf)
     cond(
         end > first * PAGE,
         lambda: attend(kv_pages._replace(length=end), first, q_gmem, own_gmem, *scratch, **options),
@@ -114,6 +135,7 @@ def _attend_on_hopper(
     q_smem: Ref,
     q_barrier: Ref,
     pipeline: PagePipeline,
+    sinks: jax.Array | None = None,
     **options: Any,
 ) -> None:
     """The results are the output and, if the sequence has other parts, its softmax's log mass."""
@@ -125,7 +147,8 @@ def _attend_on_hopper(
     plgpu.barrier_wait(q_barrier)
     q_smem[...] = load(rows_smem, plgpu.Layout.WGMMA)
     plgpu.commit_smem()
-    softmax = pipeline.attend(kv_pages, first, q_smem, **options)
+    softmax = pipeline.attend(kv_pages, first, q_smem, oldest=kv_pages.oldest, **options)
+    softmax = softmax.with_sinks(sinks)
 
     def write(out_smem: Ref) -> None:
         store(out_smem, softmax.result().astype(out_smem.dtype))
@@ -145,11 +168,13 @@ def _attend_portably(
     q_gmem: Ref,
     outs_gmem: list[Ref],
     page_smem: Ref,
+    sinks: jax.Array | None = None,
     **options: Any,
 ) -> None:
     tile = portable.Queries(options["interpret"], head_dim=q_gmem.shape[1])
     out_gmem, *log_mass_gmem = outs_gmem
     softmax = portable.attend(kv_pages, first, tile.read(q_gmem), page_smem, **options)
+    softmax = softmax.with_sinks(sinks)
     tile.write(out_gmem, softmax.result().astype(out_gmem.dtype))
     for ref in log_mass_gmem:
         store(ref, softmax.log_mass)
@@ -163,10 +188,13 @@ def _join(outs: jax.Array, log_masses: jax.Array, dtype: jnp.dtype, interpret: b
     def body(head: jax.Array, query: jax.Array, inputs_gmem: Ref, out_gmem: Ref) -> None:
         (outs_gmem, masses_gmem), lanes = at_row(inputs_gmem, head), tile.of(None)
         log_mass = tile.gather(masses_gmem, tile.row() * ROWS + query, 0)
-        out = tile.gather(outs_gmem, (tile.row() * group + query) * head_dim + tile.column(), 0)
+        places = (tile.row() * group + query) * head_dim + tile.column()
+        starts = range(0, head_dim, THREADS)
+        outs = [tile.gather(outs_gmem, places + start, 0) for start in starts]
         weights = jnp.exp2(log_mass - tile.unfold(tile.fold(jnp.max, log_mass)))
-        mean = tile.fold(jnp.sum, out * weights) / tile.fold(jnp.sum, weights)
-        lanes.scatter(out_gmem.at[head, query], lanes.places(), mean.astype(dtype))
+        for start, out in zip(starts, outs, strict=True):
+            mean = tile.fold(jnp.sum, out * weights) / tile.fold(jnp.sum, weights)
+            lanes.scatter(out_gmem.at[head, query], lanes.places() + start, mean.astype(dtype))
 
     return launch(
         body,
@@ -179,6 +207,11 @@ def _join(outs: jax.Array, log_masses: jax.Array, dtype: jnp.dtype, interpret: b
     )((outs.reshape(heads, -1), log_masses.reshape(heads, -1)))
 
 
+def _tanh(x: jax.Array) -> jax.Array:
+    """The GPU's own has only 11 bits."""
+    return 1 - 2 / (jnp.exp(2 * x) + 1)
+
+
 def _float32_body(
     sequence: jax.Array,
     kv_head: jax.Array,
@@ -189,7 +222,7 @@ def _float32_body(
     spec: AttentionSpec,
 ) -> None:
     """A thread block takes one query. It keeps an online softmax for each offset in a page."""
-    kv_pages, head_dim = _paged_kv(sequence, kv_head, inputs_gmem), out_gmem.shape[-1]
+    kv_pages, head_dim = _paged_kv(sequence, kv_head, inputs_gmem, spec), out_gmem.shape[-1]
     layout, shape = plgpu.Layout.WGMMA, (PAGE, head_dim)
     q = load(inputs_gmem[0].at[sequence, kv_head, member], layout.reduce(0)) * spec.scale
     q = plgpu.layout_cast(lax.broadcast_in_dim(q, shape, (1,)), layout)
@@ -198,7 +231,11 @@ def _float32_body(
         out, peak, mass = carry
         keys, values = (load(kv_pages.page(index).at[part], layout) for part in (KEYS, VALUES))
         live = iota(shape, 0) < kv_pages.tokens(index)
+        if kv_pages.oldest is not None:
+            live &= iota(shape, 0) >= kv_pages.oldest - index * PAGE
         scores = jnp.where(live, keys * q, -jnp.inf).sum(axis=1)
+        if cap := spec.logits_soft_cap:
+            scores = jnp.where(scores == -jnp.inf, scores, cap * _tanh(scores / cap))
         new_peak = jnp.maximum(peak, scores)
         weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
         weighted = jnp.where(live, values, 0.0) * across(weights, head_dim)
@@ -208,6 +245,8 @@ def _float32_body(
     out, peak, mass = lax.fori_loop(jnp.int32(0), kv_pages.num_pages, attend, start)
     decay = jnp.exp(peak - peak.max())
     total = jnp.where(kv_pages.length > 0, (mass * decay).sum(), 1.0)
+    if (sinks_gmem := inputs_gmem[-1]) is not None:
+        total += jnp.exp(sinks_gmem[kv_head, member] - peak.max())
     out_gmem[sequence, kv_head, member] = (out * across(decay, head_dim)).sum(axis=0) / total
 
 
@@ -216,13 +255,14 @@ def paged_attention(
     page_table: jax.Array,
     seq_lens: jax.Array,
     pages: jax.Array,
+    sinks: jax.Array | None,
     *,
     spec: AttentionSpec,
     interpret: bool,
 ) -> jax.Array:
     """`q` is `[batch, kv_heads, group, head_dim]`, `pages` `[n, kv_heads, 2, PAGE, head_dim]`."""
     (batch, kv_heads, group, head_dim), typed = q.shape, jax.ShapeDtypeStruct
-    inputs = q, page_table, seq_lens, flat(pages)
+    inputs = q, page_table, seq_lens, flat(pages), None if sinks is None else pad_rows(sinks, ROWS)
     kernel = functools.partial(
         launch, name="paged_attention", approx_math=True, interpret=interpret
     )
@@ -230,14 +270,17 @@ def paged_attention(
         body = functools.partial(_float32_body, spec=spec)
         return kernel(body, grid=q.shape[:3], out_type=typed(q.shape, q.dtype))(inputs)
 
-    parts = _count_parts(batch * kv_heads, head_dim, page_table.shape[1])
+    most_pages = page_table.shape[1]
+    if spec.sliding_window:
+        most_pages = min(most_pages, spec.sliding_window // PAGE + 2)
+    parts = _count_parts(batch * kv_heads, head_dim, most_pages)
     each = batch, kv_heads, parts
     outs = [typed((*each, group, head_dim), q.dtype)]
     if parts > 1:
         outs = [typed(outs[0].shape, jnp.float32), typed((*each, ROWS), jnp.float32)]
     attend: Callable[..., None] = _attend_portably
     scratch = [portable.page_type(head_dim, q.dtype)]
-    if Chip.current().is_hopper:
+    if suits_wgmma(head_dim):
         attend, scratch = _attend_on_hopper, decode_scratch(head_dim, q.dtype)
     (results,) = kernel(
         functools.partial(_tensor_core_body, attend=attend, spec=spec, interpret=interpret),

@@ -20,14 +20,36 @@ from pallas_kernels.common.tensor_cores import (
     full,
     iota,
     sum_of_products,
+    tri,
 )
 
-HEAD_DIMS = (64, 128)
+HEAD_DIMS = (64, 128, 256)
 PAGE = 64
 STAGES = 2  # how many pages are being copied to shared memory at once
 
 KEYS, VALUES = slice(0, PAGE), slice(PAGE, 2 * PAGE)
 LOWEST = float(jnp.finfo(jnp.float32).min)
+
+
+def suits_wgmma(head_dim: int) -> bool:
+    """Whether to use Hopper's own kernels, whose buffers for larger heads exceed shared memory."""
+    return Chip.current().is_hopper and head_dim <= 128
+
+
+def capped(scores: jax.Array, spec: AttentionSpec) -> jax.Array:
+    """The soft cap, for scores that have yet to be scaled."""
+    if not spec.logits_soft_cap:
+        return scores
+    cap = spec.logits_soft_cap / spec.scale
+    return jnp.tanh(scores * (1 / cap)) * cap
+
+
+def causal(scores: jax.Array, offset: jax.Array, spec: AttentionSpec) -> jax.Array:
+    """Mask a tile of consecutive queries, the first of which comes `offset` after the first key."""
+    scores = jnp.where(tri(scores.shape[1], offset), scores, -jnp.inf)
+    if spec.sliding_window:
+        scores = jnp.where(tri(scores.shape[1], offset - spec.sliding_window), -jnp.inf, scores)
+    return scores
 
 
 def flat(pages: jax.Array) -> jax.Array:
@@ -66,21 +88,40 @@ class PagedKV(NamedTuple):
     kv_head: jax.Array
     kv_heads: int
     length: jax.Array
+    # With a sliding window, the sequence is taken to begin after the pages that no query sees:
+    skipped: jax.Array | None = None  # how many those are
+    oldest: jax.Array | None = None  # the first key that the first query sees
 
     def clamped(self) -> Self:
         return self._replace(length=jnp.clip(self.length, 0, self.table_gmem.shape[0] * PAGE))
+
+    def in_window(self, queries: jax.Array | int, spec: AttentionSpec) -> Self:
+        """For a sequence whose last `queries` tokens are to attend."""
+        if not spec.sliding_window:
+            return self
+        oldest = jnp.maximum(self.length - queries + 1 - spec.sliding_window, 0)
+        before = (skipped := lax.div(oldest, jnp.int32(PAGE))) * PAGE
+        return self._replace(length=self.length - before, skipped=skipped, oldest=oldest - before)
 
     @property
     def num_pages(self) -> jax.Array:
         return ceil_div(self.length, PAGE)
 
     def page(self, index: jax.Array) -> Ref:
+        index = index if self.skipped is None else index + self.skipped
         page = self.table_gmem[jnp.minimum(index, self.table_gmem.shape[0] - 1)]
         page = jnp.clip(page, 0, self.pages_gmem.shape[0] // self.kv_heads - 1)
         return self.pages_gmem.at[page * self.kv_heads + self.kv_head]
 
     def tokens(self, index: jax.Array) -> jax.Array:
         return self.length - index * PAGE
+
+
+def without_older(scores: jax.Array, index: jax.Array, oldest: jax.Array | None) -> jax.Array:
+    """Mask the keys of a page that come before `oldest`, for queries that share one position."""
+    if oldest is None:
+        return scores
+    return jnp.where(iota(scores.shape, 1) >= oldest - index * PAGE, scores, -jnp.inf)
 
 
 class Softmax(NamedTuple):
@@ -114,6 +155,16 @@ class Softmax(NamedTuple):
         decay = jnp.exp2(self.peak - peak)
         masses = self.masses * across(decay, FEWEST_COLUMNS) + fold(jnp.add, weights)
         return self._replace(peak=peak, masses=masses), decay, weights
+
+    def with_sinks(self, sinks: jax.Array | None) -> Self:
+        """Take in one more score for each query, which has no value. It is not scaled."""
+        if sinks is None:
+            return self
+        sinks = full((ROWS,), 0.0) + sinks * math.log2(math.e)
+        peak = jnp.maximum(self.peak, sinks)
+        decay, share = jnp.exp2(self.peak - peak), jnp.exp2(sinks - peak) / FEWEST_COLUMNS
+        masses = self.masses * across(decay, FEWEST_COLUMNS) + across(share, FEWEST_COLUMNS)
+        return type(self)(self.out * across(decay, self.out.shape[1]), peak, masses)
 
     def result(self) -> jax.Array:
         """Zeros for a query that saw no key."""
@@ -154,9 +205,10 @@ class PagePipeline(NamedTuple):
         *,
         spec: AttentionSpec,
         interpret: bool,
+        oldest: jax.Array | None = None,
         readers: Callable[[jax.Array], jax.Array] | None = None,
     ) -> Softmax:
-        """A tile of queries over the pages from `first` on.
+        """A tile of queries over the pages from `first` on, and the keys from `oldest` on.
 
         `readers(index)` has a value for each query. Where that is 0, the page has no effect on the
         query, even if it holds NaN.
@@ -173,6 +225,7 @@ class PagePipeline(NamedTuple):
 
             clear_unfilled(values_smem, tokens)
             raw = sum_of_products([(q_smem, keys_smem.transpose((1, 0)))], interpret=interpret)
+            raw = without_older(capped(raw, spec), index, oldest)
             scores = cond(
                 tokens < PAGE,
                 lambda: jnp.where(iota((ROWS, PAGE), 1) < tokens, raw, -jnp.inf),

@@ -13,11 +13,21 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.attention.pages import KEYS, PAGE, VALUES, PagedKV, Softmax, clear_unfilled
+from pallas_kernels.attention.pages import (
+    KEYS,
+    PAGE,
+    VALUES,
+    PagedKV,
+    Softmax,
+    capped,
+    causal,
+    clear_unfilled,
+    without_older,
+)
 from pallas_kernels.attention.spec import AttentionSpec
 from pallas_kernels.common import ptx
 from pallas_kernels.common.launch import Layout, Ref, load, swizzled
-from pallas_kernels.common.tensor_cores import ROWS, across, full, iota, tri
+from pallas_kernels.common.tensor_cores import ROWS, across, full, iota
 from pallas_kernels.common.tile import Tile
 
 _TILES = plgpu.Layout.WGMMA
@@ -84,10 +94,11 @@ def attend(
         for start in range(0, head_dim, _DEPTH):
             keys_smem = page_smem.at[KEYS, pl.ds(start, _DEPTH)].transpose((1, 0))
             scores = _mma(scores, q[:, start : start + _DEPTH], keys_smem, interpret)
-        is_seen = iota((ROWS, PAGE), 1) < tokens
-        if position is not None:
-            is_seen = tri(PAGE, position - index * PAGE)
-        scores = jnp.where(is_seen, scores, -jnp.inf)
+        if position is None:
+            scores = jnp.where(iota((ROWS, PAGE), 1) < tokens, capped(scores, spec), -jnp.inf)
+            scores = without_older(scores, index, pages.oldest)
+        else:
+            scores = causal(capped(scores, spec), position - index * PAGE, spec)
         new, decay, weights = old.weigh(scores, scale)
         out, rows = old.out * across(decay, head_dim), _DEPTH * _DEPTH // head_dim
         for start in range(0, PAGE, rows):

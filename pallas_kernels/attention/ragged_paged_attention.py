@@ -1,8 +1,8 @@
 """Causal attention of packed queries over their sequences' pages, on any GPU.
 
 A thread block takes one tile of the packed queries, for one head. It visits each sequence that has
-queries there, so sequences may start anywhere. Hopper has a faster kernel,
-`specialised_attention`.
+queries there, so sequences may start anywhere. For heads of up to 128, Hopper has a faster
+kernel, `specialised_attention`.
 """
 
 import functools
@@ -15,10 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention import paged_attention, portable
-from pallas_kernels.attention.pages import (
-    PagedKV,
-    flat,
-)
+from pallas_kernels.attention.pages import PAGE, PagedKV, flat
 from pallas_kernels.attention.spec import AttentionSpec
 from pallas_kernels.common.launch import Ref, launch, load, store, when
 from pallas_kernels.common.tensor_cores import ROWS, full, iota
@@ -52,6 +49,7 @@ def _body(
     sequences: RaggedBatch,
     visited_gmem: Ref,
     pages_gmem: Ref,
+    sinks_gmem: Ref | None,
     out_gmem: Ref,
     page_smem: Ref,
     *,
@@ -74,9 +72,12 @@ def _body(
         table_gmem = sequences.page_table.at[sequence]
         length = position + jnp.minimum(end, ROWS)
         kv_pages = PagedKV(pages_gmem, table_gmem, kv_head, kv_heads, length).clamped()
+        kv_pages = kv_pages.in_window(length - position - jnp.maximum(start, 0), options["spec"])
+        if kv_pages.skipped is not None:
+            position -= kv_pages.skipped * PAGE
         softmax = portable.attend(
             kv_pages, jnp.int32(0), q, page_smem, position=position, **options
-        )
+        ).with_sinks(None if sinks_gmem is None else sinks_gmem[head])
         row, others = iota(q.shape, 0), load(own_gmem, plgpu.Layout.WGMMA)
         is_own = (row >= start) & (row < end)
         store(own_gmem, jnp.where(is_own, softmax.result().astype(q.dtype), others))
@@ -94,12 +95,18 @@ def first_and_stop(is_visited: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def ragged_paged_attention(
-    q: jax.Array, sequences: RaggedBatch, pages: jax.Array, *, spec: AttentionSpec, interpret: bool
+    q: jax.Array,
+    sequences: RaggedBatch,
+    pages: jax.Array,
+    sinks: jax.Array | None,
+    *,
+    spec: AttentionSpec,
+    interpret: bool,
 ) -> jax.Array:
     """`q` is `[tokens, kv_heads, group, head_dim]`. A token of no sequence gives zeros."""
     tokens, kv_heads, group, head_dim = q.shape
     rows = jnp.pad(q.reshape(tokens, -1), ((0, -tokens % ROWS), (0, 0)))
-    tiles = len(rows) // ROWS
+    tiles, sinks = len(rows) // ROWS, None if sinks is None else sinks.ravel()
     out = launch(
         functools.partial(_body, kv_heads=kv_heads, spec=spec, interpret=interpret),
         name="ragged_paged_attention",
@@ -109,5 +116,5 @@ def ragged_paged_attention(
         approx_math=True,
         infer_layouts=False,
         interpret=interpret,
-    )(rows, sequences, first_and_stop(sequences.in_tiles(tiles, ROWS)), flat(pages))
+    )(rows, sequences, first_and_stop(sequences.in_tiles(tiles, ROWS)), flat(pages), sinks)
     return out[:tokens].reshape(q.shape)

@@ -22,6 +22,8 @@ from pallas_kernels.attention.pages import (
     VALUES,
     PagedKV,
     Softmax,
+    capped,
+    causal,
     clear_unfilled,
     flat,
 )
@@ -37,7 +39,7 @@ from pallas_kernels.common.launch import (
     swizzled,
     when,
 )
-from pallas_kernels.common.tensor_cores import ROWS, across, full, iota, sum_of_products, tri
+from pallas_kernels.common.tensor_cores import ROWS, across, full, iota, sum_of_products
 
 _ATTENDERS = 2  # warpgroups
 _QUERIES = _ATTENDERS * ROWS  # in a tile
@@ -121,10 +123,12 @@ class _Schedule(NamedTuple):
     stop: jax.Array
 
     @classmethod
-    def of(cls, sequences: RaggedBatch, count: int) -> Self:
+    def of(cls, sequences: RaggedBatch, count: int, window: int | None) -> Self:
         tiles = jnp.arange(count, dtype=jnp.int32)
         end = (sequences.start + sequences.queries)[None] - tiles[:, None] * _QUERIES
         steps = _steps(sequences.length[None] - end, end, sequences.length[None])
+        if window:
+            steps = jnp.minimum(steps, window // _SPAN + 2)
         is_visited = sequences.in_tiles(count, _QUERIES)
         cost = jnp.where(is_visited, steps + 1, 0).sum(axis=1, dtype=jnp.int32)
         return cls(*lax.sort((-cost, tiles, *first_and_stop(is_visited)), num_keys=2)[1:])
@@ -144,9 +148,11 @@ class _Work(NamedTuple):
     blocks: int
     heads: int
     kv_heads: int
+    spec: AttentionSpec
     sequences: RaggedBatch
     schedule: _Schedule
     pages_gmem: Ref
+    sinks_gmem: Ref | None
 
     @property
     def num_tiles(self) -> jax.Array:
@@ -167,7 +173,8 @@ class _Work(NamedTuple):
             start, length = sequences.start[sequence] - tile.top, sequences.length[sequence]
             end, table_gmem = start + sequences.queries[sequence], sequences.page_table.at[sequence]
             kv_pages = PagedKV(self.pages_gmem, table_gmem, kv_head, self.kv_heads, length)
-            own = _Visit(start, end, length - end, kv_pages, sequence == tile.first)
+            kv_pages = kv_pages.in_window(end - jnp.maximum(start, 0), self.spec)
+            own = _Visit(start, end, kv_pages.length - end, kv_pages, sequence == tile.first)
             when(end > start)(lambda: work(own, done))
             return done + jnp.where(end > start, own.steps, 0)
 
@@ -200,10 +207,15 @@ def _copy(work: _Work, q_gmem: Ref, smem: _Scratch) -> None:
 
 
 def _attend(
-    visit: _Visit, done: jax.Array, q_smem: Ref, smem: _Scratch, scale: float, interpret: bool
-) -> jax.Array:
+    visit: _Visit,
+    done: jax.Array,
+    q_smem: Ref,
+    smem: _Scratch,
+    spec: AttentionSpec,
+    interpret: bool,
+) -> Softmax:
     """Each step multiplies its own keys and the last step's values, and then does its softmax."""
-    head_dim, steps = q_smem.shape[1], visit.steps
+    head_dim, steps, scale = q_smem.shape[1], visit.steps, spec.scale * math.log2(math.e)
     position = visit.position + lax.axis_index(WARPGROUP) * ROWS
 
     def with_scores(step: jax.Array, work: Callable[[Ref], Any]) -> Any:
@@ -220,8 +232,9 @@ def _attend(
         """`later` products were started after that of the scores, and may go on."""
         x = plgpu.wgmma_accumulator_load(scores, wait_n=0 if interpret else later)
         smem.k.release(done + step)
+        x = capped(x, spec)
         if masked:
-            x = jnp.where(tri(_SPAN, position - (steps - 1 - step) * _SPAN), x, -jnp.inf)
+            x = causal(x, position - (steps - 1 - step) * _SPAN, spec)
         new, decay, weights = old.weigh(x, scale)
         weighed = lax.optimization_barrier((new.peak, new.masses, decay, weights))
         # The compiler would wait for those products before the softmax, but cannot move that wait
@@ -251,11 +264,15 @@ def _attend(
     )
     _clear_values(visit.kv_pages.length - (steps - 1) * _SPAN, smem.v.tile(done), smem.cleared)
     carry = Softmax(empty.out, peak, masses), weights.astype(q_smem.dtype)
-    seen_by_all = lax.div(jnp.maximum(position + 1, 0), jnp.int32(_SPAN))  # steps
-    edge = jnp.maximum(steps - seen_by_all, 1)  # the first step that needs no mask
-    carry = lax.fori_loop(zero + 1, edge, functools.partial(advance, masked=True), carry)
-    last, weights = lax.fori_loop(edge, steps, functools.partial(advance, masked=False), carry)
-    return last._replace(out=add_values(steps - 1, last.out, weights)).result()
+    with_mask, without_mask = (functools.partial(advance, masked=m) for m in (True, False))
+    if spec.sliding_window:
+        last, weights = lax.fori_loop(zero + 1, steps, with_mask, carry)
+    else:
+        seen_by_all = lax.div(jnp.maximum(position + 1, 0), jnp.int32(_SPAN))  # steps
+        edge = jnp.maximum(steps - seen_by_all, 1)  # the first step that needs no mask
+        carry = lax.fori_loop(zero + 1, edge, with_mask, carry)
+        last, weights = lax.fori_loop(edge, steps, without_mask, carry)
+    return last._replace(out=add_values(steps - 1, last.out, weights))
 
 
 def _clear_values(tokens: jax.Array, values_smem: Ref, cleared: Ref) -> None:
@@ -269,7 +286,7 @@ def _clear_values(tokens: jax.Array, values_smem: Ref, cleared: Ref) -> None:
         plgpu.barrier_wait(cleared)
 
 
-def _attend_all(work: _Work, out_gmem: Ref, smem: _Scratch, scale: float, interpret: bool) -> None:
+def _attend_all(work: _Work, out_gmem: Ref, smem: _Scratch, interpret: bool) -> None:
     member, head_dim = lax.axis_index(WARPGROUP), smem.out.shape[-1]
     out_smem = smem.out.at[member]
 
@@ -282,7 +299,9 @@ def _attend_all(work: _Work, out_gmem: Ref, smem: _Scratch, scale: float, interp
         smem.q.wait(number)
 
         def attend(visit: _Visit, done: jax.Array) -> None:
-            result = _attend(visit, done, q_smem, smem, scale, interpret)
+            softmax = _attend(visit, done, q_smem, smem, work.spec, interpret)
+            sink = None if work.sinks_gmem is None else work.sinks_gmem[tile.head]
+            result = softmax.with_sinks(sink).result()
             row = iota(out_smem.shape, 0) + member * ROWS
             is_own = (row >= visit.start) & (row < visit.end)
             cond(
@@ -304,7 +323,13 @@ def _attend_all(work: _Work, out_gmem: Ref, smem: _Scratch, scale: float, interp
 
 
 def specialised_attention(
-    q: jax.Array, sequences: RaggedBatch, pages: jax.Array, *, spec: AttentionSpec, interpret: bool
+    q: jax.Array,
+    sequences: RaggedBatch,
+    pages: jax.Array,
+    sinks: jax.Array | None,
+    *,
+    spec: AttentionSpec,
+    interpret: bool,
 ) -> jax.Array:
     """`q` is `[tokens, kv_heads, group, head_dim]`. A token of no sequence gives zeros."""
     tokens, kv_heads, group, head_dim = q.shape
@@ -313,7 +338,7 @@ def specialised_attention(
     blocks = min(tiles * heads, MULTIPROCESSORS)
 
     def body(block: jax.Array, q_gmem: Ref, inputs: Any, out_gmem: Ref, smem: _Scratch) -> None:
-        work = _Work(block, blocks, heads, kv_heads, *inputs)
+        work = _Work(block, blocks, heads, kv_heads, spec, *inputs)
 
         @when(lax.axis_index(WARPGROUP) == _ATTENDERS)
         def _() -> None:
@@ -323,7 +348,7 @@ def specialised_attention(
         @when(lax.axis_index(WARPGROUP) < _ATTENDERS)
         def _() -> None:
             plgpu.set_max_registers(_MANY_REGISTERS, action="increase")
-            _attend_all(work, out_gmem, smem, spec.scale * math.log2(math.e), interpret)
+            _attend_all(work, out_gmem, smem, interpret)
 
     queue = functools.partial(_Queue.types, head_dim, q.dtype)
     scratch = _Scratch(
@@ -333,6 +358,7 @@ def specialised_attention(
         out=swizzled((_ATTENDERS, ROWS, head_dim), q.dtype),
         cleared=plgpu.Barrier(num_arrivals=_ATTENDERS),
     )
+    schedule = _Schedule.of(sequences, tiles, spec.sliding_window)
     out = launch(
         body,
         name="ragged_paged_attention",
@@ -344,5 +370,5 @@ def specialised_attention(
         infer_layouts=False,
         barriers=False,
         interpret=interpret,
-    )(rows, (sequences, _Schedule.of(sequences, tiles), flat(pages)))
+    )(rows, (sequences, schedule, flat(pages), None if sinks is None else sinks.ravel()))
     return out[:tokens].reshape(q.shape)

@@ -1,6 +1,6 @@
 """Mamba2's scan over prompts, 64 tokens at a time on Hopper's tensor cores.
 
-This is the state-space duality of `jax_infer.ops.recurrent.ssd`, in one launch. A thread block has
+This is the state-space duality of `jax_infer.ops.mamba2_scan`, in one launch. A thread block has
 64 rows of one head's state, and takes each of its sequences' chunks in turn. One of its warpgroups
 copies the chunks in and carries the state from each to the next. The other computes their outputs.
 

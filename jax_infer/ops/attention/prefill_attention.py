@@ -12,6 +12,7 @@ from jax_infer.ops.attention.softmax import (
     Chunk,
     attend_in_chunks,
     attention_spec,
+    checked_sinks,
     group_size,
     masked_scores,
     weighted,
@@ -30,12 +31,15 @@ def prefill_attention(
     segment_ids: Int[ArrayLike, "tokens"],
     *,
     scale: float | None = None,
+    sliding_window: int | None = None,
+    logits_soft_cap: float | None = None,
+    sinks: Float[ArrayLike, "heads"] | None = None,
 ) -> Float[Array, "tokens heads head_dim"]:
     """Each token attends to itself and to the earlier tokens of its run of equal `segment_ids`.
 
-    `scale` is static, and `head_dim ** -0.5` by default. Padding (id -1) gives zeros. No sequence
-    affects another, even with NaN. Time is proportional to `tokens` times the longest sequence, and
-    memory to `tokens`. The same holds for the gradient.
+    The keywords are as for `paged_attention`. Padding (id -1) gives zeros. No sequence affects
+    another, even with NaN. Time is proportional to `tokens` times the longest sequence or the
+    window, and memory to `tokens`. The same holds for the gradient.
 
     >>> v = jnp.array([1.0, 3.0, 5.0, 7.0]).reshape(4, 1, 1)
     >>> prefill_attention(0 * v, v, v, [0, 0, 1, -1]).ravel()
@@ -48,13 +52,15 @@ def prefill_attention(
     v = check.array("v", v, "tokens kv_heads head_dim", [q.dtype])
     segment_ids = check.indices("segment_ids", segment_ids, "tokens", low=-1)
     group_size(q.shape[1], k.shape[1])
-    return _prefill_attention(q, k, v, segment_ids, spec=attention_spec(scale, q.shape[2]))
+    spec = attention_spec(q.shape[2], scale, sliding_window, logits_soft_cap)
+    sinks = checked_sinks(check, sinks, k.shape[1])
+    return _prefill_attention(q, k, v, segment_ids, sinks, spec=spec)
 
 
 @functools.partial(jax.jit, static_argnames="spec")
 @whole_on_each_device
 def _prefill_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, ids: jax.Array, *, spec: AttentionSpec
+    q: jax.Array, k: jax.Array, v: jax.Array, ids: jax.Array, sinks: Any, *, spec: AttentionSpec
 ) -> jax.Array:
     tokens, kv_heads, head_dim = k.shape
     block = min(_BLOCK, tokens)
@@ -73,8 +79,10 @@ def _prefill_attention(
 
     index = jnp.arange(tokens, dtype=jnp.int32)
     start = lax.cummax(jnp.where(ids != jnp.roll(ids, 1), index, 0))
+    if spec.sliding_window:
+        start = jnp.maximum(start, index - (spec.sliding_window - 1))
     first = in_blocks(jnp.where(ids < 0, tokens, start), tokens)  # the first key that a query sees
-    out = _attend(queries, keys, values, first, spec)
+    out = _attend(queries, keys, values, sinks, first, spec)
     return out.transpose(0, 3, 1, 2, 4).reshape(-1, *q.shape[1:])[:tokens]
 
 
@@ -93,16 +101,16 @@ def _read(keys: jax.Array, values: jax.Array, first: jax.Array, distance: jax.Ar
 
 
 def _forward(
-    q: jax.Array, k: jax.Array, v: jax.Array, first: jax.Array, spec: AttentionSpec
+    q: jax.Array, k: jax.Array, v: jax.Array, sinks: Any, first: jax.Array, spec: AttentionSpec
 ) -> Any:
     read = functools.partial(_read, k, v, first)
-    out, log_mass = attend_in_chunks(q, _distances(first), read, spec)
-    return out, ((q, k, v), first, out, log_mass)
+    out, log_mass = attend_in_chunks(q, _distances(first), read, spec, sinks)
+    return out, ((q, k, v), sinks, first, out, log_mass)
 
 
 def _backward(spec: AttentionSpec, saved: Any, cotangent: jax.Array) -> Any:
     """With the softmax's denominators known, the gradient is a sum over blocks of keys."""
-    inputs, first, out, log_mass = saved
+    inputs, sinks, first, out, log_mass = saved
     cotangent = cotangent.astype(jnp.float32)
     mean = (cotangent * out.astype(jnp.float32)).sum(axis=-1, keepdims=True)
 
@@ -117,8 +125,10 @@ def _backward(spec: AttentionSpec, saved: Any, cotangent: jax.Array) -> Any:
 
     zeros = [jnp.zeros(x.shape, jnp.float32) for x in inputs]
     sums = lax.fori_loop(jnp.int32(0), _distances(first), add, zeros)
-    return *(total.astype(out.dtype) for total in sums), None
+    if sinks is not None:  # each is one more key, whose value is 0
+        sinks = -(mean * jnp.exp(sinks[None, :, :, None, None] - log_mass)).sum(axis=(0, 3, 4))
+    return *(total.astype(out.dtype) for total in sums), sinks, None
 
 
-_attend = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argnums=(4,))
+_attend = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argnums=(5,))
 _attend.defvjp(_forward, _backward)

@@ -10,13 +10,19 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jax_infer.ops.attention.kv_cache import PAGE_SIZE, KVCache
-from jax_infer.ops.attention.paged_attention import _paged_attention, attend_to_pages, checked
-from jax_infer.ops.attention.softmax import attention_spec, group_size
+from jax_infer.ops.attention.paged_attention import (
+    _paged_attention,
+    attend_to_pages,
+    check_pages,
+    checked,
+)
+from jax_infer.ops.attention.softmax import attention_spec, checked_sinks, group_size
 from jax_infer.ops.batch.packing import checked_lengths, spans
 from jax_infer.ops.checks import Arguments
 from jax_infer.ops.implementation import Choice, Implementation, choose, run
 from jax_infer.ops.sharding import whole_on_each_device
 from pallas_kernels.attention import ragged_paged_attention as kernel
+from pallas_kernels.attention.pages import suits_wgmma
 from pallas_kernels.attention.ragged_paged_attention import RaggedBatch
 from pallas_kernels.attention.spec import AttentionSpec
 from pallas_kernels.attention.specialised_attention import specialised_attention
@@ -36,6 +42,9 @@ def ragged_paged_attention(
     query_lens: Int[ArrayLike, "batch"],
     *,
     scale: float | None = None,
+    sliding_window: int | None = None,
+    logits_soft_cap: float | None = None,
+    sinks: Float[ArrayLike, "heads"] | None = None,
     implementation: Implementation | None = None,
 ) -> Float[Array, "tokens heads head_dim"]:
     """Causal attention of each row's last `query_lens` tokens over its first `seq_lens`.
@@ -43,7 +52,7 @@ def ragged_paged_attention(
     `q` holds the rows' queries one after another, and then padding, which gives zeros. Their own
     keys and values have to be in the cache already. No row affects another, even with NaN.
     In a `jax.Array`, lengths and pages are clamped as in `paged_attention`, and `query_lens` is cut
-    where `q` ends.
+    where `q` ends. The keywords are as there too.
 
     >>> v = jnp.array([1.0, 3.0, 8.0]).reshape(3, 1, 1)
     >>> cache = KVCache.create(1, 1, 1, dtype=jnp.float32).write(0 * v, v, [0, 1, 2])
@@ -63,8 +72,10 @@ def ragged_paged_attention(
         )
     limit = kernel_limit(q.shape[2], group_size(q.shape[1], pages.shape[1]), q.dtype)
     choice = choose("ragged_paged_attention", implementation, limit=limit)
-    spec = attention_spec(scale, q.shape[2])
-    return _ragged_paged_attention(q, table, seq_lens, counts, pages, spec=spec, choice=choice)
+    spec = attention_spec(q.shape[2], scale, sliding_window, logits_soft_cap)
+    check_pages(table, seq_lens, counts if spec.sliding_window else 0, spec)
+    arrays = q, table, seq_lens, counts, pages, checked_sinks(check, sinks, pages.shape[1])
+    return _ragged_paged_attention(*arrays, spec=spec, choice=choice)
 
 
 @functools.partial(jax.jit, static_argnames=("spec", "choice"))
@@ -75,6 +86,7 @@ def _ragged_paged_attention(
     seq_lens: jax.Array,
     counts: jax.Array,
     pages: jax.Array,
+    sinks: jax.Array | None,
     *,
     spec: AttentionSpec,
     choice: Choice,
@@ -88,24 +100,22 @@ def _ragged_paged_attention(
     sequences = RaggedBatch(starts, jnp.where(single, 0, counts), seq_lens, table)
     grouped = q.reshape(tokens, pages.shape[1], -1, head_dim)
     xla, pallas = (functools.partial(f, spec=spec) for f in (_xla, _kernel))
-    out = run(choice, xla, pallas, (), (grouped, sequences, pages)).reshape(q.shape)
+    out = run(choice, xla, pallas, (), (grouped, sequences, pages, sinks)).reshape(q.shape)
     if len(counts) == 1:
         return out
 
     first, lengths = q.at[starts].get(mode="clip"), jnp.where(single, seq_lens, 0)
-    decoded = _paged_attention(first, table, lengths, pages, spec=spec, choice=choice)
+    decoded = _paged_attention(first, table, lengths, pages, sinks, spec=spec, choice=choice)
     return out.at[jnp.where(single, starts, tokens)].set(decoded, mode="drop")
 
 
-def _kernel(*arrays: Any, spec: AttentionSpec, interpret: bool) -> jax.Array:
-    specialises = Chip.current().specialises_warps(interpret)
+def _kernel(q: jax.Array, *arrays: Any, spec: AttentionSpec, interpret: bool) -> jax.Array:
+    specialises = suits_wgmma(q.shape[-1]) and Chip.current().specialises_warps(interpret)
     attend = specialised_attention if specialises else kernel.ragged_paged_attention
-    return attend(*arrays, spec=spec, interpret=interpret)
+    return attend(q, *arrays, spec=spec, interpret=interpret)
 
 
-def _xla(
-    q: jax.Array, sequences: RaggedBatch, pages: jax.Array, *, spec: AttentionSpec
-) -> jax.Array:
+def _xla(q: jax.Array, sequences: RaggedBatch, *shared: Any, spec: AttentionSpec) -> jax.Array:
     """Each sequence's queries are cut into tiles, which a loop handles one by one."""
     queries = min(_QUERIES, len(q))
     at_a_time = min(_TILES_AT_A_TIME, len(q) // queries)
@@ -121,7 +131,7 @@ def _xla(
         place = jnp.where(offset < count, start + offset, len(q))
         visible = jnp.where(offset < count, length - count + offset + 1, 0)
         own = jnp.moveaxis(q.at[place].get(mode="clip"), 1, 3)
-        result = attend_to_pages(own, sequences.page_table[owner], visible, pages, spec)
+        result = attend_to_pages(own, sequences.page_table[owner], visible, *shared, spec=spec)
         return out.at[place].set(jnp.moveaxis(result, 3, 1), mode="drop")
 
     rounds = (ends[-1] + at_a_time - 1) // at_a_time

@@ -1,13 +1,14 @@
 """What the attention ops share: their checks, and a softmax taken a chunk of keys at a time."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jax_infer.ops.checks import POSITIVE
+from jax_infer.ops.checks import INT32_MAX, POSITIVE, Arguments, integer
 from pallas_kernels.attention.spec import AttentionSpec
 
 Chunk = tuple[
@@ -24,8 +25,21 @@ def group_size(heads: int, kv_heads: int) -> int:
     return heads // kv_heads
 
 
-def attention_spec(scale: float | None, head_dim: int) -> AttentionSpec:
-    return AttentionSpec(head_dim**-0.5 if scale is None else POSITIVE.scalar("scale", scale))
+def attention_spec(
+    head_dim: int, scale: float | None, window: int | None, cap: float | None
+) -> AttentionSpec:
+    return AttentionSpec(
+        head_dim**-0.5 if scale is None else POSITIVE.scalar("scale", scale),
+        None if window is None else integer("sliding_window", window, low=1, high=INT32_MAX // 2),
+        None if cap is None else POSITIVE.scalar("logits_soft_cap", cap),
+    )
+
+
+def checked_sinks(check: Arguments, sinks: Any, kv_heads: int) -> jax.Array | None:
+    """As `[kv_heads, group]`, in float32. `check` must have seen the heads of q."""
+    if sinks is None:
+        return None
+    return jnp.asarray(check.array("sinks", sinks, "heads"), jnp.float32).reshape(kv_heads, -1)
 
 
 def attend_in_chunks(
@@ -33,6 +47,7 @@ def attend_in_chunks(
     chunks: jax.Array,
     read: Callable[[jax.Array], Chunk],
     spec: AttentionSpec,
+    sinks: Float[Array, "kv_heads group"] | None,
 ) -> tuple[Float[Array, "batch kv_heads group queries head_dim"], jax.Array]:
     """Attention with an online softmax. `read(i)` gives chunk i's keys, values and mask.
 
@@ -51,12 +66,18 @@ def attend_in_chunks(
     zeros = jnp.zeros(q.shape, jnp.float32)
     start = zeros, zeros[..., :1] + jnp.finfo(jnp.float32).min, zeros[..., :1]
     out, peak, mass = lax.fori_loop(jnp.int32(0), chunks, attend, start)
+    if sinks is not None:
+        sinks = sinks[None, :, :, None, None]
+        decay, peak = jnp.exp(jnp.minimum(peak - sinks, 0)), jnp.maximum(peak, sinks)
+        out, mass = out * decay, mass * decay + jnp.exp(sinks - peak)
     mass = jnp.where(mass == 0, 1, mass)
     return (out / mass).astype(q.dtype), peak + jnp.log(mass)
 
 
 def masked_scores(q: jax.Array, k: jax.Array, visible: jax.Array, spec: AttentionSpec) -> jax.Array:
     scores = _product("bhgqd,bhkd->bhgqk", q, k) * spec.scale
+    if cap := spec.logits_soft_cap:
+        scores = cap * jnp.tanh(scores / cap)
     return jnp.where(visible[:, None, None], scores, -jnp.inf)
 
 

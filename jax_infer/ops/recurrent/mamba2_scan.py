@@ -10,11 +10,12 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from jax_infer.ops.batch.packing import Packing, Sequences, on_devices
 from jax_infer.ops.checks import Arguments, integer
 from jax_infer.ops.implementation import Choice, Implementation, choose, run
-from jax_infer.ops.recurrent import ssd
-from pallas_kernels.recurrent import chunked_scan
+from jax_infer.ops.recurrent.chunks import Recurrence, Result, decays, without_padding
+from pallas_kernels.recurrent import chunked_scan, token_by_token
 from pallas_kernels.recurrent import mamba2_scan as kernel
+from pallas_kernels.recurrent.mamba2_scan import ScanInputs
 
-kernel_limit = kernel.limit
+kernel_limit = token_by_token.limit
 MAX_CHUNK_SIZE = 1024
 
 
@@ -72,7 +73,7 @@ def mamba2_scan(
     chunk_size = integer("chunk_size", chunk_size, low=1, high=MAX_CHUNK_SIZE)
     limit = kernel_limit(head_dim, state_size)
     choice = choose("mamba2_scan", implementation, limit=limit)
-    own = kernel.ScanInputs._make([x, dt, b, c]), states, sequences
+    own = ScanInputs._make([x, dt, b, c]), states, sequences
     return _mamba2_scan(own, (a, d), chunk_size=chunk_size, choice=choice)
 
 
@@ -82,7 +83,7 @@ def _mamba2_scan(own: tuple[Any, ...], shared: tuple[Any, ...], **static: Any) -
 
 
 def _scan(
-    tokens: kernel.ScanInputs,
+    tokens: ScanInputs,
     states: jax.Array,
     sequences: Sequences,
     a: jax.Array,
@@ -96,17 +97,41 @@ def _scan(
     packing = Packing.of(sequences, len(tokens.x), len(states))
     a = a.astype(jnp.float32)
     d = jnp.zeros_like(a) if d is None else d.astype(jnp.float32)
-    xla = ssd.step if sequences.is_decode else functools.partial(ssd.scan, chunk_size=chunk_size)
+    xla = Recurrence(_one_token, _one_chunk).for_sequences(sequences, chunk_size)
     pallas = kernel.mamba2_scan if sequences.is_decode else _by_length
-    y, states = run(choice, xla, pallas, (), (tokens, a, d, states, packing))
-    live = packing.lengths > 0 if sequences.is_decode else packing.owners(len(y))[1]
-    return jnp.where(live[:, None, None], y, 0), states
+    y, states = run(choice, xla, pallas, (), (tokens, (a, d), states, packing))
+    return without_padding(y, sequences, packing), states
+
+
+def _one_token(tokens: ScanInputs, a: jax.Array, d: jax.Array, h: jax.Array) -> Result:
+    x, dt, b, c = tokens
+    b, c = (jnp.repeat(part, len(a) // part.shape[1], axis=1)[:, :, None] for part in (b, c))
+    h = jnp.exp(dt * a[None])[..., None, None] * h + (dt[..., None] * x)[..., None] * b
+    return (h * c).sum(axis=3) + d[None, :, None] * x, h
+
+
+def _one_chunk(tokens: ScanInputs, a: jax.Array, d: jax.Array, h: jax.Array) -> Result:
+    """By the state-space duality of Dao and Gu, "Transformers are SSMs" (2024).
+
+    Axes: t and s are tokens, g is a group, k a head of it, p its entry, and n the state's.
+    """
+    x, dt, b, c = (part.astype(jnp.float32) for part in tokens)
+    size, groups = b.shape[:2]
+    rate = (dt * a[None]).T.reshape(groups, -1, size)
+    fed = (dt[..., None] * x).reshape(size, groups, -1, x.shape[2])
+    before = h.reshape(groups, -1, *h.shape[1:])
+    left, kept = decays(rate)
+
+    y = jnp.einsum("gkts,sgkp->tgkp", left * jnp.einsum("tgn,sgn->gts", c, b)[:, None], fed)
+    y += jnp.einsum("tgn,gkpn->tgkp", c, before) * jnp.moveaxis(kept, 2, 0)[..., None]
+    added = jnp.einsum("sgkp,sgn->gkpn", fed * jnp.moveaxis(left[:, :, -1], 2, 0)[..., None], b)
+    after = kept[..., -1, None, None] * before + added
+    return y.reshape(x.shape) + d[None, :, None] * x, after.reshape(h.shape)
 
 
 def _by_length(
-    tokens: kernel.ScanInputs,
-    a: jax.Array,
-    d: jax.Array,
+    tokens: ScanInputs,
+    weights: tuple[jax.Array, jax.Array],
     states: jax.Array,
     packing: Packing,
     *,
@@ -115,8 +140,8 @@ def _by_length(
     """Short sequences go token by token, and the others in chunks on the tensor cores."""
     fewest = chunked_scan.FEWEST_TOKENS
     if len(tokens.x) < fewest or not chunked_scan.can_run(tokens, states, interpret):
-        return kernel.mamba2_scan(tokens, a, d, states, packing, interpret=interpret)
+        return kernel.mamba2_scan(tokens, weights, states, packing, interpret=interpret)
     short = packing._replace(lengths=jnp.where(packing.lengths < fewest, packing.lengths, 0))
     long = packing._replace(lengths=packing.lengths - short.lengths)
-    y, states = kernel.mamba2_scan(tokens, a, d, states, short, interpret=interpret)
-    return chunked_scan.chunked_scan(tokens, a, d, y, states, long, interpret=interpret)
+    y, states = kernel.mamba2_scan(tokens, weights, states, short, interpret=interpret)
+    return chunked_scan.chunked_scan(tokens, *weights, y, states, long, interpret=interpret)

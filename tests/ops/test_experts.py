@@ -1,0 +1,126 @@
+import re
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+from jax_infer.ops import group_by_expert, grouped_matmul, select_experts
+from tests import oracle
+from tests.support import BF16, F16, F32, ON_HOPPER, assert_rounded, normal
+
+# The interpreter multiplies in NumPy, which warns of the NaN in a tile's stale rows.
+pytestmark = pytest.mark.filterwarnings("ignore:invalid value encountered in matmul")
+
+
+@pytest.mark.parametrize(
+    ("renormalize", "expected"), [(True, [0.731059, 0.268941]), (False, [0.643914, 0.236883])]
+)
+def test_the_weights_are_the_highest_of_the_softmax(renormalize, expected):
+    weights, ids = select_experts([[0.0, 1.0, 2.0, -1.0]], 2, renormalize=renormalize)
+    np.testing.assert_allclose(weights, [expected], atol=1e-6)
+    assert ids.tolist() == [[2, 1]]
+
+
+def test_a_bias_chooses_experts_but_does_not_weigh_them():
+    logits, bias = np.array([[0.0, 1.0, 2.0], [-200.0] * 3]), [1.0, 0.0, 0.0]
+    weights, ids = select_experts(logits, 2, scoring="sigmoid", bias=bias)
+    scores = 1 / (1 + np.exp(-logits[0, [0, 2]]))
+    np.testing.assert_allclose(weights, [scores / scores.sum(), [0, 0]], atol=1e-6)
+    assert ids.tolist() == [[0, 2], [0, 1]]
+
+
+def mixture(x, matrices, ids, weights, **options):
+    groups = group_by_expert(ids, len(matrices), **options)
+    return groups.combine(
+        grouped_matmul(groups.dispatch(x), matrices, groups.tile_experts), weights
+    )
+
+
+@given(arrays(np.int32, (9, 2), elements=st.integers(-1, 4)), st.sampled_from([1, 4, None]))
+def test_no_token_is_dropped_however_they_are_routed(ids, tile_rows):
+    x, matrices, weights = normal(0, (9, 3)), normal(1, (5, 3, 4)), normal(2, (9, 2))
+    actual = mixture(x, matrices, ids, weights, tile_rows=tile_rows)
+    assert_rounded(actual, oracle.experts(x, matrices, ids, weights), F32, 1e-5)
+
+
+def test_nan_stays_with_its_token_and_its_expert():
+    x, matrices, weights = normal(0, (4, 3)), normal(1, (3, 3, 4)), normal(2, (4, 1))
+    ids = np.array([[0], [0], [2], [-1]])
+    exact = oracle.experts(x, matrices, ids, weights)
+    x[[1, 3]] = matrices[1] = weights[3] = exact[1] = np.nan
+    actual = mixture(x, matrices, jnp.array([[0], [0], [2], [3]]), weights)
+    np.testing.assert_allclose(actual, exact, atol=1e-5)
+
+
+# Rows in a tile, inputs and outputs
+PRODUCTS = [(8, 128, 192, BF16), (128, 64, 256, BF16)]
+if ON_HOPPER:
+    PRODUCTS += [(rows, 2048, 1536, BF16) for rows in (8, 16, 32, 64, 128)]
+    PRODUCTS += [(8, 768, 2048, F16), (128, 2880, 2880, BF16), (128, 704, 2816, BF16)]
+    PRODUCTS += [(128, 2688, 1856, BF16), (128, 64, 128, BF16)]
+
+
+@pytest.mark.parametrize(("rows", "inputs", "outputs", "dtype"), PRODUCTS)
+def test_each_tile_gets_its_experts_weights(implementation, rows, inputs, outputs, dtype):
+    experts = np.array([2, -1, 0, *[2, 2, -1, 0, 0] * 6 * ON_HOPPER])
+    x = normal(0, (len(experts), rows, inputs), dtype)
+    weights = normal(1, (3, inputs, outputs), dtype, inputs**-0.5)
+    exact = np.stack(
+        [oracle.wide(a) @ oracle.wide(weights[e]) for a, e in zip(x, experts, strict=True)]
+    )
+    exact[experts < 0], weights[1] = 0, np.nan
+    actual = grouped_matmul(x.reshape(-1, inputs), weights, experts, implementation=implementation)
+    assert_rounded(actual, exact.reshape(-1, outputs), dtype, 1e-4)
+
+
+def test_the_gradient_is_that_of_a_dense_mixture():
+    inputs, cotangent = (
+        (normal(0, (20, 3)), normal(1, (4, 3, 5)), normal(2, (20, 4))),
+        normal(3, (20, 5)),
+    )
+
+    def sparse(x, matrices, logits):
+        weights, ids = select_experts(logits, 2)
+        return mixture(x, matrices, ids, weights, tile_rows=4)
+
+    def dense(x, matrices, logits):
+        weights = jax.nn.softmax(logits, where=logits >= jnp.sort(logits)[:, 2:3])
+        return jnp.einsum("ti,eio,te->to", x, matrices, weights)
+
+    def gradient(function):
+        return jax.jit(jax.grad(lambda inputs: (function(*inputs) * cotangent).sum()))(inputs)
+
+    chex.assert_trees_all_close(gradient(sparse), gradient(dense), atol=1e-5)
+
+
+def test_the_kernel_has_a_gradient_and_can_be_mapped(implementation):
+    x, weights = normal(0, (2, 8, 64), BF16), normal(1, (2, 64, 64), BF16, 0.1)
+
+    def total(x):
+        return grouped_matmul(x, weights, [1], implementation=implementation).astype(F32).sum()
+
+    exact = np.broadcast_to(oracle.wide(weights[1]).sum(axis=1), x.shape)
+    assert_rounded(jax.vmap(jax.grad(total))(x), exact, BF16, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: select_experts([[1.0]], 2), "top_k must be an integer from 1 to 1"),
+        (lambda: select_experts([[1.0]], 1, scoring="tanh"), "scoring must be 'softmax' or"),
+        (lambda: group_by_expert([[2]], 2), "each of expert_ids must be from -1 to 1"),
+        (
+            lambda: group_by_expert([[0]], 2).dispatch(np.ones((2, 1))),
+            "x must have shape [tokens=1",
+        ),
+        (lambda: grouped_matmul(np.ones((3, 1)), np.ones((1, 1, 1)), [0, 0]), "of tiles=2 rows"),
+    ],
+)
+def test_is_refused(call, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        call()
