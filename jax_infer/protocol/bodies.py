@@ -209,6 +209,9 @@ class Conversation(_Fields):
     chat_template_kwargs: Json = {}
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
+        None
+    )
 
     def conversation(self) -> list[Json]:
         if not self.messages:
@@ -216,8 +219,11 @@ class Conversation(_Fields):
         return [message.for_the_template() for message in self.messages]
 
     def variables(self) -> Json:
+        # Most templates only turn reasoning on or off.
+        switch = {"enable_thinking": effort != "none"} if (effort := self.reasoning_effort) else {}
         return with_variables(
-            self.chat_template_kwargs,
+            switch | self.chat_template_kwargs,
+            reasoning_effort=effort,
             tools=self.tools or None,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,

@@ -6,13 +6,13 @@ from typing import Any
 
 from jax_infer.engine import LLM, CompletionOutput, CompletionUpdate, RequestOutput, UserTokenizer
 from jax_infer.engine.defaults import with_settings
+from jax_infer.protocol import formats
 from jax_infer.protocol.bodies import ChatBody
 from jax_infer.protocol.calls import Call, header
 from jax_infer.protocol.errors import Json
-from jax_infer.protocol.formats import ReplyFormat
 from jax_infer.protocol.logprobs import LogprobWriter, of_prompt
-from jax_infer.sampling import SamplingParams, StructuredOutputsParams
-from jax_infer.text.replies import ReplyParser
+from jax_infer.sampling import SamplingParams
+from jax_infer.text.replies import ReplyFormat, ReplyReader
 
 
 class ChatCall(Call):
@@ -24,17 +24,19 @@ class ChatCall(Call):
         body: ChatBody,
         reply_format: ReplyFormat,
     ) -> None:
-        def with_form(form: StructuredOutputsParams | None) -> SamplingParams:
-            return with_settings(defaults, settings | {"structured_outputs": form})
-
-        settings, variables = body.settings(), body.variables()
-        answer = with_settings(defaults, settings).structured_outputs
-        prompt = llm.check(body.conversation(), with_form(None), chat_template_kwargs=variables)
-        params = with_form(reply_format.form(body, prompt, answer))
+        asked, variables = with_settings(defaults, body.settings()), body.variables()
+        # The form is compiled later, as a part of the whole reply's.
+        plain = with_settings(asked, {"structured_outputs": None})
+        prompt = llm.check(body.conversation(), plain, chat_template_kwargs=variables)
+        formats.check(reply_format, body)
+        params = formats.in_format(reply_format, body, prompt, asked)
+        tools = {function.name: function.parameters for function in body.callable_functions}
+        continued = body.continued_text()
+        readers = (reply_format.reader(prompt, params, tools, continued) for _ in range(body.n))
+        self._choices = [_Choice(body, reader, llm.get_tokenizer()) for reader in readers]
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        params = reply_format.for_the_engine(params)
         super().__init__(body, [prompt], params, header("chatcmpl", kind, model))
-        parsers = (reply_format.parser(body, prompt) for _ in range(body.n))
-        self._choices = [_Choice(body, parser, llm.get_tokenizer()) for parser in parsers]
         self._prompt_ids = {"prompt_token_ids": prompt} if body.return_token_ids else {}
         self._started: set[int] = set()
 
@@ -58,8 +60,8 @@ class ChatCall(Call):
 class _Choice:
     """Writes one output, whole or an update at a time."""
 
-    def __init__(self, body: ChatBody, parser: ReplyParser, tokenizer: UserTokenizer) -> None:
-        self._body, self._parser, self._num_calls = body, parser, 0
+    def __init__(self, body: ChatBody, reader: ReplyReader, tokenizer: UserTokenizer) -> None:
+        self._body, self._reader, self._num_calls = body, reader, 0
         as_ids = body.return_tokens_as_token_ids
         self._logprobs = LogprobWriter(tokenizer, body.top_logprobs, as_ids=as_ids)
 
@@ -77,7 +79,7 @@ class _Choice:
         return self._around(update) | {"delta": delta} if has_news else None
 
     def _message(self, part: CompletionOutput | CompletionUpdate) -> Json:
-        reply = self._parser.add(part.text, is_last=part.finish_reason is not None)
+        reply = self._reader.add(part)
         calls, first = reply.calls, self._num_calls
         if not self._body.parallel_tool_calls:
             calls = () if first else calls[:1]

@@ -6,8 +6,8 @@ from jax_infer.protocol.bodies import ChatBody, CompletionBody
 from jax_infer.protocol.calls import Call
 from jax_infer.protocol.chat import ChatCall
 from jax_infer.protocol.completions import CompletionCall
-from jax_infer.protocol.formats import ReplyFormat
 from jax_infer.sampling import SamplingParams
+from jax_infer.text.replies import ReplyFormat
 
 
 class ServedModel:

@@ -1,61 +1,151 @@
-"""Grammars that hold a reply to the tools' schemas, in the formats that `text.replies` reads."""
+"""Grammars that hold a reply's calls to the tools, in the formats that `text.replies` reads."""
 
+import dataclasses
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 
+from jax_infer.protocol.argument_grammars import as_gemma, as_json, as_xml
 from jax_infer.protocol.bodies import Function
-from jax_infer.text.compiling import fault_of
-from jax_infer.text.grammars import ANY_TEXT, literal, matching, nested
+from jax_infer.text.grammars import ANY_TEXT, Markup, literal, nested
+from jax_infer.text.replies.gemma_calls import Gemma4Parser
+from jax_infer.text.replies.harmony import CHANNEL, CONSTRAIN, END, FINAL_HEADER, MESSAGE, START
+from jax_infer.text.replies.json_calls import (
+    PYTHON_TAG,
+    HermesParser,
+    Llama3Parser,
+    MistralParser,
+    NemotronParser,
+)
+from jax_infer.text.replies.parts import NAME, ToolParser
+from jax_infer.text.replies.xml_calls import XmlParser
 
-_ANY_OBJECT, _NO_PARAMETERS = {"type": "object"}, {"additionalProperties": False}
-
-
-def hermes(functions: Sequence[Function], *, parallel: bool, otherwise: str | None) -> str:
-    """Calls, or else that expression. Where that is any text, calls may follow it too."""
-    opening = literal("<tool_call>")
-    opening = f"{ANY_TEXT} {opening}" if otherwise == ANY_TEXT else opening
-    calls = r'opening call ("\n<tool_call>" call)*' if parallel else "opening call"
-    return nested(
-        f"start: {calls}" + (f" | {otherwise}" if otherwise else ""),
-        f"opening[lazy]: {opening}",
-        rf'call: "\n" ({_any_call(functions, "arguments")}) "\n</tool_call>"',
-    )
+_CALL_ID = "/[a-zA-Z0-9]{9}/"  # as Mistral's models write one
 
 
-def llama3_json(
-    functions: Sequence[Function], *, parallel: bool, otherwise: str | None, tag: int | None
-) -> str:
-    """`tag` is the token that may come first. Whatever starts with a brace is a call."""
-    if otherwise not in (None, ANY_TEXT):
+@dataclasses.dataclass(frozen=True)
+class Calls:
+    """What a reply may be: calls, or `otherwise` that expression. Calls may follow any text too."""
+
+    functions: Sequence[Function]
+    parallel: bool
+    otherwise: str | None
+    markup: Markup
+
+    def any_function(self, write: Callable[[Function], str]) -> str:
+        return f"({' | '.join(map(write, self.functions))})"
+
+    def several(self, between: str) -> str:
+        return f"call ({self.markup.exactly(between)} call)*" if self.parallel else "call"
+
+    def tagged(self, start: str, call: str, *, between: str, end: str = "") -> str:
+        return nested(
+            f"start: opening {self.several(between)} {self.markup.exactly(end)}"
+            + (f" | {self.otherwise}" if self.otherwise else ""),
+            self.markup.rule("opening", start, after_any_text=self.otherwise == ANY_TEXT),
+            f"call: {call}",
+        )
+
+
+def _hermes(calls: Calls) -> str:
+    start, end = HermesParser.START, calls.markup.exactly(f"\n{HermesParser.END}")
+    call = calls.any_function(lambda function: f'{_json_call(function)} "}}"')
+    return calls.tagged(start, rf'"\n" {call} {end}', between=f"\n{start}")
+
+
+def _xml(calls: Calls) -> str:
+    def call(function: Function) -> str:
+        start = literal(f"\n<function={_name(function)}>\n")
+        return f"{start} {as_xml(function)}"
+
+    start, end = XmlParser.START, calls.markup.exactly(f"</function>\n{XmlParser.END}")
+    return calls.tagged(start, f"{calls.any_function(call)} {end}", between=f"\n{start}")
+
+
+def _gemma4(calls: Calls) -> str:
+    def call(function: Function) -> str:
+        return f"{literal(f'call:{_name(function)}')} {as_gemma(function, calls.markup)}"
+
+    start, end = Gemma4Parser.START, calls.markup.exactly(Gemma4Parser.END)
+    return calls.tagged(start, f"{calls.any_function(call)} {end}", between=start)
+
+
+def _nemotron(calls: Calls) -> str:
+    call = calls.any_function(lambda function: f'{_json_call(function)} "}}"')
+    start, end = NemotronParser.START, NemotronParser.END
+    return calls.tagged(f"{start}[", call, between=", ", end=f"]{end}")
+
+
+def _mistral(calls: Calls) -> str:
+    """The vocabulary tells which generation of the format a model writes."""
+    start, markup = MistralParser.START, calls.markup
+    if not markup.has_token(MistralParser.ARGS):
+        own_id = rf'(", \"id\": \"" {_CALL_ID} "\"")?'
+        call = f'{calls.any_function(_json_call)} {own_id} "}}"'
+        more = '(", " one)*' if calls.parallel else ""
+        listed = nested(f'start: " "? "[" one {more} "]"', f"one: {call}")
+        return dataclasses.replace(calls, parallel=False).tagged(start, listed, between="")
+    middle = markup.exactly(MistralParser.ARGS)
+    if markup.has_token(MistralParser.CALL_ID):
+        middle = f"({markup.exactly(MistralParser.CALL_ID)} {_CALL_ID})? {middle}"
+    call = calls.any_function(lambda f: f"{literal(_name(f))} {middle} {as_json(f)}")
+    return calls.tagged(start, call, between=start)
+
+
+def _llama3(calls: Calls) -> str:
+    """Whatever starts with a brace is a call."""
+    if calls.otherwise not in (None, ANY_TEXT):
         raise ValueError(
             "this model's tool calls look like answers, so tools can go with response_format or "
             'structured_outputs only if tool_choice is not "auto"'
         )
-    calls = ("" if tag is None else f"<[{tag}]>? ") + ('call ("; " call)*' if parallel else "call")
+    tag = f"{calls.markup.exactly(PYTHON_TAG)}? " if calls.markup.has_token(PYTHON_TAG) else ""
+    call = calls.any_function(lambda function: _json_call(function, "parameters"))
     return nested(
-        f"start: {calls}" + (r" | /\s*([^{\s](?s:.*))?/" if otherwise else ""),
-        f"call: {_any_call(functions, 'parameters')}",
+        f"start: {tag}{calls.several('; ')}"
+        + (r" | /\s*([^{\s](?s:.*))?/" * bool(calls.otherwise)),
+        f'call: {call} "}}"',
     )
 
 
-def _any_call(functions: Sequence[Function], key: str) -> str:
-    """The arguments are a schema of their own, so that their `$ref`s keep their meaning."""
+def with_channels(calls: Calls) -> str:
+    """gpt-oss's whole reply: perhaps reasoning, and then one call or the answer."""
+    exactly, turn = calls.markup.exactly, f"{START}assistant"
+
+    def message(channel: str) -> str:
+        return f"({exactly(CHANNEL + channel + MESSAGE)} text {exactly(turn)})?"
 
     def call(function: Function) -> str:
-        start = f'{{"name": {json.dumps(function.name, ensure_ascii=False)}, "{key}": '
-        return f'{literal(start)} {_arguments(function)} "}}"'
+        to, channel = f" to=functions.{_name(function)}", f"{CHANNEL}commentary"
+        return f"({exactly(channel + to)} | {exactly(to + channel)}) typed {as_json(function)}"
 
-    return " | ".join(map(call, functions))
+    endings = [calls.any_function(call)] if calls.functions else []
+    endings += [f"{exactly(FINAL_HEADER)} {calls.otherwise}"] if calls.otherwise else []
+    preamble = message("commentary") if calls.otherwise == ANY_TEXT else ""
+    return nested(
+        f"start: ({exactly(turn)})? {message('analysis')} {preamble} ({' | '.join(endings)})",
+        calls.markup.rule("text", END, after_any_text=True),
+        f'typed: (" json" | {exactly(f" {CONSTRAIN}json")})? {exactly(MESSAGE)}',
+    )
 
 
-def _arguments(function: Function) -> str:
-    """Unless it is strict, what cannot be enforced is left out: a keyword, or else the schema."""
-    schema = (function.parameters or _NO_PARAMETERS) | _ANY_OBJECT
-    try:
-        if not (fault := fault_of(arguments := matching(schema, lenient=not function.strict))):
-            return arguments
-    except ValueError as error:
-        fault = str(error)
-    if function.strict:
-        raise ValueError(f"the tool {function.name!r} cannot be strict: {fault}")
-    return matching(_ANY_OBJECT)
+GRAMMARS: dict[type[ToolParser], Callable[[Calls], str]] = {
+    HermesParser: _hermes,
+    Llama3Parser: _llama3,
+    MistralParser: _mistral,
+    XmlParser: _xml,
+    Gemma4Parser: _gemma4,
+    NemotronParser: _nemotron,
+}
+
+
+def _json_call(function: Function, key: str = "arguments") -> str:
+    """Without its last brace."""
+    start = f'{{"name": {json.dumps(function.name, ensure_ascii=False)}, "{key}": '
+    return f"{literal(start)} {as_json(function)}"
+
+
+def _name(function: Function) -> str:
+    if not re.fullmatch(NAME, function.name):
+        raise ValueError(f"this model's format of calls cannot have the name {function.name!r}")
+    return function.name

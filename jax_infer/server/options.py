@@ -16,8 +16,8 @@ class ServerOptions:
         api_key: Every path but /health then needs the header `Authorization: Bearer <key>`.
         allow_remote: Answer other machines even without a key.
         allowed_hosts: Without a key, the server's names in URLs, beside localhost and addresses.
-        tool_call_parser: "hermes" or "llama3_json". By default, the one that reads the calls that
-            the chat template writes.
+        tool_call_parser: As in vLLM, such as "hermes" or "mistral". By default, the one that reads
+            the calls that the chat template writes.
         max_body_bytes: Of a request. A larger one gets 413.
         max_queued: The most outputs that may be running or waiting. Further requests get 429.
     """

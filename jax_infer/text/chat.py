@@ -17,6 +17,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jax_infer.checkpoint.files import TEMPLATE, TOOL_TEMPLATE, Checkpoint
 from jax_infer.ops.checks import refuse
 from jax_infer.text.added_tokens import named_tokens
+from jax_infer.text.histories import adapted
 from jax_infer.text.messages import Conversation, ToolArguments, called_functions, normalised
 from jax_infer.text.tokenizer import AliasingEncoder, Tokenizer, any_of
 
@@ -102,6 +103,7 @@ class ChatTemplate:
             ]
         except RecursionError:
             raise ValueError("the messages or variables are nested too deeply") from None
+        context = adapted(context, template.source)
         text = (
             _render_open(template, context) if continues else _render_with_calls(template, context)
         )
@@ -122,7 +124,7 @@ class _Template:
         # This tag only marks the assistant's turns for training.
         source = re.sub(r"({%[-+]?\s*)generation\b", r"\1if true", source)
         source = re.sub(r"({%[-+]?\s*)endgeneration\b", r"\1endif", source)
-        environment = _environment()
+        self.source, environment = source, _environment()
         try:
             self._tree = environment.parse(source)
             self._compiled = environment.from_string(source, globals=named_tokens(checkpoint))

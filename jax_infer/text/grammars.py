@@ -13,13 +13,14 @@ import llguidance
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from jax_infer.sampling import StructuredOutputsParams
-from jax_infer.text.replies import END_OF_THINKING, THINK
+from jax_infer.text.replies.reasoning import END_OF_THINKING, Tags
+from jax_infer.text.tokenizer import Tokenizer, any_of
 
 ANY_TEXT = "/(?s:.*)/"
 
 # With no bound, a model that has nothing to say writes white space until `max_tokens`.
 _SOME_WHITE_SPACE = {"whitespace_pattern": r"[ \t\n\r]{1,32}"}
-_FIXED_SPACES = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+FIXED_SPACES = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _GBNF_ROOT = re.compile(r"(?m)^[ \t]*root[ \t]*::=")
 _LONGEST_GBNF = 2**15  # its converter is in Python, and takes quadratic time
 # By each bound's keyword, the side that it allows
@@ -38,7 +39,7 @@ def expression(form: StructuredOutputsParams) -> str:
         return nested("start: CHOICE", f"CHOICE: {' | '.join(map(literal, form.choice))}")
     if form.grammar:
         return nested(_from_gbnf(form.grammar) if _GBNF_ROOT.search(form.grammar) else form.grammar)
-    spacing = _FIXED_SPACES if form.disable_any_whitespace else {}
+    spacing = FIXED_SPACES if form.disable_any_whitespace else {}
     if form.whitespace_pattern:
         spacing = {"whitespace_pattern": form.whitespace_pattern}
     return matching(json.loads(str(form.json)) if form.json else {"type": "object"}, **spacing)
@@ -63,22 +64,50 @@ def nested(*rules: str) -> str:
     return "%lark { " + "\n".join(rules) + "\n}"
 
 
-def after_reasoning(answer: str, special_end: int | None = None) -> str:
-    """Any text up to `</think>` comes first. That tag may also be the token `special_end`."""
-    by_token = "" if special_end is None else f" | {ANY_TEXT} <[{special_end}]>"
+def after_reasoning(answer: str, special_end: int | None = None, end: str = END_OF_THINKING) -> str:
+    """Any text up to the tag `end` comes first. That tag may be the token `special_end`."""
+    by_text = f"reasoning[lazy]: {ANY_TEXT} {literal(end)}"
     return nested(
         f"answer: {answer}",
-        rf"start: (reasoning{by_token}) /\n{{0,2}}/ answer",
-        f"reasoning[lazy]: {ANY_TEXT} {literal(END_OF_THINKING)}",
+        r"start: reasoning /\n{0,2}/ answer",
+        by_text if special_end is None else f"reasoning: {ANY_TEXT} <[{special_end}]>",
     )
 
 
-def after_optional_reasoning(answer: str) -> str:
-    return nested(
-        f"answer: {answer}",
-        f"start: (opening {after_reasoning(literal(''))})? answer",
-        f"opening[lazy]: {literal(THINK)}",  # lazy, so that it wins over an answer of any text
-    )
+class Markup:
+    """Expressions for a format's own texts. A special token in one matches only that token."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._special = {text: token for token, text in tokenizer.special_tokens.items()}
+        self._any_special = re.compile(f"({any_of(self._special).pattern})")
+
+    def has_token(self, text: str) -> bool:
+        return self._tokenizer.token_id(text) is not None
+
+    def is_special(self, text: str) -> bool:
+        return text in self._special
+
+    def exactly(self, text: str) -> str:
+        parts = filter(None, self._any_special.split(text))
+        return " ".join(
+            f"<[{self._special[p]}]>" if self.is_special(p) else literal(p) for p in parts
+        )
+
+    def rule(self, name: str, tag: str, *, after_any_text: bool = False) -> str:
+        """For a tag. If that is plain text, the rule is lazy, so that it wins over any text."""
+        lazy = "" if self._any_special.search(tag) else "[lazy]"
+        return f"{name}{lazy}: {ANY_TEXT if after_any_text else ''} {self.exactly(tag)}"
+
+    def after_reasoning(self, tags: Tags, answer: str) -> str:
+        return after_reasoning(answer, self._special.get(tags.end), tags.end)
+
+    def after_optional_reasoning(self, tags: Tags, answer: str) -> str:
+        return nested(
+            f"answer: {answer}",
+            f"start: (opening {self.after_reasoning(tags, literal(''))})? answer",
+            self.rule("opening", tags.opening),
+        )
 
 
 def _from_gbnf(grammar: str) -> str:

@@ -1,7 +1,8 @@
 """From messages as OpenAI's clients write them to messages as chat templates expect them."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from jax_infer.ops.checks import prefixed, refuse
@@ -53,6 +54,7 @@ def _message(message: Any) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise refuse("each message", "a mapping with a 'role' and a 'content'", message)
     fields = dict(message)
+    _refuse_media(key for key, value in fields.items() if not _is_empty(value))
     # Templates ask whether the key is there, and clients send it as null or empty.
     if calls := fields.get("tool_calls"):
         if not isinstance(calls, list | tuple):
@@ -70,10 +72,28 @@ def _text(content: Any) -> str:
     if not isinstance(content, list | tuple):
         raise refuse("content", "a text or a list of text parts", content)
     for part in content:
+        if isinstance(part, Mapping):
+            _refuse_media([part["type"]] if "type" in part else part)
         is_text = isinstance(part, Mapping) and part.get("type") == "text"
         if not (is_text and isinstance(part.get("text"), str)):
             raise refuse("each part of content", 'text, as {"type": "text", "text": ...}', part)
     return "\n".join(part["text"] for part in content)  # as vLLM joins them
+
+
+def _refuse_media(names: Iterable[Any]) -> None:
+    """The names are keys or the types of parts, such as "images", "image_url" or "input_audio"."""
+    for name in names:
+        if media := re.fullmatch(
+            r"(?:input_)?(image|audio|video)(?:s|_url|_pil|_embeds)?", str(name)
+        ):
+            raise ValueError(
+                f"{media[1]} input is not supported, since jax_infer runs only a checkpoint's text "
+                f"model: leave out {name!r}"
+            )
+
+
+def _is_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, list | tuple) and not value)
 
 
 def _tool_call(call: Any) -> Any:

@@ -105,6 +105,11 @@ class UserTokenizer:
         return Encoded(input_ids=applied) if return_dict and tokenize else applied
 
 
+def unwrapped(tokenizer: UserTokenizer) -> Tokenizer:
+    """For the library's own code, which needs more than users do."""
+    return tokenizer._tokenizer
+
+
 def _reload(checkpoint: Checkpoint) -> UserTokenizer:
     return UserTokenizer(Tokenizer(checkpoint))
 

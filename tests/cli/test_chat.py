@@ -1,4 +1,5 @@
 import io
+import shutil
 import signal
 import time
 from unittest import mock
@@ -9,6 +10,7 @@ from jax_infer import LLM, SamplingParams
 from jax_infer.cli import main
 from jax_infer.engine import RequestHandle, replicas
 from tests.engine.fakes import FakeRunner
+from tests.server.families import FAMILIES
 
 SYSTEM = {"role": "system", "content": "be"}
 
@@ -18,10 +20,10 @@ def chat(with_tokenizer, monkeypatch, capsys):
     """Gives the conversations that were submitted, the lines of output, and standard error."""
     monkeypatch.setattr(replicas, "ModelRunner", FakeRunner)
 
-    def run(typed, *flags):
+    def run(typed, *flags, model=with_tokenizer):
         monkeypatch.setattr("sys.stdin", io.StringIO(typed))
         with mock.patch.object(LLM, "submit", autospec=True, side_effect=LLM.submit) as submit:
-            assert main(["chat", str(with_tokenizer), "--seed=1", *flags]) == 0
+            assert main(["chat", str(model), "--seed=1", *flags]) == 0
         out, err = capsys.readouterr()
         return [call.args[1] for call in submit.call_args_list], out.splitlines(), err
 
@@ -65,3 +67,12 @@ def test_ctrl_c_ends_the_answer_and_not_the_program(chat, monkeypatch):
 
 def slowly(function):
     return lambda *arguments: time.sleep(0.02) or function(*arguments)
+
+
+def test_reasoning_in_special_tokens_goes_to_standard_error(chat, with_tokenizer, tmp_path):
+    family = FAMILIES["gpt_oss"]
+    model = family.write_tokenizer(shutil.copytree(with_tokenizer, tmp_path / "model"))
+    with family.wanting(family.reasoning.format("Hm.") + family.answer.format("Yes")):
+        asked, out, err = chat("one\ntwo\n", "--max-tokens=50", model=model)
+    assert (asked[1], out[0]) == (said("one", "Yes", "two"), "Yes")
+    assert "Hm.\n" in err

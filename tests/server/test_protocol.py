@@ -180,7 +180,12 @@ def test_tools_are_refused_if_their_format_is_unknown(tmp_path):
         ({"echo": True}, "echo: not supported"),
         ({"messages": []}, "at least one message"),
         ({"messages": [{"role": "robot", "content": ""}]}, "messages.0.role"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "part of content"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            "image input is not",
+        ),
+        ({"messages": [{"role": "user", "content": "a", "images": ["a"]}]}, "image input is not"),
+        ({"messages": [{"role": "user", "content": [{"type": "file"}]}]}, "part of content"),
         ({"messages": [{"role": "user", "content": "x" * 300}]}, "too long"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "Invalid JSON"),
         ({"chat_template_kwargs": {"a": json.loads("[" * 250 + "]" * 250)}}, "recursion limit"),

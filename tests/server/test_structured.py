@@ -8,7 +8,7 @@ import openai
 import pydantic
 import pytest
 
-from jax_infer.text import grammars
+from jax_infer.text.grammars import Markup
 from tests.byte_tokenizer import EOS, ids
 from tests.engine import fakes
 from tests.engine.test_structured import closed
@@ -70,7 +70,7 @@ def caller(request, tmp_path_factory):
 @pytest.fixture
 def without_reasoning():
     """Which a model that writes at random would never end."""
-    with mock.patch.object(grammars, "after_optional_reasoning", lambda reply: reply):
+    with mock.patch.object(Markup, "after_optional_reasoning", lambda _, tags, reply: reply):
         yield
 
 

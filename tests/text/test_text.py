@@ -219,9 +219,7 @@ def test_content_in_parts(with_tokenizer):
     parts = [{"type": "text", "text": text} for text in ("a", "</s>")]
     assert chat(with_tokenizer, parts[:1]) == chat(with_tokenizer, "a")
     assert chat(with_tokenizer, parts) == chat(with_tokenizer, "a\n</s>")
-    with pytest.raises(
-        ValueError, match=r"message 0: each part of content must be text.*image_url"
-    ):
+    with pytest.raises(ValueError, match=r"message 0: image input is not supported.*image_url"):
         chat(with_tokenizer, [{"type": "image_url", "image_url": {"url": "a.png"}}])
 
 

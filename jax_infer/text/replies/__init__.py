@@ -1,0 +1,20 @@
+"""An assistant's reply, taken apart into reasoning, content and tool calls as its text arrives.
+
+How the text is cut into pieces never changes the result. What only looks like a call stays content.
+"""
+
+from jax_infer.text.replies.formats import TOOL_PARSERS, ReplyFormat
+from jax_infer.text.replies.parts import Reply, ToolCall
+from jax_infer.text.replies.reader import ReplyReader
+from jax_infer.text.replies.reasoning import END_OF_THINKING, PROMPT_END_TOKENS, opens_reasoning
+
+__all__ = [
+    "END_OF_THINKING",
+    "PROMPT_END_TOKENS",
+    "TOOL_PARSERS",
+    "Reply",
+    "ReplyFormat",
+    "ReplyReader",
+    "ToolCall",
+    "opens_reasoning",
+]
