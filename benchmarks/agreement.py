@@ -44,7 +44,7 @@ def compare(
     dtype: str,
     references: dict[str, Any],
     prompts: list[list[int]],
-    kernels: Sequence[str] = (),
+    kernels: Sequence[str],
 ) -> dict[str, Any]:
     limits: dict[str, Any] = {"max_num_seqs": len(prompts), "max_num_batched_tokens": 1024}
     llm = LLM(folder, dtype=dtype, max_model_len=2048, seed=0, **limits)
@@ -62,7 +62,7 @@ def compare(
         theirs = np.abs(random_model.forced_logprobs(references[dtype], results) - exact)
         row |= {"transformers_max_error": theirs.max(), "transformers_mean_error": theirs.mean()}
         agrees = ours.max() <= 2 * theirs.max() and ours.mean() <= 2 * theirs.mean()
-    wanted = [*kernels, *KERNELS, *["fused_linear"] * (dtype == "bfloat16")]
+    wanted = [*kernels, *["fused_linear"] * (dtype == "bfloat16")]
     if missing := [kernel for kernel in wanted if not any(kernel in x.name for x in launches)]:
         raise AssertionError(f"the default path did not reach {missing} in {dtype}")
     return row | {"agrees": bool(agrees), "kernels_seen": wanted}
@@ -76,7 +76,7 @@ def measure(
         references = {d: random_model.in_transformers(folder, d) for d in ("float32", "bfloat16")}
         for base, source in (("right", folder), ("wrong", with_wrong_base(folder))):
             for dtype in references:
-                row = compare(source, dtype, references, prompts, own_kernels)
+                row = compare(source, dtype, references, prompts, [*own_kernels, *KERNELS])
                 rows.append({"rope_base": base} | row)
                 print(rows[-1], flush=True)
     for row in rows:

@@ -18,7 +18,9 @@ def measure() -> list[dict[str, Any]]:
     prompts = [case["prompt_token_ids"] for case in reference["cases"]]
     folder = checkpoint.folder
     references = {d: random_model.in_transformers(folder, d) for d in ("float32", "bfloat16")}
-    rows = [agreement.compare(folder, d, references, prompts) for d in references]
+    rows = [
+        agreement.compare(folder, d, references, prompts, agreement.KERNELS) for d in references
+    ]
     print(rows, flush=True)
     if not all(row["agrees"] for row in rows):
         raise AssertionError(f"not as expected: {rows}")

@@ -1,8 +1,9 @@
 """Filling a model's parameters from a checkpoint's tensors."""
 
 import functools
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,31 +11,55 @@ import numpy as np
 from flax import nnx
 
 from jax_infer.checkpoint.tensors import Tensors
+from jax_infer.layers.activations import ACTIVATIONS
+from jax_infer.layers.experts import Experts
 from jax_infer.layers.linear import Linear
 from jax_infer.parallel import layout
 from jax_infer.parallel.tensor_parallel import TensorParallel
 
 
 class _Source(NamedTuple):
-    """A parameter is these tensors, concatenated along their first axis."""
+    """A parameter is these tensors, concatenated along their first axis, and then transposed.
+
+    Tensors with an axis fewer than the parameter are each one expert's, or a part of that.
+    """
 
     parameter: nnx.Param
     shapes: dict[str, tuple[int, ...]]
-    transposed: bool = False
+    swapped: tuple[int, int] = (0, 0)  # the two axes that the transposition exchanges
+
+    def tensors(self, value: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+        """The reverse."""
+        ends = np.cumsum([math.prod(shape) for shape in self.shapes.values()])
+        parts = np.split(value.swapaxes(*self.swapped).ravel(), ends[:-1])
+        for (name, shape), part in zip(self.shapes.items(), parts, strict=True):
+            yield name, part.reshape(shape)
 
 
-def stored_parameters(model: nnx.Module, stored_name: Callable[[str], str]) -> dict[str, _Source]:
+def stored_parameters(
+    model: nnx.Module, stored_name: Callable[[str], str], are_apart: Callable[[str], bool]
+) -> dict[str, _Source]:
     """The tensors that make each parameter, by its dotted path in the model.
 
-    `stored_name` gives the checkpoint's name for a module, from its path.
+    `stored_name` gives the checkpoint's name for such a path. From the name of some `Experts`,
+    `are_apart` says whether each has tensors of its own.
     """
     paths = {id(node): ".".join(map(str, path)) for path, node in nnx.iter_graph(model)}
-    modules = (module for _, module in nnx.iter_modules(model))
-    sources = (source for m in modules for source in _sources(m, stored_name(paths[id(m)])))
+    sources: list[_Source] = []
+    for _, module in nnx.iter_modules(model):
+        name = stored_name(path := paths[id(module)])
+        if not isinstance(module, Experts):
+            sources += _sources(module, name)
+        else:
+            sources += (
+                _of_each_expert(module, name)
+                if are_apart(name)
+                else _packed(module, path, stored_name)
+            )
     return {paths[id(source.parameter)]: source for source in sources}
 
 
-def _is_of_a_layer(name: str) -> bool:
+def is_of_a_layer(name: str) -> bool:
     """Old checkpoints store RoPE's frequencies in every layer, and those do not count."""
     return ".layers." in name and ".rotary_emb." not in name
 
@@ -44,10 +69,10 @@ def fill(
     tensors: Tensors,
     stored_name: Callable[[str], str],
     tp: TensorParallel,
-    should_be_used: Callable[[str], bool] = _is_of_a_layer,
+    should_be_used: Callable[[str], bool] = is_of_a_layer,
 ) -> None:
     """Every tensor is checked before any is read, and the host holds one parameter's at a time."""
-    sources = stored_parameters(model, stored_name)
+    sources = stored_parameters(model, stored_name, lambda n: f"{n}.0.down_proj.weight" in tensors)
     for source in sources.values():
         for name, shape in source.shapes.items():
             tensors.check(name, shape)
@@ -55,12 +80,13 @@ def fill(
     _warn_of_unused(tensors, used, set(filter(should_be_used, tensors)))
     sharded_axes = layout.sharded_axes_of(model, tp)
     for path, source in sources.items():
-        parameter, names, transposed = source
+        parameter, names, swapped = source
         if sharded := sharded_axes.get(path):
             read = functools.partial(_read_span, tensors, source, sharded.axis)
             value = layout.from_host(read, parameter, sharded, tp)
         else:
-            value = _join([tensors.read(name) for name in names], parameter.dtype, transposed)
+            parts = [tensors.read(name) for name in names]
+            value = _join(parts, parameter.shape, parameter.dtype, swapped)
         parameter.set_value(value.block_until_ready())
 
 
@@ -68,14 +94,42 @@ def _sources(module: nnx.Module, name: str) -> Iterator[_Source]:
     """For the parameters that a module holds itself, under the names and shapes of PyTorch."""
     if isinstance(module, Linear):
         for attribute, shapes in module.tensor_shapes(name).items():
-            yield _Source(getattr(module, attribute), shapes, transposed=attribute == "kernel")
+            yield _Source(
+                getattr(module, attribute), shapes, (0, -1 if attribute == "kernel" else 0)
+            )
         return
     for attribute, parameter in vars(module).items():
         if isinstance(parameter, nnx.Param):
-            is_kernel = attribute == "kernel"
-            stored = "weight" if is_kernel or attribute in ("embedding", "scale") else attribute
+            is_kernel, is_scale = attribute == "kernel", isinstance(module, nnx.RMSNorm)
+            stored = "weight" if is_kernel or is_scale or attribute == "embedding" else attribute
             shape = parameter.shape[::-1] if is_kernel else parameter.shape
-            yield _Source(parameter, {f"{name}.{stored}": shape}, transposed=is_kernel)
+            yield _Source(parameter, {f"{name}.{stored}": shape}, (0, -1 if is_kernel else 0))
+
+
+def _of_each_expert(experts: Experts, name: str) -> Iterator[_Source]:
+    """As a list of MLPs."""
+    ups = ("gate_proj", "up_proj") if ACTIVATIONS[experts.activation].is_gated else ("up_proj",)
+    for parameter, parts in ((experts.up_proj, ups), (experts.down_proj, ("down_proj",))):
+        count, inputs, outputs = parameter.shape
+        names = (f"{name}.{expert}.{part}.weight" for expert in range(count) for part in parts)
+        yield _Source(parameter, dict.fromkeys(names, (outputs // len(parts), inputs)), (1, 2))
+
+
+def _packed(experts: Experts, path: str, stored_name: Callable[[str], str]) -> Iterator[_Source]:
+    """With one tensor for all. Its matrices are transposed, except in gpt-oss."""
+    activation = ACTIVATIONS[experts.activation]
+    for attribute, parameter in vars(experts).items():
+        if isinstance(parameter, nnx.Param):
+            stored = attribute.replace("up_", "gate_up_") if activation.is_gated else attribute
+            swapped = (0, 0) if activation.is_interleaved else (1, 2)
+            shapes = {stored_name(f"{path}.{stored}"): _swap(parameter.shape, swapped)}
+            yield _Source(parameter, shapes, swapped)
+
+
+def _swap(entries: Sequence[int], axes: tuple[int, int]) -> tuple[int, ...]:
+    swapped = list(entries)
+    swapped[axes[0]], swapped[axes[1]] = entries[axes[1]], entries[axes[0]]
+    return tuple(swapped)
 
 
 def _warn_of_unused(tensors: Tensors, used: set[str], expected: set[str]) -> None:
@@ -86,17 +140,25 @@ def _warn_of_unused(tensors: Tensors, used: set[str], expected: set[str]) -> Non
         tensors.checkpoint.warn(message)
 
 
-@functools.partial(jax.jit, static_argnames=("dtype", "transposed"))
-def _join(parts: list[np.ndarray], dtype: np.dtype, transposed: bool) -> jax.Array:
+@functools.partial(jax.jit, static_argnames=("shape", "dtype", "swapped"))
+def _join(parts: list[np.ndarray], shape: Any, dtype: np.dtype, swapped: Any) -> jax.Array:
     whole = jnp.concatenate([part.astype(dtype) for part in parts])
-    return whole.T if transposed else whole
+    return whole.reshape(_swap(shape, swapped)).swapaxes(*swapped)
 
 
 def _read_span(tensors: Tensors, source: _Source, axis: int, span: slice) -> np.ndarray:
-    """Part of a parameter, along one of its axes. It lies within one tensor."""
-    axis = -1 - axis if source.transposed else axis % len(source.parameter.shape)
+    """Part of a parameter, along one of its axes. It is whole experts, or within one tensor."""
+    (parameter, shapes, swapped), names = source, list(source.shapes)
+    if len(shapes[names[0]]) < len(parameter.shape):
+        each = len(names) // parameter.shape[0]
+        experts = np.stack(
+            [tensors.read(name) for name in names[span.start * each : span.stop * each]]
+        )
+        stored = experts.reshape(-1, *_swap(parameter.shape, swapped)[1:])
+        return stored.swapaxes(*swapped).astype(parameter.dtype)
+    axis = _swap(range(len(parameter.shape)), swapped)[axis]
     start, stop = span.start, span.stop
-    for name, shape in source.shapes.items():
+    for name, shape in shapes.items():
         if start == stop:  # a device may have only padding
             part = np.zeros((*shape[:axis], 0, *shape[axis + 1 :]))
             break
@@ -104,4 +166,4 @@ def _read_span(tensors: Tensors, source: _Source, axis: int, span: slice) -> np.
             part = tensors.read(name, *[slice(None)] * axis, slice(start, stop))
             break
         start, stop = start - shape[axis], stop - shape[axis]
-    return (part.T if source.transposed else part).astype(source.parameter.dtype)
+    return part.swapaxes(*swapped).astype(parameter.dtype)

@@ -98,6 +98,10 @@ _WRAPPERS = {
     "_forward_module",
     "base_layer",
 }
+# The modules that a checkpoint may have beside its text model: for images and sound, and Qwen3.5's
+# and Nemotron's heads that predict several tokens.
+_BESIDE_THE_TEXT_MODEL = {"vision_tower", "visual", "multi_modal_projector", "embed_vision"}
+_BESIDE_THE_TEXT_MODEL |= {"audio_tower", "embed_audio", "mtp"}
 
 
 def usual_names(stored: Iterable[str], root: str) -> dict[str, str]:
@@ -105,6 +109,8 @@ def usual_names(stored: Iterable[str], root: str) -> dict[str, str]:
     names: dict[str, str] = {}
     for name in sorted(stored, key=len):  # a name without wrappers comes before its copies
         parts = name.replace(".modules_to_save.default", "").split(".")
+        if _BESIDE_THE_TEXT_MODEL.intersection(parts):
+            continue
         if any(part.startswith("lora_") for part in parts):
             raise ValueError(f"{name} is part of a LoRA adapter: merge that into the weights first")
         names.setdefault(".".join(part for part in parts if part not in _WRAPPERS), name)

@@ -16,7 +16,7 @@ from jax_infer.layers.rotary import Rotary
 from jax_infer.ops.attention.paged_attention import kernel_limit as decode_limit
 from jax_infer.ops.attention.ragged_paged_attention import kernel_limit as ragged_limit
 from jax_infer.ops.attention.softmax import AttentionSpec, attention_spec
-from jax_infer.ops.checks import Arguments, float_dtype, integer, refuse
+from jax_infer.ops.checks import Arguments, flag, float_dtype, integer, refuse
 from jax_infer.parallel.tensor_parallel import REPLICATED, Units
 
 HEADS = 1  # the axis of q, k, v and a KV cache that a mesh shards
@@ -31,6 +31,8 @@ class Attention(Layer):
         num_kv_heads: Of k and v, a divisor of `num_heads`. By default, as many.
         dtype: Of the cache and the result. q, k and v are rounded to it.
         scale: By default, `head_dim ** -0.5`.
+        sliding_window: How many keys a query sees, its own included. By default, all.
+        logits_soft_cap: Scaled scores become `cap * tanh(score / cap)`.
     """
 
     def __init__(
@@ -41,6 +43,8 @@ class Attention(Layer):
         num_kv_heads: int | None = None,
         dtype: DTypeLike = jnp.float32,
         scale: float | None = None,
+        sliding_window: int | None = None,
+        logits_soft_cap: float | None = None,
     ) -> None:
         self.num_heads = integer("num_heads", num_heads, low=1)
         self.head_dim = integer("head_dim", head_dim, low=1)
@@ -50,7 +54,7 @@ class Attention(Layer):
             raise refuse("num_kv_heads", f"a divisor of the {num_heads} heads", kv_heads)
         self.dtype, self.spec = (
             float_dtype("dtype", dtype),
-            attention_spec(head_dim, scale, None, None),
+            attention_spec(head_dim, scale, sliding_window, logits_soft_cap),
         )
 
     def create_cache(self, size: CacheSize) -> ops.KVCache:
@@ -64,8 +68,15 @@ class Attention(Layer):
         v: Float[Array, "tokens kv_heads head_dim"],
         batch: Batch,
         cache: ops.KVCache | None,
+        *,
+        sinks: Float[Array, "heads"] | None = None,
+        is_cached: bool = False,
     ) -> tuple[Float[Array, "tokens heads head_dim"], ops.KVCache | None]:
-        """The result, and the cache with these keys and values in it."""
+        """The result, and the cache with these keys and values in it.
+
+        `sinks` are as for `ops.paged_attention`. A layer that shares an earlier one's keys and
+        values takes those and the cache that the earlier one returned, and sets `is_cached`.
+        """
         check_batch(batch)
         tp, kv_heads = batch._execution.tp, self.num_kv_heads
         if kv_heads < tp.size:  # then KV heads are repeated, unless the projection has done that
@@ -80,12 +91,14 @@ class Attention(Layer):
         check.array("q", q, "tokens heads head_dim")
         check.array("k", k, "tokens kv_heads head_dim")
         check.array("v", v, "tokens kv_heads head_dim")
+        if sinks is not None:
+            check.array("sinks", sinks, "heads")
         attend = tp.shard_map(
-            functools.partial(_attend, spec=self.spec),
-            in_axes=(HEADS, HEADS, HEADS, REPLICATED, HEADS),
+            functools.partial(_attend, spec=self.spec, is_cached=flag("is_cached", is_cached)),
+            in_axes=(HEADS, HEADS, HEADS, REPLICATED, HEADS, 0),
             out_axes=HEADS,
         )
-        return attend(*(x.astype(self.dtype) for x in (q, k, v)), batch, cache)
+        return attend(*(x.astype(self.dtype) for x in (q, k, v)), batch, cache, sinks)
 
     def from_qkv(
         self,
@@ -93,6 +106,8 @@ class Attention(Layer):
         batch: Batch,
         rope: Rotary,
         cache: ops.KVCache | None,
+        *,
+        sinks: Float[Array, "heads"] | None = None,
     ) -> tuple[Float[Array, "tokens heads head_dim"], ops.KVCache | None]:
         """As calling `rope` and then this layer, on the heads of q, k and v side by side in a row.
 
@@ -105,18 +120,30 @@ class Attention(Layer):
         if not isinstance(rope, Rotary) or rope.head_dim != self.head_dim:
             raise refuse("rope", f"a Rotary for heads of {self.head_dim}", type(rope).__name__)
         if can_fuse(self, rope, batch, cache) and batch._execution.tp.mesh is None:
-            return attend_from_qkv(self, qkv, batch, rope, cache)
+            return attend_from_qkv(self, qkv, batch, rope, cache, sinks)
         q, k, v = jax.lax.split(qkv.reshape(len(qkv), -1, self.head_dim), counts, axis=1)
-        return self(*rope(q, k, batch), v, batch, cache)
+        return self(*rope(q, k, batch), v, batch, cache, **with_sinks(sinks))
 
     def _kernels(self) -> Iterable[Kernel]:
         group = self.num_heads // self.num_kv_heads
-        yield Kernel("paged_attention", decode_limit(self.head_dim, group))
-        yield Kernel("ragged_paged_attention", ragged_limit(self.head_dim, group, self.dtype))
+        for op, limit in _limits(self.head_dim, group, self.dtype).items():
+            yield Kernel(op, limit, is_per_layer=True)
 
     def _units(self) -> tuple[Units, Units]:
         heads = Units("heads", self.num_heads, self.head_dim)
         return heads, Units("KV heads", self.num_kv_heads, self.head_dim, "repeat")
+
+
+def with_sinks(sinks: jax.Array | None) -> dict[str, Any]:
+    """As keywords. A subclass of `Attention` need take none unless its model has sinks."""
+    return {} if sinks is None else {"sinks": sinks}
+
+
+def _limits(head_dim: int, group: int, dtype: jnp.dtype) -> dict[str, str | None]:
+    return {
+        "paged_attention": decode_limit(head_dim, group),
+        "ragged_paged_attention": ragged_limit(head_dim, group, dtype),
+    }
 
 
 def _attend(
@@ -125,13 +152,17 @@ def _attend(
     v: jax.Array,
     batch: Batch,
     cache: ops.KVCache,
+    sinks: jax.Array | None,
     *,
     spec: AttentionSpec,
+    is_cached: bool,
 ) -> tuple[jax.Array, ops.KVCache | None]:
     if (indices := batch._cache_indices_for(cache, ops.KVCache)) is None:
-        return ops.prefill_attention(q, k, v, batch.segment_ids, **spec._asdict()), None
-    cache = cache.write(k, v, indices.slots)
-    return _attend_to_cache(q, batch, cache, spec), cache
+        return ops.prefill_attention(
+            q, k, v, batch.segment_ids, sinks=sinks, **spec._asdict()
+        ), None
+    cache = cache if is_cached else cache.write(k, v, indices.slots)
+    return _attend_to_cache(q, batch, cache, sinks, spec), cache
 
 
 def can_fuse(layer: Any, rope: Any, batch: Batch, cache: Any) -> bool:
@@ -141,7 +172,13 @@ def can_fuse(layer: Any, rope: Any, batch: Batch, cache: Any) -> bool:
 
 
 def attend_from_qkv(
-    layer: Attention, qkv: jax.Array, batch: Batch, rope: Rotary, cache: Any, **norms: Any
+    layer: Attention,
+    qkv: jax.Array,
+    batch: Batch,
+    rope: Rotary,
+    cache: Any,
+    sinks: jax.Array | None,
+    **norms: Any,
 ) -> tuple[jax.Array, ops.KVCache]:
     """On a mesh, each device's columns of `qkv` are its own q, k and v."""
     split = functools.partial(
@@ -151,28 +188,29 @@ def attend_from_qkv(
         implementation=batch._execution.using("split_qkv_into_cache"),
     )
 
-    def on_one_device(qkv: jax.Array, cache: Any, batch: Any, table: Any, weights: Any) -> Any:
+    def on_one_device(
+        qkv: jax.Array, cache: Any, sinks: Any, batch: Any, table: Any, weights: Any
+    ) -> Any:
         q, cache = split(qkv, batch.positions, table, cache, batch._cache_indices.slots, **weights)
-        return _attend_to_cache(q, batch, cache, layer.spec), cache
+        return _attend_to_cache(q, batch, cache, sinks, layer.spec), cache
 
-    in_axes = HEADS, HEADS, REPLICATED, REPLICATED, REPLICATED
+    in_axes = HEADS, HEADS, 0, REPLICATED, REPLICATED, REPLICATED
     sharded = batch._execution.tp.shard_map(on_one_device, in_axes=in_axes, out_axes=HEADS)
-    return sharded(qkv.astype(layer.dtype), cache, batch, rope.table[...], norms)
+    return sharded(qkv.astype(layer.dtype), cache, sinks, batch, rope.table[...], norms)
 
 
 def _attend_to_cache(
-    q: jax.Array, batch: Batch, cache: ops.KVCache, spec: AttentionSpec
+    q: jax.Array, batch: Batch, cache: ops.KVCache, sinks: jax.Array | None, spec: AttentionSpec
 ) -> jax.Array:
     """Attention on one device's heads. The batch's keys and values are already in the cache."""
-    indices, using = cast(CacheIndices, batch._cache_indices), batch._execution.using
-    paged = q, cache, indices.page_table, indices.seq_lens
-    if batch._lengths is None or batch._execution.attends_by_token:
-        return ops.paged_attention(
-            *paged,
-            **spec._asdict(),
-            shared_prefixes=batch._execution.shared_prefixes,
-            implementation=using("paged_attention"),
-        )
+    indices, execution = cast(CacheIndices, batch._cache_indices), batch._execution
+    limits = _limits(q.shape[2], q.shape[1] // cache._pages.shape[1], q.dtype)
+    using = {op: execution.using(op, limit) for op, limit in limits.items()}
+    paged, options = (q, cache, indices.page_table, indices.seq_lens), spec._asdict()
+    options["sinks"] = sinks
+    if batch._lengths is None or execution.attends_by_token:
+        options["shared_prefixes"] = execution.shared_prefixes
+        return ops.paged_attention(*paged, **options, implementation=using["paged_attention"])
     return ops.ragged_paged_attention(
-        *paged, batch._lengths, **spec._asdict(), implementation=using("ragged_paged_attention")
+        *paged, batch._lengths, **options, implementation=using["ragged_paged_attention"]
     )

@@ -25,6 +25,7 @@ class Kernel(NamedTuple):
 
     op: str
     limit: str | None  # why the kernel cannot take the layer's shapes, if it cannot
+    is_per_layer: bool = False  # whether the layer itself then takes XLA, so that others need not
 
 
 class Layer(Shardable):

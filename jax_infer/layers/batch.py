@@ -21,8 +21,8 @@ class CacheIndices(NamedTuple):
     slots: Int32[Array, "tokens"]  # for each token's keys and values, or -1
     page_table: Int32[Array, "rows max_pages"]
     seq_lens: Int32[Array, "rows"]  # including this step's tokens, and 0 for an idle row
-    state_slots: Int32[Array, "rows"]  # for each row's Mamba2 states, or -1
-    resumes: Bool[Array, "rows"]  # False for a new sequence, whose Mamba2 states start at zero
+    state_slots: Int32[Array, "rows"]  # for each row's recurrent states, or -1
+    resumes: Bool[Array, "rows"]  # False for a new sequence, whose recurrent states start at zero
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,8 +36,9 @@ class ExecutionConfig:
     # The `id` of each weight that is an argument of the engine's program, which no kernel writes
     constant_ids: frozenset[int] = frozenset()
 
-    def using(self, op: str) -> Implementation | None:
-        return dict(self.implementations).get(op)
+    def using(self, op: str, limit: str | None = None) -> Implementation | None:
+        """XLA, if the caller's shapes are past a `limit` of the op's kernel."""
+        return "xla" if limit else dict(self.implementations).get(op)
 
 
 @jax.tree_util.register_dataclass
@@ -126,7 +127,7 @@ def padded_batch(
     """A few tokens of each row, from position `starts` on. Those after `counts` are padding.
 
     So few would waste most of a prefill's tile, so attention takes each token as a row of a decode
-    step. To Mamba2, a row is two sequences: its tokens, and its padding, which has no slot.
+    step. To a recurrent layer, a row is two sequences: its tokens, and its padding with no slot.
     """
 
     def with_padding(of_tokens: jax.Array, of_padding: ArrayLike) -> jax.Array:

@@ -2,11 +2,14 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
 
+from jax_infer.layers.experts import Experts
 from jax_infer.layers.linear import Linear
+from jax_infer.layers.norms import OffsetRMSNorm
 from jax_infer.parallel.tensor_parallel import Units
 
 
@@ -20,40 +23,64 @@ class LayerFactory:
     dtype: jnp.dtype
     rngs: nnx.Rngs
     input_size: int | None = None  # of a block's first product, if that is not `hidden_size`
+    norms_add_one: bool = False  # to their scale
 
     def norm(self, width: int | None = None) -> nnx.RMSNorm:
-        width, dtype = width or self.hidden_size, self.dtype
-        return nnx.RMSNorm(
-            width, epsilon=self.norm_eps, dtype=dtype, param_dtype=dtype, rngs=self.rngs
-        )
+        width = width or self.hidden_size
+        own: dict[str, Any] = {"dtype": self.dtype, "param_dtype": self.dtype, "rngs": self.rngs}
+        if self.norms_add_one:
+            zeros = nnx.initializers.zeros
+            return OffsetRMSNorm(width, epsilon=self.norm_eps, scale_init=zeros, **own)
+        return nnx.RMSNorm(width, epsilon=self.norm_eps, **own)
 
-    def embedding(self, vocab_size: int) -> nnx.Embed:
+    def embedding(self, vocab_size: int, width: int | None = None) -> nnx.Embed:
         return nnx.Embed(
             vocab_size,
-            self.hidden_size,
+            width or self.hidden_size,
             embedding_init=self.initializer,
             param_dtype=self.dtype,
             rngs=self.rngs,
         )
 
-    def column_parallel(self, outputs: dict[str, Units], *, bias: bool) -> Linear:
+    def column_parallel(
+        self, outputs: dict[str, Units], *, bias: bool, is_stored_fused: bool = False
+    ) -> Linear:
         """From the hidden state to several outputs in one product, by their stored names."""
         inputs = self.input_size or self.hidden_size
-        return self._linear(inputs, [*outputs.values()], bias, [*outputs])
+        names = () if is_stored_fused else [*outputs]
+        return self.linear(inputs, [*outputs.values()], bias=bias, stored_as=names)
 
     def row_parallel(self, inputs: Units, *, bias: bool) -> Linear:
         """Back to the hidden state."""
-        return self._linear(inputs, self.hidden_size, bias)
+        return self.linear(inputs, self.hidden_size, bias=bias)
 
-    def _linear(
-        self, inputs: int | Units, outputs: int | list[Units], bias: bool, names: Sequence[str] = ()
+    def router(self, num_experts: int, *, bias: bool = False) -> Linear:
+        """Its logits are float32, since rounding them could change the choice of experts."""
+        options: dict[str, Any] = {"bias": bias, "preferred_element_type": jnp.float32}
+        return self.linear(self.hidden_size, num_experts, **options)
+
+    def experts(
+        self, num_experts: int, width: int, *, inputs: int | None = None, **options: Any
+    ) -> Experts:
+        own: dict[str, Any] = {"dtype": self.dtype, "kernel_init": self.initializer}
+        return Experts(
+            inputs or self.hidden_size, width, num_experts, rngs=self.rngs, **own | options
+        )
+
+    def linear(
+        self,
+        inputs: int | Units,
+        outputs: int | Sequence[Units],
+        *,
+        bias: bool = False,
+        **options: Any,
     ) -> Linear:
         return Linear(
             inputs,
             outputs,
-            stored_as=names,
             use_bias=bias,
             kernel_init=self.initializer,
+            **options,
             param_dtype=self.dtype,
             rngs=self.rngs,
         )

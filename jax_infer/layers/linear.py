@@ -1,5 +1,6 @@
 """The linear layer of the built-in models."""
 
+import collections
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +19,8 @@ class Linear(nnx.Linear, Layer):
     Args:
         inputs: A width, or for a row-parallel layer, the heads or the like that it takes.
         outputs: A width, or for a column-parallel layer, each of the outputs that it fuses.
-        stored_as: The name that a checkpoint has for each fused output, if it stores them apart.
+            With two widths, each device has all of the layer.
+        stored_as: The tensor of a checkpoint that holds each fused output, if there are several.
         **options: As for `nnx.Linear`.
     """
 
@@ -30,7 +32,7 @@ class Linear(nnx.Linear, Layer):
         stored_as: Sequence[str] = (),
         **options: Any,
     ) -> None:
-        self.stored_as = tuple(stored_as)
+        self.stored_as, self.sharded_axis = tuple(stored_as), ShardedAxis(-1, ())
         if isinstance(inputs, Units):
             self.sharded_axis = ShardedAxis(-2, (inputs,))
             inputs = self.sharded_axis.length
@@ -41,10 +43,11 @@ class Linear(nnx.Linear, Layer):
 
     def tensor_shapes(self, name: str) -> dict[str, dict[str, tuple[int, ...]]]:
         """The tensors that make each parameter, given the checkpoint's name for this layer."""
-        widths = {name: self.out_features}
-        if self.stored_as:
-            siblings = (f"{name.rpartition('.')[0]}.{part}" for part in self.stored_as)
-            widths = dict(zip(siblings, self.sharded_axis.widths(1), strict=True))
+        widths = collections.Counter[str]()
+        for part, width in zip(self.stored_as, self.sharded_axis.widths(1), strict=False):
+            widths[f"{name.rpartition('.')[0]}.{part}"] += width
+        if not self.stored_as:
+            widths[name] = self.out_features
         shapes: dict[str, dict[str, tuple[int, ...]]] = {
             "kernel": {f"{part}.weight": (n, self.in_features) for part, n in widths.items()}
         }
@@ -55,7 +58,7 @@ class Linear(nnx.Linear, Layer):
     def _sharded_axes(self) -> ShardedAxes:
         is_column_parallel = self.sharded_axis.axis == -1
         names = ("kernel", "bias") if is_column_parallel else ("kernel",)
-        return dict.fromkeys(names, self.sharded_axis)
+        return dict.fromkeys(names, self.sharded_axis) if self.sharded_axis.parts else {}
 
 
 def split_fused(x: jax.Array, outputs: ShardedAxis, tp: TensorParallel) -> Sequence[jax.Array]:

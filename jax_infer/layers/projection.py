@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
 from jax import lax
 from jaxtyping import Array, Float
 
+from jax_infer.layers.activations import ACTIVATIONS
 from jax_infer.layers.batch import Batch, check_batch
 from jax_infer.layers.linear import Linear
 from jax_infer.ops.checks import FLOATS, flag, refuse
@@ -51,11 +51,7 @@ def project(
     out = layer(x if norm is None else norm(x))
     if gated and out.shape[-1] % 2:
         raise ValueError(f"layer must give an even width to be gated, got {out.shape[-1]}")
-    return _add(residual, swiglu(*jnp.split(out, 2, axis=-1)) if gated else out)
-
-
-def swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
-    return (nnx.silu(gate.astype(jnp.float32)) * up.astype(jnp.float32)).astype(up.dtype)
+    return add_residual(residual, ACTIVATIONS["silu"](out) if gated else out)
 
 
 def projection_limit(modules: Iterable[Any], tp: TensorParallel) -> str | None:
@@ -65,7 +61,7 @@ def projection_limit(modules: Iterable[Any], tp: TensorParallel) -> str | None:
     return None if any(map(_suits_kernel, modules)) else "it takes none of the linear layers"
 
 
-def _add(residual: jax.Array | None, out: jax.Array) -> jax.Array:
+def add_residual(residual: jax.Array | None, out: jax.Array) -> jax.Array:
     if residual is None:
         return out
     if residual.shape != out.shape or residual.dtype not in FLOATS:
@@ -95,7 +91,7 @@ def _fused(
     if not is_faster(inputs, spec):
         return None
     out = run_unchecked(inputs, spec, using)
-    return _add(residual, out) if fused is None else out
+    return add_residual(residual, out) if fused is None else out
 
 
 def _suits_kernel(layer: Any, gated: bool = False) -> bool:

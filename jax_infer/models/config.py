@@ -1,23 +1,29 @@
 """The keys of config.json that the families share. Each family's file adds its own."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
 from typing import Annotated, Any, ClassVar, Self, get_args
 
 import pydantic
 
 from jax_infer.checkpoint.files import INDEX, WHOLE
-from jax_infer.layers.mamba2 import MAX_CONV_WIDTH, checked_dt_limits
+from jax_infer.layers.recurrent.mamba2 import checked_dt_limits
+from jax_infer.layers.recurrent.mixer import MAX_CONV_WIDTH
 from jax_infer.layers.self_attention import HeadSizes
 from jax_infer.ops.checks import INT32_MAX, NOT_NEGATIVE, POSITIVE, integer, refuse, token_id_set
 from jax_infer.ops.rope.config import RopeConfig
 from jax_infer.ops.rope.scalings import Lengths, lengths
 
 MAX_LAYERS = 1024
+FULL, SLIDING = "full_attention", "sliding_attention"  # in `layer_types`
 UNLIMITED = Lengths(2**24, 2**24)  # for a model that has no positions to run out of
 
 _KEY = "\0"  # stands for a key's name in an error, until `parse` fills that in
+# The multimodal checkpoints whose text model loads, each with that model's type
+_TEXT_MODELS = {name: f"{name}_text" for name in ("gemma3", "gemma4", "qwen3_5", "qwen3_5_moe")}
+_TEXT_MODELS |= {"mistral3": "mistral"}
 _QUANTISATION_KEYS = ("quantization_config", "quantization", "compression_config")
+_OF_THE_WHOLE = "dtype", "torch_dtype", "eos_token_id", "tie_word_embeddings", *_QUANTISATION_KEYS
 
 
 def checked_by(check: Callable[..., Any], **bounds: Any) -> Any:
@@ -31,6 +37,38 @@ def _flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def _layer_indices(name: str, listed: Any) -> frozenset[int]:
+    if not isinstance(listed, list | tuple):
+        raise refuse(name, "a list of layers", listed)
+    return frozenset(integer(f"each of {name}", index, low=0) for index in listed)
+
+
+def one_of(*allowed: Any) -> Any:
+    """A validator for a key of which only some values can be honoured."""
+
+    def check(name: str, value: Any) -> Any:
+        if value not in allowed:
+            raise refuse(name, " or ".join(map(repr, allowed)), value)
+        return value
+
+    return checked_by(check)
+
+
+def each_of(*allowed: str) -> Any:
+    """The same for a list, such as the kind of each layer."""
+
+    def check(name: str, listed: Any) -> tuple[str, ...]:
+        if not isinstance(listed, list | tuple):
+            raise refuse(name, "a list", listed)
+        for kind in (kind for kind in listed if kind not in allowed):
+            raise refuse(f"each of {name}", " or ".join(map(repr, allowed)), kind)
+        return tuple(listed)
+
+    return checked_by(check)
+
+
+LayerIndices = Annotated[frozenset[int], checked_by(_layer_indices)]
+Count = Annotated[int, checked_by(integer, low=0, high=INT32_MAX)]
 Size = Annotated[int, checked_by(integer, low=1, high=INT32_MAX)]
 Integer = Annotated[int, checked_by(integer, low=-INT32_MAX)]
 Positive = Annotated[float, checked_by(POSITIVE.scalar)]
@@ -46,6 +84,8 @@ class DecoderConfig(pydantic.BaseModel, frozen=True, extra="allow"):
 
     MODEL_TYPE: ClassVar[str]
     ARCHITECTURE: ClassVar[str]
+    NORMS_ADD_ONE: ClassVar[bool] = False  # to their scale
+    READS_HIDDEN_ACT: ClassVar[bool] = True  # which then has to be SiLU
 
     vocab_size: Size
     hidden_size: Size
@@ -58,8 +98,8 @@ class DecoderConfig(pydantic.BaseModel, frozen=True, extra="allow"):
     @classmethod
     def parse(cls, config: Mapping[str, Any]) -> Self:
         """Refuses whatever the model could not honour."""
-        identify(config, among=[cls])
-        _check_supported(config)
+        identify(config := text_config(config), among=[cls])
+        _check_supported(config, cls)
         nullable = {
             field.alias or name
             for name, field in cls.model_fields.items()
@@ -93,6 +133,11 @@ class DecoderConfig(pydantic.BaseModel, frozen=True, extra="allow"):
         """The config with its defaults filled in, and without nulls."""
         return {key: value for key, value in self if value is not None}
 
+    def _check_one_for_each_layer(self, key: str, listed: Sized | None) -> None:
+        """A model that was cut short may still list the layers that it lost."""
+        if listed is not None and len(listed) < (layers := self.num_hidden_layers):
+            raise refuse(key, f"as long as num_hidden_layers, {layers}", listed)
+
     def _compared(self) -> list[Any]:
         return [getattr(self, name) for name in type(self).model_fields]
 
@@ -105,7 +150,7 @@ class DecoderConfig(pydantic.BaseModel, frozen=True, extra="allow"):
 
 
 class AttentionConfig(DecoderConfig, frozen=True):
-    """For a family with attention and RoPE."""
+    """For a family with attention."""
 
     PARTIAL_ROTARY: ClassVar[bool] = False
 
@@ -122,6 +167,10 @@ class AttentionConfig(DecoderConfig, frozen=True):
         return True
 
     @property
+    def has_rope(self) -> bool:
+        return self.has_attention
+
+    @property
     def heads(self) -> HeadSizes:
         heads = self.num_attention_heads
         head_dim = integer("head_dim", self.head_dim or self.hidden_size // heads, low=1)
@@ -133,20 +182,31 @@ class AttentionConfig(DecoderConfig, frozen=True):
 
     @property
     def lengths(self) -> Lengths:
-        return lengths(self.rope) if self.has_attention else UNLIMITED
+        if self.has_rope:
+            return lengths(self.rope)
+        return Lengths(*[self.max_position_embeddings] * 2) if self.has_attention else UNLIMITED
 
     def _compared(self) -> list[Any]:
-        return [*super()._compared(), self.rope if self.has_attention else None]
+        return [*super()._compared(), self.rope if self.has_rope else None]
 
     @pydantic.model_validator(mode="after")
     def _check_attention(self) -> Self:
+        self._check_layers()
         if not self.has_attention:
             return self
-        (heads, kv_heads, head_dim), width = self.heads, self.rope.width
+        heads, kv_heads, head_dim = self.heads
         if heads % kv_heads:
             raise refuse("num_key_value_heads", f"a divisor of the {heads} heads", kv_heads)
         if self.is_causal is False:
             raise ValueError("attention that is not causal (is_causal) is not supported")
+        if self.has_rope:
+            self._check_rotary_width(self.rope.width, head_dim)
+        return self
+
+    def _check_layers(self) -> None:
+        """That the config says what kind each layer is. It comes before the other checks."""
+
+    def _check_rotary_width(self, width: int, head_dim: int) -> None:
         if width > head_dim or (width < head_dim and not self.PARTIAL_ROTARY):
             raise ValueError(
                 f"{self.ARCHITECTURE} rotates {'at most ' * self.PARTIAL_ROTARY}whole heads of "
@@ -156,7 +216,27 @@ class AttentionConfig(DecoderConfig, frozen=True):
         # Bamba's first configs have this key, which some engines read and transformers does not.
         if (stated := self.mapping.get("attn_rotary_emb", width)) != width:
             raise refuse("attn_rotary_emb", f"the rotary width, {width}", stated)
-        return self
+
+
+class SlidingWindowConfig(AttentionConfig, frozen=True):
+    """For a family in which some layers may see only their last `sliding_window` keys."""
+
+    sliding_window: Size | None = None
+    layer_types: Annotated[Any, each_of(FULL, SLIDING)] | None = None
+
+    def layer_type(self, index: int) -> str:
+        if self.layer_types is not None:
+            return str(self.layer_types[index])
+        return SLIDING if self._slides_by_default(index) else FULL
+
+    def window(self, index: int) -> int | None:
+        return self.sliding_window if self.layer_type(index) == SLIDING else None
+
+    def _slides_by_default(self, index: int) -> bool:
+        return True
+
+    def _check_layers(self) -> None:
+        self._check_one_for_each_layer("layer_types", self.layer_types)
 
 
 class FullAttentionConfig(AttentionConfig, frozen=True):
@@ -183,7 +263,9 @@ class FullAttentionConfig(AttentionConfig, frozen=True):
                 raise refuse(f"each of {key}", "'full_attention'", others[0])
             slides = bool(others)
         if slides:
-            raise ValueError(f"a sliding window is in use ({key}), which is not supported")
+            raise ValueError(
+                f"a sliding window is in use ({key}), which this family does not support"
+            )
         return self
 
 
@@ -209,12 +291,15 @@ class MambaConfig(DecoderConfig, frozen=True):
     time_step_limit: Annotated[Any, checked_by(checked_dt_limits)] = (0, float("inf"))
 
     @property
+    def mamba_width(self) -> int:
+        return int(self.mamba_expand * self.hidden_size)
+
+    @property
     def mixer_options(self) -> dict[str, Any]:
         """Arguments for `Mamba2Mixer`."""
-        width = int(self.mamba_expand * self.hidden_size)
         return {
             "num_heads": self.mamba_n_heads,
-            "head_dim": self.mamba_d_head or width // self.mamba_n_heads,
+            "head_dim": self.mamba_d_head or self.mamba_width // self.mamba_n_heads,
             "state_size": self.mamba_d_state,
             "num_groups": self.mamba_n_groups,
             "conv_width": self.mamba_d_conv,
@@ -229,7 +314,7 @@ class MambaConfig(DecoderConfig, frozen=True):
             return type(self).model_fields[field].alias or field
 
         heads, head_dim = self.mamba_n_heads, self.mixer_options["head_dim"]
-        if heads * head_dim != (width := int(self.mamba_expand * self.hidden_size)) or not width:
+        if heads * head_dim != (width := self.mamba_width) or not width:
             raise ValueError(
                 f"{key('mamba_n_heads')} times {key('mamba_d_head')} must be {key('mamba_expand')} "
                 f"times hidden_size, which is {width}, got {heads} times {head_dim}"
@@ -237,6 +322,17 @@ class MambaConfig(DecoderConfig, frozen=True):
         if heads % (groups := self.mamba_n_groups):
             raise refuse(key("mamba_n_groups"), f"a divisor of the {heads} heads", groups)
         return self
+
+
+def text_config(config: Mapping[str, Any]) -> Any:
+    """Of a multimodal checkpoint, its text model's config. Any other is left as it is."""
+    if not isinstance(config, Mapping) or str(config.get("model_type")) not in _TEXT_MODELS:
+        return config
+    if not isinstance(text := config.get("text_config"), Mapping):
+        raise refuse("text_config", "the text model's config", text)
+    shared = {key: config[key] for key in _OF_THE_WHOLE if config.get(key) is not None}
+    own = {key: value for key, value in text.items() if key != "architectures"}
+    return {"model_type": _TEXT_MODELS[config["model_type"]]} | own | shared
 
 
 def identify(config: Mapping[str, Any], among: list[type[DecoderConfig]]) -> type[DecoderConfig]:
@@ -266,8 +362,9 @@ def eos_token_ids(config: Mapping[str, Any], vocab_size: int) -> tuple[int, ...]
     return token_id_set("eos_token_id", ids, vocab_size)
 
 
-def _check_supported(config: Mapping[str, Any]) -> None:
-    if str(activation := config.get("hidden_act") or "silu").lower() not in ("silu", "swish"):
+def _check_supported(config: Mapping[str, Any], family: type[DecoderConfig]) -> None:
+    activation = config.get("hidden_act") or "silu"
+    if family.READS_HIDDEN_ACT and str(activation).lower() not in ("silu", "swish"):
         raise refuse("hidden_act", "'silu'", activation)
     if (file := config.get("transformers_weights") or WHOLE) not in (WHOLE, INDEX):
         raise refuse("transformers_weights", f"{WHOLE!r} or {INDEX!r}", file)

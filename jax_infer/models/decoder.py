@@ -12,8 +12,9 @@ from jaxtyping import Array, Float, Float32
 from jax_infer.layers.base import CacheSize, Layer
 from jax_infer.layers.batch import Batch, check_batch
 from jax_infer.layers.factory import LayerFactory
-from jax_infer.layers.mamba2 import Mamba2Mixer
-from jax_infer.layers.mlp import GatedMLP
+from jax_infer.layers.mlp import GatedMLP, SparseMLP
+from jax_infer.layers.recurrent.gated_delta_net import GatedDeltaNet
+from jax_infer.layers.recurrent.mamba2 import Mamba2Mixer
 from jax_infer.layers.rotary import Rotary
 from jax_infer.layers.self_attention import SelfAttention
 from jax_infer.models.config import DecoderConfig, MambaConfig, eos_token_ids
@@ -23,7 +24,7 @@ from jax_infer.parallel.tensor_parallel import ShardedAxis, Units, all_gather_lo
 
 
 class DecoderLayer(nnx.Module):
-    """Attention or Mamba2, then an MLP if there is one. Each has a norm before it and a residual.
+    """Attention or a recurrent layer, and perhaps an MLP. Each has a norm and a residual.
 
     A family with another arrangement writes its own layer, with these two methods.
     """
@@ -31,32 +32,39 @@ class DecoderLayer(nnx.Module):
     def __init__(
         self,
         input_layernorm: nnx.RMSNorm,
-        mixer: SelfAttention | Mamba2Mixer,
+        mixer: SelfAttention | Mamba2Mixer | GatedDeltaNet,
         post_attention_layernorm: nnx.RMSNorm | None = None,
-        mlp: GatedMLP | None = None,
+        mlp: GatedMLP | SparseMLP | None = None,
     ) -> None:
         self.input_layernorm, self.has_attention = input_layernorm, isinstance(mixer, SelfAttention)
         if isinstance(mixer, SelfAttention):
             self.self_attn = mixer
-        else:
+        elif isinstance(mixer, Mamba2Mixer):
             self.mamba = mixer
+        else:
+            self.linear_attn = mixer
         self.post_attention_layernorm, self.mlp = post_attention_layernorm, mlp
 
     def create_cache(self, size: CacheSize) -> Any:
-        return (self.self_attn if self.has_attention else self.mamba).create_cache(size)
+        return self._mixer.create_cache(size)
 
     def __call__(
         self, x: Float[Array, "tokens hidden"], batch: Batch, rope: Any, cache: Any
     ) -> tuple[Float[Array, "tokens hidden"], Any]:
         # Each block is handed its norm and residual, so that they can be fused with its products.
-        norm = self.input_layernorm
-        if self.has_attention:
-            x, cache = self.self_attn(x, batch, rope, cache, norm=norm, residual=x)
-        else:
-            x, cache = self.mamba(x, batch, cache, norm=norm, residual=x)
+        x, cache = self._mix(x, batch, rope, cache, norm=self.input_layernorm, residual=x)
         if self.mlp is not None and self.post_attention_layernorm is not None:
             x = self.mlp(x, batch, norm=self.post_attention_layernorm, residual=x)
         return x, cache
+
+    @property
+    def _mixer(self) -> Any:
+        return next(
+            getattr(self, n) for n in ("self_attn", "mamba", "linear_attn") if hasattr(self, n)
+        )
+
+    def _mix(self, x: jax.Array, batch: Batch, rope: Any, cache: Any, **around: Any) -> Any:
+        return self._mixer(x, batch, *[rope] * self.has_attention, cache, **around)
 
 
 def checked_positions(config: DecoderConfig, max_positions: int | None) -> int:
@@ -69,6 +77,7 @@ def layer_factory(config: Any, dtype: jnp.dtype, rngs: nnx.Rngs) -> LayerFactory
         hidden_size=config.hidden_size,
         norm_eps=config.rms_norm_eps,
         initializer=nnx.initializers.normal(config.initializer_range),
+        norms_add_one=config.NORMS_ADD_ONE,
         dtype=dtype,
         rngs=rngs,
     )
@@ -99,9 +108,11 @@ class Decoder(Layer):
     """
 
     _config_class: ClassVar[type[DecoderConfig]]
-    # What the checkpoint calls a module, where that is not its attribute's name. "model" is the
+    # What the checkpoint calls a part of a path, where that is not the same. "model" is the
     # prefix of all but the head, and "final_norm" is `self.norm`.
     _stored_names: ClassVar[Mapping[str, str]] = {}
+    _stores_experts_apart: ClassVar[bool] = False  # when it is saved. Either layout loads.
+    _may_be_unused: ClassVar[tuple[str, ...]] = ()  # how the names of such stored tensors end
 
     def __init__(
         self,
@@ -113,7 +124,7 @@ class Decoder(Layer):
     ) -> None:
         self.config: Any = self._config_class.parse(config)
         self.dtype = float_dtype("dtype", dtype)
-        self.eos_token_ids = eos_token_ids(config, self.config.vocab_size)
+        self.eos_token_ids = eos_token_ids(self.config.stored, self.config.vocab_size)
         self.max_positions = checked_positions(self.config, max_positions)
         make = layer_factory(self.config, self.dtype, rngs)
         self.rope = self._make_rope()
@@ -123,6 +134,7 @@ class Decoder(Layer):
         self.norm = make.norm()
         is_tied = self.config.tie_word_embeddings
         self.lm_head = None if is_tied else make.embedding(self.config.vocab_size)
+        self._make_more(make)
 
     def __call__(
         self, batch: Batch, caches: list[Any] | None = None
@@ -159,10 +171,15 @@ class Decoder(Layer):
     def _make_layer(self, index: int, make: LayerFactory) -> Any:
         raise NotImplementedError
 
-    def _make_rope(self) -> Rotary | None:
-        """One table serves every layer."""
+    def _make_rope(self) -> Any:
+        """What the layers are given: usually one `Rotary` for them all."""
+        if not self.config.has_rope:
+            return None
         head_dim = self.config.heads.head_dim
         return Rotary(head_dim, self.max_positions, config=self.config.mapping)
+
+    def _make_more(self, make: LayerFactory) -> None:
+        """Add any other modules that lie outside the layers."""
 
     def _embed(self, token_ids: jax.Array) -> jax.Array:
         return self.embed_tokens(token_ids)

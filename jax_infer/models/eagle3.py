@@ -27,9 +27,9 @@ from jax_infer.layers.rotary import Rotary
 from jax_infer.layers.self_attention import QkNormSelfAttention, SelfAttention
 from jax_infer.models.config import DecoderConfig, Flag, Positive, Size, checked_by, identify
 from jax_infer.models.decoder import DecoderLayer, checked_positions, layer_factory
-from jax_infer.models.llama import LlamaConfig
+from jax_infer.models.families.llama import LlamaConfig
+from jax_infer.models.families.qwen3 import Qwen3Config
 from jax_infer.models.pretrained import native_dtype, wanted_dtype, without_weights
-from jax_infer.models.qwen3 import Qwen3Config
 from jax_infer.ops.checks import Arguments, float_dtype, integer, prefixed, refuse, token_ids
 from jax_infer.parallel.layout import ShardedAxes, check_divides
 from jax_infer.parallel.tensor_parallel import (

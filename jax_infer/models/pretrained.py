@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -12,10 +13,10 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jax_infer.checkpoint.files import GENERATION, Checkpoint
-from jax_infer.checkpoint.loading import fill
+from jax_infer.checkpoint.loading import fill, is_of_a_layer
 from jax_infer.checkpoint.tensors import HEAD, Tensors
 from jax_infer.layers.rotary import RotaryTable
-from jax_infer.models.config import eos_token_ids
+from jax_infer.models.config import eos_token_ids, text_config
 from jax_infer.models.decoder import Decoder
 from jax_infer.models.registry import family_of
 from jax_infer.ops.checks import float_dtype, refuse
@@ -65,7 +66,7 @@ def read_model(
     """`max_positions` is called before any weight is downloaded, so it may refuse the config."""
     config = checkpoint.json("config.json", required=True)
     with checkpoint.reading("config.json"):
-        family = family_of(config)
+        family = family_of(config := text_config(config))
         parsed = family._config_class.parse(config)
         dtype, lengths = native_dtype(config) if dtype is None else dtype, parsed.lengths
     generation = checkpoint.json(GENERATION)
@@ -81,15 +82,22 @@ def read_model(
         if model.lm_head is None and _stores_another_head(model, tensors, embedding):
             model = without_weights(build, config | {"tie_word_embeddings": False})
         outside = {"embed_tokens": embedding, "lm_head": HEAD}
-        fill(model, tensors, lambda path: outside.get(path) or stored_name(model, path), tp)
+        fill(
+            model,
+            tensors,
+            lambda path: outside.get(path) or stored_name(model, path),
+            tp,
+            lambda name: is_of_a_layer(name) and not name.endswith(family._may_be_unused),
+        )
     model.eos_token_ids += more_eos
     return model
 
 
 def stored_name(model: Decoder, path: str) -> str:
     names = {"final_norm": "norm", **model._stored_names}
-    parts = "model", *("final_norm" if path == "norm" else path).split(".")
-    return ".".join(names.get(part, part) for part in parts)
+    longest_first = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+    usual = f"model.{'final_norm' if path == 'norm' else path}"
+    return re.sub(rf"\b({longest_first})\b", lambda match: names[match[0]], usual)
 
 
 def _embedding_name(model: Decoder, tensors: Tensors) -> str:

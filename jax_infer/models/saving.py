@@ -43,7 +43,8 @@ def save_pretrained(
         "dtype": model.dtype.name,
     }
     config |= {"torch_dtype": config["dtype"]} if "torch_dtype" in config else {}
-    with saving.replacing(folder := Path(folder).expanduser()) as new:
+    _check_only_text_is_replaced(folder := Path(folder).expanduser())
+    with saving.replacing(folder) as new:
         if origin is not None:
             saving.copy_companions(origin, new, folder)
         elif model.eos_token_ids and not (folder / GENERATION).exists():
@@ -53,11 +54,23 @@ def save_pretrained(
         saving.write_tensors(new, _tensors(model, config))
 
 
+def _check_only_text_is_replaced(folder: Path) -> None:
+    if (old := folder / "config.json").is_file() and b'"text_config"' in old.read_bytes():
+        raise FileExistsError(
+            f"{folder} holds a multimodal checkpoint, of which all but the text model would be "
+            "lost: save to another folder"
+        )
+
+
 def _tensors(model: Decoder, config: dict[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
     """A plain model of the same config says which tensors there are, and where their values lie."""
     family = family_of(config)
     plain = without_weights(lambda c, rngs: family(c, rngs=rngs, max_positions=2), config)
-    sources = stored_parameters(plain, lambda p: HEAD if p == "lm_head" else stored_name(plain, p))
+    sources = stored_parameters(
+        plain,
+        lambda path: HEAD if path == "lm_head" else stored_name(plain, path),
+        lambda _: family._stores_experts_apart,
+    )
     parts = {path: _parts(model, path) for path in sources}
     used = {id(v) for base, adapters in parts.values() for v in (base, *sum(adapters, ()))}
     for keys, node in nnx.iter_graph(model):
@@ -66,13 +79,11 @@ def _tensors(model: Decoder, config: dict[str, Any]) -> Iterator[tuple[str, np.n
             raise ValueError(
                 f"{name} has no place in a {family.__name__} checkpoint: merge or remove it first"
             )
-    for path, (like, shapes, transposed) in sources.items():
-        base, adapters = parts[path]
+    for path, source in sources.items():
+        (base, adapters), like = parts[path], source.parameter
         if base.shape != like.shape:
             raise refuse(f"the shape of {path}", f"{list(like.shape)}, by the config", base.shape)
-        value = _merged(base, adapters)
-        edges = np.cumsum([shape[0] for shape in shapes.values()])[:-1]
-        yield from zip(shapes, np.split(value.T if transposed else value, edges), strict=True)
+        yield from source.tensors(_merged(base, adapters))
 
 
 def _parts(model: Any, path: str) -> tuple[nnx.Variable, list[tuple[nnx.Variable, nnx.Variable]]]:

@@ -12,7 +12,8 @@ from flax import nnx
 from jax_infer import LLM, SamplingParams
 from jax_infer.engine.speculative import limits, states
 from jax_infer.layers.batch import ExecutionConfig, padded_batch
-from jax_infer.layers.mamba2 import MambaStates, StateUpdates, TentativeStates
+from jax_infer.layers.recurrent.mamba2 import MambaStates
+from jax_infer.layers.recurrent.mixer import StateUpdates, TentativeStates
 from jax_infer.models import Llama, from_pretrained
 from tests.models.test_eagle3 import drafter
 from tests.models.test_own_model import VOCAB, Hybrid, Plain
@@ -153,7 +154,7 @@ def test_a_state_takes_the_accepted_token_and_not_the_rejected_one():
     def advanced(old, xs, kept):
         """By `h = h / 2 + x`."""
         outputs = jnp.array([[x, 1.0, 1.0] for x in xs])
-        updates = StateUpdates(outputs, outputs, jnp.ones((2, 1)), jnp.array([[math.log(0.5)]]))
+        updates = StateUpdates(outputs, outputs, jnp.ones((2, 1)), jnp.full((2, 1), math.log(0.5)))
         one = jnp.ones(1, jnp.int32)
         places = jnp.zeros((1, 1), jnp.int32), 0 * one, ExecutionConfig()
         batch = padded_batch(jnp.zeros((1, 2), jnp.int32), one, kept * one, *places)

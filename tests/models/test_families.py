@@ -86,7 +86,7 @@ def test_yarn_as_qwens_model_cards_add_it(tmp_path):
         ({"layer_types": ["full_attention", "sliding_attention"]}, "a sliding window is in use"),
         ({"layer_types": ["linear_attention"]}, "each of layer_types must be 'full_attention'"),
         ({"is_causal": False}, "attention that is not causal"),
-        ({"model_type": "qwen3_moe"}, "model_type must be 'llama' or 'qwen2' or 'qwen3' or "),
+        ({"model_type": "qwen2_moe"}, "model_type must be 'llama' or 'qwen2' or 'qwen3' or "),
         ({"architectures": ["LlamaForCausalLM"]}, "architectures must be ['Qwen"),
     ],
 )

@@ -67,9 +67,17 @@ def reference_error(name, logprobs_of):
     return np.abs(np.concatenate(logprobs_of(cases)) - expected).max()
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.3)])
-@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "mamba2", "mamba2_groups", "bamba"])
-def test_each_familys_logits(name, dtype, tolerance):
+# With experts, bfloat16 sends some tokens to other ones, so its logprobs cannot be compared.
+IN_BFLOAT16 = ["llama", "qwen2", "qwen3", "mamba2", "mamba2_groups", "bamba", "gemma4", "qwen3_5"]
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [(folder.name, "float32") for folder in sorted(TINY.iterdir())]
+    + [(name, "bfloat16") for name in IN_BFLOAT16],
+)
+def test_each_familys_logits(name, dtype):
+    tolerance = 1e-4 if dtype == "float32" else 0.3
     if ON_HOPPER and (name, dtype) == ("llama", "bfloat16"):
         tolerance = 0.4  # its worst logprob is off by 0.35 on an H200, and by 0.28 on a CPU
 

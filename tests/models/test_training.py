@@ -42,7 +42,14 @@ def packed(prompts, outputs):
     return Batch.pack(ids, lengths), (places - 1, ids[places])
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3", "bamba"])
+SLOW_TO_DIFFERENTIATE = ["gemma4", "gemma4_moe", "gpt_oss", "nemotron_h", "qwen3_5_moe"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["llama", "qwen3", "bamba"]
+    + [pytest.param(name, marks=pytest.mark.slow) for name in SLOW_TO_DIFFERENTIATE],
+)
 def test_without_caches_a_model_gives_the_reference_and_its_gradient(name):
     model, cases = from_pretrained(TINY / name, dtype="float32"), tiny_cases(name)[:4]
     batch, generated = packed(*([c[k] for c in cases] for k in ("prompt_token_ids", "token_ids")))
@@ -56,7 +63,8 @@ def test_without_caches_a_model_gives_the_reference_and_its_gradient(name):
     np.testing.assert_allclose(logprobs, np.concatenate([c["logprobs"] for c in cases]), atol=1e-4)
 
     slopes = jax.device_get(jax.tree.leaves(gradients))
-    assert all(slope.any() for slope in slopes)
+    flat = {path[-1] for path, slope in nnx.to_flat_state(gradients) if not slope[...].any()}
+    assert flat <= {"e_score_correction_bias"}  # which only chooses experts
     rate = 1e-3 / sum((slope**2).sum() for slope in slopes)
     weights = jax.device_get(nnx.state(model, nnx.Param))
     nnx.update(model, jax.tree.map(lambda x, g: x - rate * np.asarray(g), weights, gradients))

@@ -180,7 +180,7 @@ def test_the_rotary_width(changes, width):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (scaled({"type": "proportional"}), "'longrope', got 'proportional'"),
+        (scaled({"type": "mrope"}), "'proportional', got 'mrope'"),
         (scaled({"short_factor": [1, 1]}), "rope_type must be one of"),
         ({"text_config": scaled(None)}, "pass its 'text_config'"),
         (scaled({"factor": 2}), "rope_type must be one of"),
@@ -201,3 +201,9 @@ def test_the_rotary_width(changes, width):
 def test_what_cannot_be_honoured_is_refused_by_name(config, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         rope_cache(config, 16)
+
+
+def test_proportional_pairs_the_whole_head_and_turns_a_share_of_the_pairs():
+    block = {"rope_type": "proportional", "partial_rotary_factor": 0.5, "factor": 2}
+    frequencies, _ = waves(scaled(block, head_dim=8, rope_theta=16))
+    np.testing.assert_allclose(frequencies, [1 / 2, 1 / 4, 0, 0], atol=1e-6)

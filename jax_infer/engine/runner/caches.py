@@ -1,5 +1,6 @@
 """A model's caches on the device: their shapes, and copies of pages or states within them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,15 +11,22 @@ from jax import lax
 from jax_infer.engine.cache.capacity import Capacity
 from jax_infer.engine.runner.weights import Weights
 from jax_infer.layers.base import CacheSize
-from jax_infer.layers.mamba2 import MambaStates
+from jax_infer.layers.recurrent.mixer import RecurrentStates
 from jax_infer.ops import KVCache
 from jax_infer.parallel.devices import Devices
 
-COPIES_AT_A_TIME = {KVCache: 32, MambaStates: 8}  # each takes scratch memory, and states are large
+COPIES_AT_A_TIME = {
+    KVCache: 32,
+    RecurrentStates: 8,
+}  # each takes scratch memory, and states are large
 
-# Axes are counted from the end, since layers may be stacked.
-_HEAD_AXES: dict[type, Any] = {KVCache: KVCache(-4), MambaStates: MambaStates(conv=-1, scan=-3)}  # type: ignore[arg-type]
-_BLOCK_AXES: dict[type, Any] = {KVCache: KVCache(-5), MambaStates: MambaStates(conv=-3, scan=-4)}  # type: ignore[arg-type]
+# For each of a cache's arrays. Axes are counted from the end, since layers may be stacked.
+_HEAD_AXES = {KVCache: [-4], RecurrentStates: [-1, -3]}
+_BLOCK_AXES = {KVCache: [-5], RecurrentStates: [-3, -4]}
+
+
+def kind_of(cache: KVCache | RecurrentStates) -> type:
+    return KVCache if isinstance(cache, KVCache) else RecurrentStates
 
 
 def cache_types(weights: Weights, devices: Devices, capacity: Capacity) -> Any:
@@ -31,7 +39,7 @@ def cache_types(weights: Weights, devices: Devices, capacity: Capacity) -> Any:
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=devices.along(axis % x.ndim))
 
     return jax.tree.map(
-        lambda cache: jax.tree.map(sharded, cache, _HEAD_AXES[type(cache)]),
+        lambda cache: _with_axes(sharded, cache, _HEAD_AXES),
         jax.eval_shape(lambda: weights.model().create_caches(size)),
         is_leaf=_is_cache,
     )
@@ -54,7 +62,7 @@ def copy_blocks(kind: type, caches: Any, pairs: jax.Array) -> Any:
         return flat.at[destinations.ravel()].set(blocks, mode="drop").reshape(x.shape)
 
     def in_layer(cache: Any) -> Any:
-        return jax.tree.map(copy, cache, _BLOCK_AXES[kind]) if type(cache) is kind else cache
+        return _with_axes(copy, cache, _BLOCK_AXES) if isinstance(cache, kind) else cache
 
     return jax.tree.map(in_layer, caches, is_leaf=_is_cache)
 
@@ -64,4 +72,9 @@ def padded_pairs(kind: type, pairs: list[tuple[int, int]]) -> np.ndarray:
 
 
 def _is_cache(node: Any) -> bool:
-    return type(node) in _HEAD_AXES
+    return isinstance(node, KVCache | RecurrentStates)
+
+
+def _with_axes(function: Callable[[Any, int], Any], cache: Any, axes: dict[type, list[int]]) -> Any:
+    arrays, tree = jax.tree.flatten(cache)
+    return jax.tree.unflatten(tree, map(function, arrays, axes[kind_of(cache)]))

@@ -25,8 +25,8 @@ def choose_all(
 ) -> dict[str, Implementation]:
     """As each op would choose on one device, except that a kernel's limit is no error.
 
-    Where layers differ, an op gets its kernel only if that suits them all. `fused_linear` is
-    chosen for each layer, so it gets its kernel if that suits any.
+    Where layers differ, an op gets its kernel only if that suits them all. But attention and
+    the matrix products choose for each layer, so they get theirs if it suits any.
 
     A draft's ops are listed too where they get another one, as "draft.paged_attention".
     """
@@ -49,11 +49,10 @@ def choose_all(
         ),
     ]
     chosen: dict[str, Implementation] = {}
-    for op, limit in dict.fromkeys(kernels):
+    for op, _, is_per_layer in dict.fromkeys(kernels):
+        suits = (any if is_per_layer else all)(not own.limit for own in kernels if own.op == op)
         choice = choose(op, requested)
-        if limit or chosen.get(op) == "xla":
-            choice = "xla"
-        chosen[op] = "pallas" if choice == "pallas_on_gpu" else choice
+        chosen[op] = "xla" if not suits else "pallas" if choice == "pallas_on_gpu" else choice
     return chosen
 
 

@@ -11,7 +11,7 @@ from flax import nnx
 from jax_infer.engine.runner import step
 from jax_infer.layers.base import CacheSize
 from jax_infer.layers.batch import ExecutionConfig
-from jax_infer.layers.mamba2 import MambaStates
+from jax_infer.layers.recurrent.mixer import RecurrentStates
 from jax_infer.layers.rotary import Rotary
 from jax_infer.models.decoder import Decoder
 from jax_infer.models.registry import FAMILIES
@@ -72,10 +72,10 @@ def _max_positions(model: Any) -> int:
     return positions
 
 
-def layers_of(caches: Any) -> list[KVCache | MambaStates]:
-    layers = jax.tree.leaves(caches, lambda cache: isinstance(cache, KVCache | MambaStates))
+def layers_of(caches: Any) -> list[KVCache | RecurrentStates]:
+    layers = jax.tree.leaves(caches, lambda cache: isinstance(cache, KVCache | RecurrentStates))
     for cache in layers:
-        if not isinstance(cache, KVCache | MambaStates):
+        if not isinstance(cache, KVCache | RecurrentStates):
             raise ValueError(
                 "create_caches must give a pytree of what the layers' create_cache give, but it "
                 "holds an array or a number of its own"

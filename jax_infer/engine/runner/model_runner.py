@@ -14,7 +14,7 @@ from jax_infer.engine.compilation import fingerprint
 from jax_infer.engine.compilation.compiler import Compiler
 from jax_infer.engine.compilation.store import ProgramStore
 from jax_infer.engine.runner.buckets import ProgramBuckets
-from jax_infer.engine.runner.caches import COPIES_AT_A_TIME
+from jax_infer.engine.runner.caches import COPIES_AT_A_TIME, kind_of
 from jax_infer.engine.runner.device_batch import DeviceBatch
 from jax_infer.engine.runner.model_info import ModelInfo, layers_of
 from jax_infer.engine.runner.programs import ProgramKey, Programs
@@ -24,7 +24,7 @@ from jax_infer.engine.runner.weights import Weights
 from jax_infer.engine.speculative.inputs import RoundShape
 from jax_infer.engine.speculative.planner import RoundPlan
 from jax_infer.engine.speculative.round import PositionResults
-from jax_infer.layers.mamba2 import MambaStates
+from jax_infer.layers.recurrent.mixer import RecurrentStates
 from jax_infer.ops import KVCache
 from jax_infer.ops.attention.paged_attention import gains_from_shared_prefixes
 from jax_infer.ops.implementation import Implementation
@@ -71,7 +71,7 @@ class ModelRunner:
         self.compiler = Compiler(self._programs, store)
 
         layers = layers_of(self._programs.cache_types)
-        self._cache_kinds = list(dict.fromkeys(map(type, layers)))
+        self._cache_kinds = list(dict.fromkeys(map(kind_of, layers)))
         shared_prefix_rows = [
             rows
             for rows in capacity.row_buckets().sizes
@@ -174,7 +174,7 @@ class ModelRunner:
         for sequence in plan.changed:
             self._batch.page_table[sequence.row, : len(sequence.pages)] = sequence.pages
             self._batch.state_slots[sequence.row] = sequence.state_slot
-        for kind, pairs in ((KVCache, plan.copies.pages), (MambaStates, plan.copies.states)):
+        for kind, pairs in ((KVCache, plan.copies.pages), (RecurrentStates, plan.copies.states)):
             for first in range(0, len(pairs), most := COPIES_AT_A_TIME[kind]):
                 self._batch.copy(kind, pairs[first : first + most])
 

@@ -26,7 +26,8 @@ _IMPLIED: dict[str, dict[str, Any]] = {
     | dict.fromkeys(("persimmon", "phi", "recurrent_gemma"), 0.5)
     | dict.fromkeys(("bamba", "glm", "glm4", "glm4_moe", "nemotron"), 0.5),
     # Dozens of families have a base of their own, so any other has to state it.
-    "rope_theta": {"gemma3_text": 1e6}
+    "rope_theta": {"gemma3_text": 1e6, "gpt_oss": 1.5e5}
+    | dict.fromkeys(("granitemoehybrid", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text"), 1e4)
     | dict.fromkeys(("", "bamba", "codegen", "falcon", "gemma", "gemma2", "gpt_neox", "gptj"), 1e4)
     | dict.fromkeys(("llama", "mistral", "phi", "phi3", "qwen2", "qwen3", "stablelm"), 1e4),
     "rope_local_base_freq": {"gemma3_text": 1e4},
@@ -62,7 +63,9 @@ class RopeConfig:
         kind = parameters.pop("rope_type", parameters.pop("type", unnamed))
         if kind == "su" or (kind == "yarn" and config.get("model_type") == "phi3"):
             kind = "longrope"  # as the first Phi-3 checkpoints called it
-        width = _width(config, parameters.pop("partial_rotary_factor"))
+        # "proportional" pairs the whole head, and gives the pairs past the share no frequency.
+        share = 1 if kind == "proportional" else parameters.pop("partial_rotary_factor")
+        width = _width(config, share)
         return cls(kind, width, length, parameters)
 
     def number(self, key: str, default: float | None = None) -> float:

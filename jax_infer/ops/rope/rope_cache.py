@@ -22,8 +22,9 @@ def rope_cache(
 
     `config` is the mapping in config.json, with `rope_theta` and `rope_scaling` or with
     `rope_parameters`. Where those differ by the type of layer, `layer_type` picks one. The scaling
-    is "default", "linear", "dynamic", "llama3", "yarn" or "longrope", and its attention factor is
-    included. For "dynamic" and "longrope", `max_positions` also fixes the frequencies.
+    is "default", "linear", "dynamic", "llama3", "yarn", "longrope" or "proportional", and its
+    attention factor is included. For "dynamic" and "longrope", `max_positions` also fixes the
+    frequencies.
     The angles are taken in float64, since float32 loses them at long positions.
 
     >>> rope_cache({"head_dim": 4, "rope_theta": 10_000}, 101)[100, :2]

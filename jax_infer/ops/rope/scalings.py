@@ -15,6 +15,7 @@ _KNOWN_KEYS = {
     *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor"),
     *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "finetuned"),
     *("attn_factor", "extrapolation_factor"),  # YaRN's own names, which vLLM reads
+    "partial_rotary_factor",  # only "proportional" still has it here
 }
 
 
@@ -131,6 +132,14 @@ def _longrope(rope: RopeConfig, positions: int) -> Frequencies:
     return Frequencies(frequencies, math.sqrt(1 + math.log(max(_stretch(rope), 1), original)))
 
 
+def _proportional(rope: RopeConfig, _: int) -> Frequencies:
+    """Gemma 4's: only the pairs with the highest frequencies turn."""
+    if (share := rope.number("partial_rotary_factor")) > 1:
+        raise refuse("partial_rotary_factor", "at most 1", share)
+    turns = np.arange(rope.width // 2) < share * rope.width // 2
+    return Frequencies(np.where(turns, _plain(rope) / rope.number("factor", 1), 0))
+
+
 _SCALINGS: dict[str, Callable[[RopeConfig, int], Frequencies]] = {
     "default": lambda rope, _: Frequencies(_plain(rope)),
     "linear": lambda rope, _: Frequencies(_plain(rope) / rope.number("factor")),
@@ -138,4 +147,5 @@ _SCALINGS: dict[str, Callable[[RopeConfig, int], Frequencies]] = {
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
+    "proportional": _proportional,
 }

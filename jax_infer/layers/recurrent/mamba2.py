@@ -1,10 +1,9 @@
 """The Mamba2 layer: a short convolution and a scan, between two projections."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +13,19 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jax_infer import ops
-from jax_infer.layers.base import CacheSize, Kernel, Layer
-from jax_infer.layers.batch import Batch, CacheIndices, check_batch
+from jax_infer.layers.base import CacheSize, Kernel
+from jax_infer.layers.batch import Batch, check_batch
 from jax_infer.layers.linear import Linear
 from jax_infer.layers.projection import Module, project
-from jax_infer.ops.batch.packing import Sequences
+from jax_infer.layers.recurrent.mixer import (
+    MAX_CONV_WIDTH,
+    RecurrentMixer,
+    RecurrentStates,
+    StateUpdates,
+    before_the_scan,
+    convolve,
+    sequences_of,
+)
 from jax_infer.ops.checks import (
     NOT_NEGATIVE,
     POSITIVE,
@@ -28,13 +35,10 @@ from jax_infer.ops.checks import (
     integer,
     refuse,
 )
-from jax_infer.ops.implementation import choose
 from jax_infer.ops.recurrent import causal_conv as conv
 from jax_infer.ops.recurrent.mamba2_scan import kernel_limit
 from jax_infer.parallel.layout import ShardedAxes
-from jax_infer.parallel.tensor_parallel import REPLICATED, ShardedAxis, Units
-
-MAX_CONV_WIDTH = 64
+from jax_infer.parallel.tensor_parallel import ShardedAxis, Units
 
 _INITIAL_DT = 0.001, 0.1  # the range that a new layer's step sizes are drawn from
 
@@ -48,40 +52,26 @@ class _Sizes(NamedTuple):
     dt_limits: tuple[float, float]
 
 
-class MambaStates(NamedTuple):
-    """One layer's recurrent state, with a slot for each running sequence."""
-
-    conv: Any  # [slots, memory, channels]
-    scan: Any  # [slots, heads, head_dim, state_size]
-
-
-class StateUpdates(NamedTuple):
-    """What some tokens do to a layer's states. A mesh shards the last axis of each."""
-
-    conv_inputs: Any  # [tokens, channels]
-    conv_outputs: Any  # [tokens, channels]: x, b and c
-    dt: Any  # [tokens, heads]
-    a: Any  # [1, heads]
+class MambaStates(RecurrentStates):
+    @staticmethod
+    def run_scan(
+        scan: jax.Array, updates: StateUpdates, batch: Batch, **sequences: Any
+    ) -> jax.Array:
+        (_, heads, head_dim, state_size), (_, outputs, dt, a) = scan.shape, updates
+        x = outputs[:, : heads * head_dim].reshape(len(dt), heads, head_dim)
+        b, c = jnp.split(outputs[:, heads * head_dim :].reshape(len(dt), -1, state_size), 2, axis=1)
+        using = batch._execution.using("mamba2_scan")
+        return ops.mamba2_scan(x, dt, a[0], b, c, scan, **sequences, implementation=using)[1]
 
 
-class TentativeStates(NamedTuple):
-    """A cache for a `padded_batch` of tokens that may be taken back, which no state could undo.
-
-    The layer leaves `states` as they are, and replaces `updates`.
-    """
-
-    states: MambaStates
-    updates: StateUpdates
-
-
-class Mamba2Mixer(Layer):
+class Mamba2Mixer(RecurrentMixer):
     """A Mamba2 layer with random weights, without the norm and the residual around it.
 
     Its parameters are named as in Hugging Face checkpoints: `in_proj`, `conv1d`, `dt_bias`,
     `A_log`, `D`, `norm` and `out_proj`. `dt_limits` bounds the step, and `eps` is the gated norm's.
     """
 
-    _fused_projections = ("in_proj",)
+    _states_class = MambaStates
 
     def __init__(
         self,
@@ -165,22 +155,13 @@ class Mamba2Mixer(Layer):
         check_batch(batch)
         check = Arguments(tokens=len(batch.positions), hidden=self.hidden_size)
         check.array("x", x, "tokens hidden")
-        if without_cache := batch._cache_indices_for(cache, MambaStates | TentativeStates) is None:
-            assert batch._lengths is not None
-            cache = self.create_cache(CacheSize(0, len(batch._lengths)))
         bias = None if self.conv1d.bias is None else self.conv1d.bias[...]
         vectors = bias, self.dt_bias[...], self.A_log[...], self.D[...]
-        channels, state_axes = 1, MambaStates(conv=2, scan=1)
-        is_tentative = isinstance(cache, TentativeStates)
-        mix = batch._execution.tp.shard_map(
-            functools.partial(_on_copies if is_tentative else _convolve_and_scan, self.sizes),
-            in_axes=(channels, channels, 0, REPLICATED, state_axes),
-            out_axes=(channels, state_axes, channels),
+        projected, mix = (
+            project(self.in_proj, x, batch, norm=norm),
+            functools.partial(_mix, self.sizes),
         )
-        projected = project(self.in_proj, x, batch, norm=norm)
-        states = cache.states if is_tentative else cache
-        gated, states, updates = mix(projected, self.conv1d.kernel[:, 0], vectors, batch, states)
-        cache = TentativeStates(states, updates) if is_tentative else states
+        gated, cache = self._run(mix, projected, self.conv1d.kernel[:, 0], vectors, batch, cache)
         by_group = gated.reshape(len(x), self.sizes.num_groups, -1, self.sizes.head_dim)
         out = project(
             self.out_proj,
@@ -188,7 +169,7 @@ class Mamba2Mixer(Layer):
             batch,
             residual=residual,
         )
-        return out, None if without_cache else cache
+        return out, cache
 
     def _kernels(self) -> Iterable[Kernel]:
         widths = _projected_and_convolved(self.sizes)[0].widths(1)
@@ -229,7 +210,7 @@ def _projected_and_convolved(sizes: _Sizes) -> tuple[ShardedAxis, ShardedAxis]:
     )
 
 
-def _convolve_and_scan(
+def _mix(
     sizes: _Sizes,
     projected: jax.Array,
     taps: jax.Array,
@@ -237,28 +218,13 @@ def _convolve_and_scan(
     batch: Batch,
     states: MambaStates,
 ) -> tuple[jax.Array, MambaStates, StateUpdates]:
-    """One device's heads, from the projection to the gate."""
-    (conv_bias, dt_bias, a_log, d), tokens, indices = vectors, len(projected), batch._cache_indices
-    inner, *convolved, heads = _projected_and_convolved(sizes)[0].widths(batch._execution.tp.size)
-    own: dict[str, Any] = {"lengths": batch._lengths, "slots": None, "resume": False}
-    if indices is not None:
-        own |= {"slots": indices.state_slots, "resume": indices.resumes}
-
+    (conv_bias, dt_bias, a_log, d), tokens = vectors, len(projected)
+    widths = _projected_and_convolved(sizes)[0].widths(batch._execution.tp.size)
+    inner, *convolved, heads = widths
     gate, conv_inputs, dt = lax.split(projected, (inner, sum(convolved), heads), axis=1)
-    sequences = Sequences.checked(Arguments(tokens=tokens, slots=len(states.conv)), **own)
-    rows = max(tokens, len(sequences.resume) * len(taps))
-    fits = not conv.kernel_limit(rows, len(taps), inner, *convolved, heads)
-    (x, b, c), conv_states = conv.run_unchecked(
-        (projected, states.conv, sequences),
-        (taps, conv_bias),
-        spec=conv.ConvSpec(silu=True, first_column=inner, parts=tuple(convolved)),
-        choice=choose("causal_conv", batch._execution.using("causal_conv") if fits else "xla"),
-    )
+    (x, b, c), conv_states = convolve(projected, widths, taps, conv_bias, batch, states.conv)
     dt = jnp.clip(nnx.softplus(dt.astype(jnp.float32) + dt_bias[None]), *sizes.dt_limits)
-    if indices is not None:
-        # Nothing in a step reads the new states, so XLA would be free to write those of all layers
-        # at its end, and to hold every layer's projection until then.
-        dt, conv_states = lax.optimization_barrier((dt, conv_states))
+    dt, conv_states = before_the_scan(dt, conv_states, batch)
     y, scan_states = ops.mamba2_scan(
         x.reshape(tokens, heads, -1),
         dt,
@@ -268,31 +234,9 @@ def _convolve_and_scan(
         states.scan,
         d=d,
         implementation=batch._execution.using("mamba2_scan"),
-        **own,
+        **sequences_of(batch),
     )
     gated = y.reshape(gate.shape).astype(jnp.float32) * nnx.silu(gate.astype(jnp.float32))
-    parts = conv_inputs, jnp.concatenate([x, b, c], axis=1), dt, a[None]
+    parts = conv_inputs, jnp.concatenate([x, b, c], axis=1), dt, jnp.broadcast_to(a, dt.shape)
     updates = StateUpdates(*(part.astype(jnp.float32) for part in parts))
     return gated, MambaStates(conv_states, scan_states), updates
-
-
-def _on_copies(
-    sizes: _Sizes,
-    projected: jax.Array,
-    taps: jax.Array,
-    vectors: tuple[Any, ...],
-    batch: Batch,
-    states: MambaStates,
-) -> tuple[jax.Array, MambaStates, StateUpdates]:
-    """`_convolve_and_scan` for a `padded_batch`, without changing the states."""
-    indices = cast(CacheIndices, batch._cache_indices)
-    # Without the barrier, XLA would be free to make every layer's copies at the start of the step.
-    projected, slots = lax.optimization_barrier((projected, indices.state_slots))
-    copies = jax.tree.map(lambda pool: pool.at[slots[::2]].get(mode="clip"), states)
-    own = jnp.where(slots < 0, -1, jnp.arange(len(slots), dtype=jnp.int32) // 2)
-    batch = dataclasses.replace(batch, _cache_indices=indices._replace(state_slots=own))
-    # A scan in chunks would spread a rejected token's NaN to the tokens before it.
-    is_finite = jnp.isfinite(projected).all(axis=1, keepdims=True)
-    finite = jnp.where(is_finite, projected, 0)
-    gated, _, updates = _convolve_and_scan(sizes, finite, taps, vectors, batch, copies)
-    return jnp.where(is_finite, gated, jnp.nan), states, updates

@@ -8,7 +8,7 @@ from jax_infer.models.config import (
     Size,
 )
 from jax_infer.models.decoder import Decoder, DecoderLayer
-from jax_infer.models.qwen2 import Qwen2Config
+from jax_infer.models.families.qwen2 import Qwen2Config
 
 
 class Qwen3Config(Qwen2Config, frozen=True):

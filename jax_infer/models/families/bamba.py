@@ -1,34 +1,26 @@
 """Bamba, a hybrid of Mamba2 and attention."""
 
-from typing import Annotated, Any, ClassVar
+from typing import ClassVar
 
 from jax_infer.layers.factory import LayerFactory
 from jax_infer.layers.mlp import GatedMLP
-from jax_infer.layers.rotary import Rotary
 from jax_infer.layers.self_attention import SelfAttention
 from jax_infer.models.config import (
     AttentionConfig,
     Flag,
+    LayerIndices,
     MambaConfig,
     Positive,
     Size,
-    checked_by,
 )
 from jax_infer.models.decoder import Decoder, DecoderLayer, mamba_mixer
-from jax_infer.ops.checks import integer, refuse
-
-
-def _layer_indices(name: str, listed: Any) -> frozenset[int]:
-    if not isinstance(listed, list | tuple):
-        raise refuse(name, "a list of layers", listed)
-    return frozenset(integer(f"each of {name}", index, low=0) for index in listed)
 
 
 class BambaConfig(AttentionConfig, MambaConfig, frozen=True):
     MODEL_TYPE, ARCHITECTURE = "bamba", "BambaForCausalLM"
     PARTIAL_ROTARY = True
 
-    attn_layer_indices: Annotated[frozenset[int], checked_by(_layer_indices)] = frozenset()
+    attn_layer_indices: LayerIndices = frozenset()
     num_attention_heads: Size = 32
     num_key_value_heads: Size | None = 8
     max_position_embeddings: Size = 262_144
@@ -63,6 +55,3 @@ class Bamba(Decoder):
             make.norm(),
             GatedMLP(make, config.intermediate_size, bias=config.mlp_bias),
         )
-
-    def _make_rope(self) -> Rotary | None:
-        return super()._make_rope() if self.config.has_attention else None

@@ -1,0 +1,123 @@
+"""The experts of a mixture: many MLPs, of which each token goes through a few."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from jax_infer import ops
+from jax_infer.layers.activations import ACTIVATIONS
+from jax_infer.layers.base import Kernel, Layer
+from jax_infer.layers.batch import Batch, check_batch
+from jax_infer.ops.checks import Arguments, flag, float_dtype, integer, refuse
+from jax_infer.ops.matmul.grouped_matmul import kernel_limit
+from jax_infer.ops.matmul.routing import default_tile_rows
+from jax_infer.parallel.layout import ShardedAxes
+from jax_infer.parallel.tensor_parallel import REPLICATED, ShardedAxis, Units
+
+
+class Experts(Layer):
+    """`num_experts` MLPs of this `width`, with random weights. The router is the model's own.
+
+    The parameters are `up_proj` and `down_proj`, as `[experts, inputs, outputs]`, and with
+    `use_bias` also `up_proj_bias` and `down_proj_bias`. A mesh gives each device whole experts.
+
+    Args:
+        activation: "silu" or "gelu_pytorch_tanh", whose gate is the first half of `up_proj`.
+            gpt-oss's "swigluoai", whose gate is its even columns. Or "relu2", which has no gate.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        width: int,
+        num_experts: int,
+        *,
+        rngs: nnx.Rngs,
+        activation: str = "silu",
+        use_bias: bool = False,
+        dtype: DTypeLike = jnp.float32,
+        kernel_init: nnx.Initializer | None = None,
+    ) -> None:
+        if activation not in list(ACTIVATIONS):
+            raise refuse("activation", " or ".join(map(repr, ACTIVATIONS)), activation)
+        self.activation, self.num_experts = activation, integer("num_experts", num_experts, low=1)
+        self.hidden_size, self.dtype = (
+            integer("hidden_size", hidden_size, low=1),
+            float_dtype("dtype", dtype),
+        )
+        self.width = integer("width", width, low=1)
+        init = kernel_init or nnx.initializers.lecun_normal(batch_axis=0)
+
+        def kernel(inputs: int, outputs: int) -> nnx.Param:
+            return nnx.Param(init(rngs.params(), (num_experts, inputs, outputs), self.dtype))
+
+        def bias(outputs: int) -> nnx.Param | None:
+            is_used = flag("use_bias", use_bias)
+            return nnx.Param(jnp.zeros((num_experts, outputs), self.dtype)) if is_used else None
+
+        projected = width * (1 + ACTIVATIONS[activation].is_gated)
+        self.up_proj, self.down_proj = kernel(hidden_size, projected), kernel(width, hidden_size)
+        self.up_proj_bias, self.down_proj_bias = bias(projected), bias(hidden_size)
+
+    def __call__(
+        self,
+        x: Float[Array, "tokens hidden"],
+        weights: Float[Array, "tokens top_k"],
+        expert_ids: Int[Array, "tokens top_k"],
+        batch: Batch,
+    ) -> Float[Array, "tokens hidden"]:
+        """The weighted sum of each token's experts, which `ops.select_experts` can choose."""
+        check_batch(batch)
+        check = Arguments(tokens=len(batch.positions), hidden=self.hidden_size)
+        check.array("x", x, "tokens hidden")
+        check.array("weights", weights, "tokens top_k")
+        ids = check.indices(
+            "expert_ids", expert_ids, "tokens top_k", low=-1, high=self.num_experts - 1
+        )
+        ids = jnp.where(batch.positions[:, None] < 0, -1, ids)  # so that padding reads no expert
+        products = (self.up_proj, self.up_proj_bias), (self.down_proj, self.down_proj_bias)
+        arrays = [[None if p is None else p[...] for p in product] for product in products]
+        mix = functools.partial(self._on_one_device, batch._execution)
+        sharded = batch._execution.tp.shard_map(mix, in_axes=(REPLICATED, 0))
+        return sharded((x.astype(self.dtype), weights, ids), arrays)
+
+    def _on_one_device(self, execution: Any, tokens: Any, products: Any) -> jax.Array:
+        (x, weights, ids), (up, down), mesh = tokens, products, execution.tp.mesh
+        if mesh is not None:  # the other devices' experts fall out of range
+            ids -= lax.axis_index(mesh.axis_names) * len(up[0])
+        tile_rows = default_tile_rows(ids.size, self.num_experts)
+        groups = ops.group_by_expert(ids, len(up[0]), tile_rows=tile_rows)
+        using = execution.using("grouped_matmul", self._kernel_limit())
+
+        def multiply(rows: jax.Array, kernel: jax.Array, bias: jax.Array | None) -> jax.Array:
+            out = ops.grouped_matmul(rows, kernel, groups.tile_experts, implementation=using)
+            return (
+                out if bias is None else out + jnp.repeat(bias[groups.tile_experts], tile_rows, 0)
+            )
+
+        hidden = ACTIVATIONS[self.activation](multiply(groups.dispatch(x), *up))
+        out = groups.combine(multiply(hidden, *down), weights)
+        return out if mesh is None else lax.psum(out, mesh.axis_names)
+
+    def _kernel_limit(self) -> str | None:
+        return kernel_limit(self.hidden_size, self.width, self.dtype)
+
+    def _kernels(self) -> Iterable[Kernel]:
+        yield Kernel("grouped_matmul", self._kernel_limit(), is_per_layer=True)
+
+    def _sharded_axes(self) -> ShardedAxes:
+        experts = (Units("experts", self.num_experts),)
+        kernel, bias = ShardedAxis(-3, experts), ShardedAxis(-2, experts)
+        return {
+            "up_proj": kernel,
+            "down_proj": kernel,
+            "up_proj_bias": bias,
+            "down_proj_bias": bias,
+        }
