@@ -9,9 +9,10 @@ from concurrent.futures import CancelledError
 from typing import Any
 
 from jax_infer.cli import arguments, engine, prompts
+from jax_infer.cli.answers import AnswerPrinter
 from jax_infer.engine import RequestHandle
 from jax_infer.engine.defaults import NO_TOKEN_LIMIT, with_settings
-from jax_infer.text.replies import Reply, ReplyFormat, ReplyReader
+from jax_infer.text.replies import ReplyFormat
 
 _HELP = "Ctrl-C ends an answer, /clear starts again, and Ctrl-D quits."
 
@@ -32,11 +33,8 @@ def run(args: argparse.Namespace) -> None:
         asked = [*history, {"role": "user", "content": line}]
         try:
             messages = arguments.conversation(args, asked)
-            reader = None
-            if reply_format.hides_reasoning_tags:  # so the reasoning would run into the answer
-                prompt = llm.check(messages, params, chat_template_kwargs=variables)
-                reader = reply_format.reader(prompt, params, tools={})
-            answer = _printed(llm.submit(messages, params, chat_template_kwargs=variables), reader)
+            printer = AnswerPrinter(llm, reply_format, messages, params, variables)
+            answer = _printed(llm.submit(messages, params, chat_template_kwargs=variables), printer)
         except ValueError as error:  # such as a conversation that has grown too long
             print(f"jax-infer: error: {error}. /clear starts again.", file=sys.stderr)
         else:
@@ -62,20 +60,13 @@ def _lines() -> Iterator[str]:
                 yield line
 
 
-def _printed(handle: RequestHandle, reader: ReplyReader | None) -> str:
-    """The answer, as far as it got. The reasoning that a reader finds goes to standard error."""
-    pieces, is_reasoning = [], False
+def _printed(handle: RequestHandle, printer: AnswerPrinter) -> str:
+    """The answer, as far as it got."""
+    pieces = []
     try:
         with handle, _on_ctrl_c(lambda *_: handle.cancel()), contextlib.suppress(CancelledError):
             for update in handle:
-                reply = reader.add(update) if reader else Reply(content=update.text)
-                is_reasoning = is_reasoning or bool(reply.reasoning)
-                print(reply.reasoning, end="", file=sys.stderr, flush=True)
-                if is_reasoning and reply.content:
-                    print(end="\n\n", file=sys.stderr, flush=True)
-                    is_reasoning = False
-                print(reply.content, end="", flush=True)
-                pieces.append(reply.content)
+                pieces.append(printer.add(update))
                 if update.finish_reason == "error":
                     raise RuntimeError(prompts.why_it_failed(handle.result().outputs[0]))
     finally:

@@ -1,12 +1,15 @@
 """Continuing the prompts of the command line, as plain text."""
 
 import argparse
+import functools
 from typing import Any
 
 from jax_infer.cli import arguments, engine
+from jax_infer.cli.answers import AnswerPrinter
 from jax_infer.engine import LLM, CompletionOutput
 from jax_infer.engine.defaults import NO_TOKEN_LIMIT, with_settings
 from jax_infer.sampling import SamplingParams
+from jax_infer.text.replies import ReplyFormat
 
 
 def run(args: argparse.Namespace) -> None:
@@ -15,8 +18,11 @@ def run(args: argparse.Namespace) -> None:
     llm = engine.start(args, len(args.prompts) * n)
     params = with_settings(llm.default_params, settings)
     prompts = [arguments.conversation(args, p) if args.chat else p for p in args.prompts]
+    write = _write
+    if args.chat and (reply_format := ReplyFormat(llm.get_tokenizer())).hides_reasoning_tags:
+        write = functools.partial(_write_answers, reply_format)
     with engine.reporting(llm, args):
-        outputs = _write(llm, prompts, params, args.chat_template_kwargs)
+        outputs = write(llm, prompts, params, args.chat_template_kwargs)
     if failed := [i for i, output in enumerate(outputs) if output.finish_reason == "error"]:
         raise ValueError(f"prompt {failed[0] // n}: {why_it_failed(outputs[failed[0]])}")
 
@@ -43,4 +49,33 @@ def _write(
         results = llm.chat(prompts, params, chat_template_kwargs=variables)
     outputs = [output for result in results for output in result.outputs]
     print(*(output.text for output in outputs), sep="\n\n", flush=True)
+    return outputs
+
+
+def _write_answers(
+    reply_format: ReplyFormat,
+    llm: LLM,
+    prompts: list[Any],
+    params: SamplingParams,
+    variables: dict[str, Any] | None,
+) -> list[CompletionOutput]:
+    """As `_write`, for conversations whose answers have to be parted from their reasoning."""
+    printers = [
+        AnswerPrinter(llm, reply_format, messages, params, variables)
+        for messages in prompts
+        for _ in range(params.n)
+    ]
+    if len(printers) == 1:
+        with llm.submit(prompts[0], params, chat_template_kwargs=variables) as handle:
+            try:
+                for update in handle:
+                    printers[0].add(update)
+            finally:
+                print(flush=True)
+            return handle.result().outputs
+    results = llm.chat(prompts, params, chat_template_kwargs=variables)
+    outputs = [output for result in results for output in result.outputs]
+    for printer, output in zip(printers, outputs, strict=True):
+        printer.add(output)
+        print(end="\n" if printer is printers[-1] else "\n\n", flush=True)
     return outputs

@@ -203,15 +203,16 @@ class Message(pydantic.BaseModel, strict=True, extra="allow"):
         return {"role": "system" if self.role == "developer" else self.role} | given
 
 
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
 class Conversation(_Fields):
     messages: list[Message] = []
     tools: list[Json] = []
     chat_template_kwargs: Json = {}
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
-        None
-    )
+    reasoning_effort: ReasoningEffort | None = None
 
     def conversation(self) -> list[Json]:
         if not self.messages:

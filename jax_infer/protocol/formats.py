@@ -1,4 +1,4 @@
-"""What a chat asks of the model's format: a grammar for the whole reply, and tokens to stop at."""
+"""What a chat asks of the model's format: the checks, and a grammar for the whole reply."""
 
 from jax_infer.engine.defaults import with_settings
 from jax_infer.protocol import tool_grammars
@@ -26,12 +26,12 @@ def check(reply_format: ReplyFormat, body: ChatBody) -> None:
 def in_format(
     reply_format: ReplyFormat, body: ChatBody, prompt: list[int], params: SamplingParams
 ) -> SamplingParams:
-    """The client's settings, with a form that is the whole reply's, and the stop after a call."""
-    stops, token = params.stop_token_ids, reply_format.calls and reply_format.calls.STOP_TOKEN
-    if token in reply_format.special_ids and not params.ignore_eos:
-        stops = [*(stops or ()), reply_format.special_ids[token]]  # not every checkpoint lists it
+    """The client's settings, with `structured_outputs` for the whole reply."""
     form = _form(reply_format, body, prompt, params.structured_outputs)
-    return with_settings(params, {"structured_outputs": form, "stop_token_ids": stops})
+    if form is params.structured_outputs:
+        return params
+    # A grammar overrides a default `min_tokens`, but the client's own is refused.
+    return with_settings(params, {"structured_outputs": form, "min_tokens": body.min_tokens or 0})
 
 
 def _form(
@@ -51,7 +51,7 @@ def _form(
     if not reply_format.has_channels:
         if functions and reply_format.calls:
             reply = tool_grammars.GRAMMARS[reply_format.calls](calls)
-        reply = _after_reasoning(reply_format, body, prompt, reply, markup)
+        reply = _after_reasoning(reply_format, body, prompt, reply, calls)
     elif not reply_format.is_answering(prompt, body.continued_text()):
         reply = tool_grammars.with_channels(calls)
     elif body.must_call:
@@ -64,14 +64,14 @@ def _after_reasoning(
     body: ChatBody,
     prompt: list[int],
     reply: str,
-    markup: grammars.Markup,
+    calls: tool_grammars.Calls,
 ) -> str:
     tags, end = reply_format.tags, reply_format.end_of(prompt).rstrip()
     if not (tags and (reasoning := reply_format.reasoning(prompt, body.continued_text()))):
         return reply
     # The engine sees for itself that a prompt ends in `<think>`.
     if reasoning.is_thinking and not opens_reasoning(end):
-        return markup.after_reasoning(tags, reply)
+        return calls.markup.after_reasoning(tags, reply)
     if reasoning.may_start and not end.endswith(tags.end):
-        return markup.after_optional_reasoning(tags, reply)
+        return calls.markup.after_optional_reasoning(tags, reply, is_free=calls.is_free)
     return reply

@@ -25,12 +25,17 @@ _CALL_ID = "/[a-zA-Z0-9]{9}/"  # as Mistral's models write one
 
 @dataclasses.dataclass(frozen=True)
 class Calls:
-    """What a reply may be: calls, or `otherwise` that expression. Calls may follow any text too."""
+    """A reply is calls of the `functions`, or matches the expression `otherwise`, if given."""
 
     functions: Sequence[Function]
     parallel: bool
     otherwise: str | None
     markup: Markup
+
+    @property
+    def is_free(self) -> bool:
+        """Whether the model may write any text in place of calls, or before them."""
+        return self.otherwise == ANY_TEXT
 
     def any_function(self, write: Callable[[Function], str]) -> str:
         return f"({' | '.join(map(write, self.functions))})"
@@ -42,7 +47,7 @@ class Calls:
         return nested(
             f"start: opening {self.several(between)} {self.markup.exactly(end)}"
             + (f" | {self.otherwise}" if self.otherwise else ""),
-            self.markup.rule("opening", start, after_any_text=self.otherwise == ANY_TEXT),
+            self.markup.rule("opening", start, after=ANY_TEXT if self.is_free else ""),
             f"call: {call}",
         )
 
@@ -101,11 +106,8 @@ def _llama3(calls: Calls) -> str:
         )
     tag = f"{calls.markup.exactly(PYTHON_TAG)}? " if calls.markup.has_token(PYTHON_TAG) else ""
     call = calls.any_function(lambda function: _json_call(function, "parameters"))
-    return nested(
-        f"start: {tag}{calls.several('; ')}"
-        + (r" | /\s*([^{\s](?s:.*))?/" * bool(calls.otherwise)),
-        f'call: {call} "}}"',
-    )
+    no_call = r" | /\s*([^{\s](?s:.*))?/" if calls.is_free else ""
+    return nested(f"start: {tag}{calls.several('; ')}{no_call}", f'call: {call} "}}"')
 
 
 def with_channels(calls: Calls) -> str:
@@ -121,10 +123,10 @@ def with_channels(calls: Calls) -> str:
 
     endings = [calls.any_function(call)] if calls.functions else []
     endings += [f"{exactly(FINAL_HEADER)} {calls.otherwise}"] if calls.otherwise else []
-    preamble = message("commentary") if calls.otherwise == ANY_TEXT else ""
+    preamble = message("commentary") if calls.is_free else ""
     return nested(
         f"start: ({exactly(turn)})? {message('analysis')} {preamble} ({' | '.join(endings)})",
-        calls.markup.rule("text", END, after_any_text=True),
+        calls.markup.rule("text", END, after=ANY_TEXT),
         f'typed: (" json" | {exactly(f" {CONSTRAIN}json")})? {exactly(MESSAGE)}',
     )
 

@@ -77,17 +77,23 @@ class ChatTemplate:
                 )
         # Typed markup is swapped for markers while the template renders. Any markup in the result
         # is then the template's own.
-        marker, hidden = uuid.uuid4().hex, []
+        marker, hidden = uuid.uuid4().hex, dict[str, int]()
+
+        def marker_for(text: str) -> str:
+            return f"{marker}{hidden.setdefault(text, len(hidden))}_"
 
         def hide(value: Any, pattern: re.Pattern[str]) -> Any:
-            def replace(match: re.Match[str]) -> str:
-                hidden.append(match[0])
-                return f"{marker}{len(hidden) - 1}_"
+            return _map_strings(value, functools.partial(pattern.sub, lambda m: marker_for(m[0])))
 
-            return _map_strings(value, functools.partial(pattern.sub, replace))
+        def fence(pattern: re.Pattern[str], text: str) -> str:
+            """A template may write a tool's names between < and >, which could complete markup."""
+            if text in template.keys or not pattern.search(f"<{text}>"):
+                return text
+            return re.sub(r"(?=>)|\Z", marker_for(""), text)
 
         def reveal(text: str) -> str:
-            return re.sub(rf"{marker}(\d+)_", lambda match: hidden[int(match[1])], text)
+            texts = list(hidden)
+            return re.sub(rf"{marker}(\d+)_", lambda match: texts[int(match[1])], text)
 
         try:
             messages = normalised(messages)
@@ -101,6 +107,12 @@ class ChatTemplate:
                 hide(m, self._any_special if m["role"] == "assistant" else self._any_markup)
                 for m in messages
             ]
+            in_tools = functools.partial(fence, self._any_markup)
+            in_calls = functools.partial(fence, self._any_special)
+            context["tools"] = _map_strings(context["tools"], in_tools)
+            for message in context["messages"]:
+                if "tool_calls" in message:
+                    message["tool_calls"] = _map_strings(message["tool_calls"], in_calls)
         except RecursionError:
             raise ValueError("the messages or variables are nested too deeply") from None
         context = adapted(context, template.source)
@@ -131,6 +143,9 @@ class _Template:
         except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
             raise ValueError(f"{checkpoint.name} has a faulty chat template: {error}") from None
         self.variables = {n.name for n in self._tree.find_all(nodes.Name) if n.ctx == "load"}
+        # The texts that it looks up or compares with, which have to reach it unchanged
+        self.keys = {n.attr for n in self._tree.find_all(nodes.Getattr)}
+        self.keys |= {str(n.value) for n in self._tree.find_all(nodes.Const)}
 
     def render(self, context: dict[str, Any]) -> str:
         try:

@@ -94,19 +94,23 @@ class Markup:
             f"<[{self._special[p]}]>" if self.is_special(p) else literal(p) for p in parts
         )
 
-    def rule(self, name: str, tag: str, *, after_any_text: bool = False) -> str:
-        """For a tag. If that is plain text, the rule is lazy, so that it wins over any text."""
+    def rule(self, name: str, tag: str, *, after: str = "") -> str:
+        """For a tag `after` an expression. A plain tag's rule is lazy, so it wins over any text."""
         lazy = "" if self._any_special.search(tag) else "[lazy]"
-        return f"{name}{lazy}: {ANY_TEXT if after_any_text else ''} {self.exactly(tag)}"
+        return f"{name}{lazy}: {after} {self.exactly(tag)}"
 
     def after_reasoning(self, tags: Tags, answer: str) -> str:
         return after_reasoning(answer, self._special.get(tags.end), tags.end)
 
-    def after_optional_reasoning(self, tags: Tags, answer: str) -> str:
+    def after_optional_reasoning(self, tags: Tags, answer: str, *, is_free: bool) -> str:
+        """White space may come before the first tag if the answer `is_free` to start with any.
+
+        Before any other answer, white space would leave the model no choice but to reason.
+        """
         return nested(
             f"answer: {answer}",
             f"start: (opening {self.after_reasoning(tags, literal(''))})? answer",
-            self.rule("opening", tags.opening),
+            self.rule("opening", tags.opening, after=r"/\s*/" if is_free else ""),
         )
 
 

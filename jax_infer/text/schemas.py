@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
-import json
 from collections.abc import Iterator
 from typing import Any, TypeAlias
+
+from jax_infer.text import exact_json
 
 Option: TypeAlias = dict[str, Any]  # a schema with exactly one "type"
 
@@ -67,12 +68,11 @@ class Schema:
         return self._any_of([o.get("items", {}) for o in self.options if o["type"] == "array"])
 
     def typed(self, text: str) -> Any:
-        """The value that a text without quotes stands for. Another type goes before a string."""
+        """The value that a text without quotes stands for. A string only if no other fits."""
         if any(option.get("const") == text for option in self.options):
             return text
         try:
-            value = json.loads(_FROM_PYTHON.get(text.strip(), text))
-            json.dumps(value, allow_nan=False)
+            value = exact_json.loads(_FROM_PYTHON.get(text.strip(), text))
         except (ValueError, RecursionError):
             return text
         fits = "string" not in self.types or _types_of(value) & (self.types - {"string"})
@@ -121,6 +121,8 @@ def _by_type(node: dict[str, Any]) -> Iterator[Option]:
 
 
 def _types_of(value: Any) -> set[str]:
+    if isinstance(value, exact_json.Number):
+        value = float(value.text)
     if type(value) in (int, float):
         return {"number", "integer"} if value % 1 == 0 else {"number"}
     names = {type(None): "null", bool: "boolean", str: "string", list: "array", dict: "object"}

@@ -16,6 +16,9 @@ from jax_infer.text.added_tokens import added_tokens, named_tokens
 
 REPLACEMENT = "\ufffd"  # what bytes decode to if they are not a whole character
 
+# gpt-oss and Gemma 4 end a turn with these to wait for a tool. Not every checkpoint lists them.
+_ENDS_OF_CALLS = "<|call|>", "<|tool_response>"
+
 _BYTE_FALLBACK = re.compile("<0x([0-9A-F]{2})>")
 # A byte-level vocabulary spells a printable byte as itself, and the nth of the others as 256 + n.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -143,8 +146,8 @@ class Tokenizer:
         return overlaps or self._any_special.search(text) is not None
 
     def eos_token_ids(self) -> tuple[int, ...]:
-        eos = named_tokens(self.checkpoint).get("eos_token")
-        return tuple(token for token, text in self.special_tokens.items() if text == eos)
+        ends = named_tokens(self.checkpoint).get("eos_token"), *_ENDS_OF_CALLS
+        return tuple(token for token, text in self.special_tokens.items() if text in ends)
 
     @functools.cached_property
     def _letter(self) -> list[int]:

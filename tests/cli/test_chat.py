@@ -76,3 +76,16 @@ def test_reasoning_in_special_tokens_goes_to_standard_error(chat, with_tokenizer
         asked, out, err = chat("one\ntwo\n", "--max-tokens=50", model=model)
     assert (asked[1], out[0]) == (said("one", "Yes", "two"), "Yes")
     assert "Hm.\n" in err
+
+
+@pytest.mark.parametrize("prompts", [["one"], ["one", "two"]])
+def test_generate_parts_an_answer_from_its_reasoning_too(
+    with_tokenizer, tmp_path, monkeypatch, capsys, prompts
+):
+    monkeypatch.setattr(replicas, "ModelRunner", FakeRunner)
+    family = FAMILIES["gpt_oss"]
+    model = family.write_tokenizer(shutil.copytree(with_tokenizer, tmp_path / "model"))
+    with family.wanting(family.reasoning.format("Hm.") + family.answer.format("Yes")):
+        assert main(["generate", str(model), "--chat", "--max-tokens=50", *prompts]) == 0
+    out, err = capsys.readouterr()
+    assert (out, err.count("Hm.\n")) == ("\n".join("Yes\n" for _ in prompts), len(prompts))

@@ -119,8 +119,28 @@ def test_other_special_tokens_are_shown_only_if_that_is_asked_for(servers):
 
 @pytest.mark.parametrize(("name", "stop"), [("gpt_oss", ""), ("gemma4", "<|tool_response>")])
 def test_it_stops_where_it_waits_for_a_result(servers, name, stop):
+    """With a grammar, since only then does the fake runner stop at an end-of-sequence token."""
     family, chat = servers(name)
-    assert parts(chat(f"{family.write(*CALL)}{stop}Made up", tools=tools())) == ("", "", [CALL])
+    text, with_ids = family.write(*CALL) + stop, {"return_token_ids": True}
+    called = chat(f"{text}Made up", tools=tools(strict=True), extra_body=with_ids)
+    assert (parts(called), called.token_ids) == (("", "", [CALL]), family.ids(text))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_forced_call_may_have_a_number_that_no_float_holds(servers, name):
+    family, chat = servers(name)
+    text = thought(family)[1] + family.write("f", '{"n": 77}').replace("77", "1e999")
+    for stream in (False, True):
+        called = chat(text, stream, tools=tools(n={"type": "number"}), tool_choice="required")
+        assert calls_of(called) == [("f", '{"n": 1e999}')]
+
+
+@pytest.mark.parametrize("name", ["mistral", "granite4", "gemma4"])
+def test_white_space_may_come_before_the_reasoning_beside_a_strict_tool(servers, name):
+    family, chat = servers(name)
+    text = "\n" + family.reasoning.format("Hm.") + family.write(*CALL)
+    assert parts(chat(text, tools=tools(strict=True))) == ("Hm.", "", [CALL])
+    assert parts(chat("\nNo", tools=tools(strict=True))) == ("", "\nNo", [])
 
 
 def test_a_call_ends_reasoning_that_was_left_open_unless_a_grammar_holds(servers):
@@ -196,7 +216,7 @@ def test_whatever_the_grammar_allows_is_read_as_calls_that_match_the_schema(tmp_
         for token in tokens:
             advance([(matcher, token)])
         while EOS not in tokens[-1:]:
-            options = sorted(allowed(matcher) - {*ids("\\"), *(params.stop_token_ids or ())})
+            options = sorted(allowed(matcher) - {*ids("\\")})
             weights = [20 if token in likely and len(options) > 9 else 1 for token in options]
             tokens += rng.choices(options, weights)
             advance([(matcher, tokens[-1])])

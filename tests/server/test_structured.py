@@ -70,7 +70,7 @@ def caller(request, tmp_path_factory):
 @pytest.fixture
 def without_reasoning():
     """Which a model that writes at random would never end."""
-    with mock.patch.object(Markup, "after_optional_reasoning", lambda _, tags, reply: reply):
+    with mock.patch.object(Markup, "after_optional_reasoning", lambda _, tags, reply, **__: reply):
         yield
 
 
@@ -111,6 +111,18 @@ def test_a_keyword_that_cannot_be_enforced_matters_only_to_a_strict_tool(caller)
     function["parameters"] = closed(n={"pattern": "(?!x)"})
     with wanting(write("f", '{"m": 3}')):
         assert calls_of(chat(tools=[{"function": function}], **asked)[0]) == [("f", '{"m": 3}')]
+
+
+def test_min_tokens_is_refused_beside_the_grammar_of_a_call(caller):
+    with pytest.raises(openai.BadRequestError, match="min_tokens"):
+        caller[1](tools=TOOLS, tool_choice="required", extra_body={"min_tokens": 3})
+
+
+def test_llama_and_hermes_may_write_white_space_before_their_reasoning(caller):
+    write, chat = caller
+    with wanting(f"\n<think>{write('h', '1')}</think>{write('f', json.dumps({'n': 7}))}"):
+        (called,) = chat(tools=TOOLS)
+    assert (called.message.reasoning, calls_of(called)) == (write("h", "1"), [("f", '{"n": 2}')])
 
 
 def test_bad_tools_are_refused(caller):

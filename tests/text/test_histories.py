@@ -2,9 +2,12 @@
 
 import re
 
+import pytest
+
 from jax_infer.checkpoint.files import Checkpoint
 from jax_infer.text.chat import ChatTemplate
 from jax_infer.text.tokenizer import Tokenizer
+from tests.byte_tokenizer import ids as bytes_of
 from tests.server.families import FAMILIES
 
 CALLS = [{"id": f"call_{name}", "function": {"name": name, "arguments": "{}"}} for name in "fg"]
@@ -31,6 +34,18 @@ def test_mistral_gets_ids_of_nine_characters_and_its_reasoning_in_tags(tmp_path)
     match = re.fullmatch(rf"\[THINK\]\[THINK\]Hm.\[/THINK\]Wait.{calls}G\2F\1", text)
     assert match[1] != match[2]
     assert ids.count(*FAMILIES["mistral"].ids("[THINK]")) == 1  # the user's stays text
+
+
+@pytest.mark.parametrize("key", ["a></s", "/s", "s", "s>a"])
+def test_a_templates_brackets_make_no_special_token_of_a_name(tmp_path, key):
+    template = (
+        "{{ '</s>' if false }}{% for k in tools[0] %}<{{ k }}>{% endfor %}"
+        "{% for k in messages[0].tool_calls[0].arguments %}<{{ k }}>{% endfor %}"
+    )
+    tokenizer = Tokenizer(Checkpoint(FAMILIES["qwen3_5"].write_tokenizer(tmp_path, template)))
+    turn = {"role": "assistant", "tool_calls": [{"arguments": {key: 1}}]}
+    text = f"<{key}>" * 2
+    assert ChatTemplate(tokenizer).encode([turn], {"tools": [{key: 1}]}) == (text, bytes_of(text))
 
 
 def test_gpt_oss_gets_one_call_a_turn_with_its_thinking_and_descriptions(tmp_path):

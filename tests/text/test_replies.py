@@ -2,11 +2,13 @@
 
 import itertools
 import json
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from jax_infer.text import exact_json
 from jax_infer.text.replies import TOOL_PARSERS
 from jax_infer.text.replies.reader import ReplyParser
 from jax_infer.text.replies.reasoning import REASONING_TAGS, THINK, ReasoningParser
@@ -145,7 +147,6 @@ def test_a_reply_is_taken_apart_alike_wherever_it_is_cut(kind, text, expected):
         f"Well {hermes(*F)[:-20]}",
         hermes("f", "[1]"),
         hermes("f", '{"n": NaN}'),
-        hermes("f", '{"n": 1e999}'),
         '<tool_call>{"name": "f", "args": {"n": 1}}</tool_call>',
         mistral("f", "[1]"),
         "[TOOL_CALLS][]",
@@ -163,6 +164,29 @@ def test_a_reply_is_taken_apart_alike_wherever_it_is_cut(kind, text, expected):
 )
 def test_what_is_no_call_stays_content(kind, text):
     assert parsed([text], kind) == parsed([*text[:99], text[99:]], kind) == ("", text, [])
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+@pytest.mark.parametrize("number", ["1e999", "0.12345678901234567890", "9" * 5000], ids=len)
+def test_a_number_keeps_its_spelling(kind, number):
+    text = WRITERS[kind]("f", '{"s": "NaN", "n": 77}').replace("77", number)
+    assert parsed([text], kind) == ("", "", [("f", f'{{"s": "NaN", "n": {number}}}')])
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_a_long_reply_is_scanned_a_bounded_number_of_times(kind):
+    arguments = json.dumps({"o": [[1]] * 20_000})
+    text, parser = WRITERS[kind]("f", arguments), TOOL_PARSERS[kind]
+    add, scanned = parser.add, []
+
+    def counting(self, piece, is_last):
+        scanned.append(len(self._pending) + len(piece))
+        return add(self, piece, is_last)
+
+    for pieces in ([text], [text[i : i + 8] for i in range(0, len(text), 8)]):
+        with mock.patch.object(parser, "add", counting):
+            assert parsed(pieces, kind) == ("", "", [("f", arguments)])
+    assert sum(scanned) < 30 * len(text)
 
 
 def test_a_prompt_may_open_the_reasoning():
@@ -198,8 +222,7 @@ def test_text_is_held_back_only_while_it_may_be_markup():
     ],
 )
 def test_a_bare_value_gets_its_type_from_the_schema(schema, text, value):
-    typed = Schema.of(schema).typed(text)
-    assert (typed, type(typed)) == (value, type(value))
+    assert exact_json.dumps(Schema.of(schema).typed(text)) == json.dumps(value)
 
 
 def texts_in(kind):

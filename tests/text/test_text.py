@@ -7,6 +7,7 @@ from jax_infer.checkpoint.files import Checkpoint
 from jax_infer.text.chat import ChatTemplate
 from jax_infer.text.tokenizer import Tokenizer
 from tests.byte_tokenizer import BOS, EOS, ids
+from tests.server.families import Family
 from tests.support import TINY_LLAMA, edit_json, read_json
 
 
@@ -59,6 +60,16 @@ def test_the_tokenizers_eos_stops_an_output_as_the_configs_does(with_tokenizer):
     params = [SamplingParams(allowed_token_ids=[token]) for token in (EOS, 7, 8)]
     results = LLM(with_tokenizer, max_num_seqs=1).generate(["a"] * 3, params)
     assert [result.outputs[0].token_ids for result in results] == [[EOS], [7], [8] * 16]
+
+
+def test_a_chat_stops_where_the_model_waits_for_a_tool(with_tokenizer):
+    family = Family(None, "<|call|> <|tool_response> <|end|>")
+    family.write_tokenizer(with_tokenizer, "{{ messages[0].content }}")
+    tokens = family.ids("".join(family.markers))
+    params = [SamplingParams(allowed_token_ids=[token]) for token in tokens]
+    llm = LLM(with_tokenizer, max_num_seqs=1)
+    results = llm.chat([[{"role": "user", "content": "a"}]] * 3, params)
+    assert [len(result.outputs[0].token_ids) for result in results] == [1, 1, 16]
 
 
 def test_a_chats_prompt_can_be_continued_with_one_bos(cramped):

@@ -6,7 +6,8 @@ The arguments are like JSON, but keys are bare, and strings stand between two to
 import re
 from typing import Any
 
-from jax_infer.text.replies.parts import NAME, TaggedParser, ToolCall, after, call_of, leading_json
+from jax_infer.text import exact_json
+from jax_infer.text.replies.parts import NAME, TaggedParser, ToolCall, after, call_of, skip_space
 from jax_infer.text.schemas import Schema
 
 QUOTE = '<|"|>'
@@ -19,56 +20,77 @@ _BARE_VALUE = re.compile(r"[^<\[\]{},]+")
 class Gemma4Parser(TaggedParser):
     START, END = "<|tool_call>", "<tool_call|>"
     MARKERS, ENDINGS = (START, END, QUOTE), (END,)
-    STOP_TOKEN, ENDS_REASONING = "<|tool_response>", START
+    ENDS_REASONING = START
 
     def _read(self, text: str, is_last: bool) -> tuple[list[ToolCall], str]:
-        name, text = _match(_FUNCTION, after("call:", text))
-        arguments, rest = _object(text, self._schema(name))
-        return [call_of(name, arguments)], after(self.END, rest, may_be_missing=is_last)
+        cursor = _Cursor(after("call:", text))
+        name = cursor.match(_FUNCTION)
+        call = call_of(name, cursor.object(self._schema(name)))
+        return [call], after(self.END, cursor.rest(), may_be_missing=is_last)
 
 
-# Each of these reads the start of a text, and also returns the rest.
+class _Cursor:
+    """Each method reads what comes next and moves past it, or raises a `ValueError`."""
 
+    def __init__(self, text: str) -> None:
+        self._text, self._position = text, 0
 
-def _value(text: str, schema: Schema) -> tuple[Any, str]:
-    text = text.lstrip()
-    if text.startswith("{"):
-        return _object(text, schema)
-    if text.startswith("["):
-        return _array(text, schema)
-    if text.startswith((QUOTE, '"')):
-        string, rest = _string(text)
-        return string if "string" in schema.types else schema.typed(string), rest
-    word, rest = _match(_BARE_VALUE, text)
-    return None if word.strip() in ("null", "None") else schema.typed(word.strip()), rest
+    def rest(self) -> str:
+        return self._text[self._position :]
 
+    def match(self, pattern: re.Pattern[str]) -> str:
+        if not (match := pattern.match(self._text, self._position)):
+            raise ValueError(f"{pattern.pattern} has to come next")
+        self._position = match.end()
+        return match[0]
 
-def _object(text: str, schema: Schema) -> tuple[dict[str, Any], str]:
-    members, text = {}, after("{", text).lstrip()
-    while not text.startswith("}"):
-        key, text = _string(text) if text.startswith((QUOTE, '"')) else _match(_KEY, text)
-        members[key], text = _value(after(":", text), schema.member(key))
-        text = text.lstrip().removeprefix(",").lstrip()
-    return members, text[1:]
+    def object(self, schema: Schema) -> dict[str, Any]:
+        members = {}
+        self._expect("{")
+        while not self._takes("}"):
+            key = self._string() if self._sees(QUOTE, '"') else self.match(_KEY)
+            self._expect(":")
+            members[key] = self._value(schema.member(key))
+            self._takes(",")
+        return members
 
+    def _array(self, schema: Schema) -> list[Any]:
+        items, of_an_item = [], schema.item()
+        self._expect("[")
+        while not self._takes("]"):
+            items.append(self._value(of_an_item))
+            self._takes(",")
+        return items
 
-def _array(text: str, schema: Schema) -> tuple[list[Any], str]:
-    items, text, of_an_item = [], after("[", text).lstrip(), schema.item()
-    while not text.startswith("]"):
-        item, text = _value(text, of_an_item)
-        items.append(item)
-        text = text.lstrip().removeprefix(",").lstrip()
-    return items, text[1:]
+    def _value(self, schema: Schema) -> Any:
+        if self._sees("{"):
+            return self.object(schema)
+        if self._sees("["):
+            return self._array(schema)
+        if self._sees(QUOTE, '"'):
+            string = self._string()
+            return string if "string" in schema.types else schema.typed(string)
+        word = self.match(_BARE_VALUE).strip()
+        return None if word in ("null", "None") else schema.typed(word)
 
+    def _string(self) -> str:
+        if not self._takes(QUOTE):
+            string, self._position = exact_json.read_at(self._text, self._position)
+            return str(string)
+        start, end = self._position, self._text.index(QUOTE, self._position)
+        self._position = end + len(QUOTE)
+        return self._text[start:end]
 
-def _string(text: str) -> tuple[str, str]:
-    if not text.startswith(QUOTE):
-        return leading_json(text)
-    end = text.index(QUOTE, len(QUOTE))
-    return text[len(QUOTE) : end], text[end + len(QUOTE) :]
+    def _sees(self, *texts: str) -> bool:
+        """Whether one of them comes next. It moves only past white space."""
+        self._position = skip_space(self._text, self._position)
+        return self._text.startswith(texts, self._position)
 
+    def _takes(self, text: str) -> bool:
+        if is_next := self._sees(text):
+            self._position += len(text)
+        return is_next
 
-def _match(pattern: re.Pattern[str], text: str) -> tuple[str, str]:
-    if not (match := pattern.match(text)):
-        raise ValueError(f"{pattern.pattern} has to come next")
-    return match[0], text[match.end() :]
+    def _expect(self, text: str) -> None:
+        if not self._takes(text):
+            raise ValueError(f"{text} has to come next")

@@ -7,9 +7,9 @@ The channel `final` has the answer. The prompt ends in the first message's `<|st
 """
 
 import contextlib
-import json
 import re
 
+from jax_infer.text import exact_json
 from jax_infer.text.replies.parts import (
     NAME,
     Reply,
@@ -36,13 +36,13 @@ class HarmonyParser(ToolParser):
     """It finds the reasoning too. Several messages of one kind get a line each."""
 
     MARKERS = START, CHANNEL, MESSAGE, CONSTRAIN, *_ENDS
-    STOP_TOKEN = "<|call|>"
 
     def __init__(self, tools: Tools, *, is_lenient: bool = False) -> None:
         super().__init__(tools, is_lenient=is_lenient)
         self._header: str | None = None  # of the message that is being read
         self._channel, self._recipient = "", ""
-        self._last_message: dict[bool, int] = {}  # that had reasoning (True) and content (False)
+        # The number of the last message with reasoning (under True), and with content (False)
+        self._last_message: dict[bool, int] = {}
         self._num_ended = 0
 
     def add(self, text: str, is_last: bool) -> Reply:
@@ -80,7 +80,7 @@ class HarmonyParser(ToolParser):
         name = self._recipient.removeprefix("functions.")
         if self._tools and (name != self._recipient or name in self._tools):
             with contextlib.suppress(ValueError, RecursionError):
-                return Reply(calls=(call_of(name, json.loads(body)),))
+                return Reply(calls=(call_of(name, exact_json.loads(body)),))
         return self._text(f"{self._header}{body}")
 
     def _text(self, text: str) -> Reply:

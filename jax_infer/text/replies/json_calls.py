@@ -1,9 +1,9 @@
 """The formats that write a call's arguments as JSON."""
 
-import json
 import re
 from typing import Any
 
+from jax_infer.text import exact_json
 from jax_infer.text.replies.parts import (
     NAME,
     Reply,
@@ -13,6 +13,7 @@ from jax_infer.text.replies.parts import (
     after,
     call_of,
     leading_json,
+    skip_space,
 )
 
 PYTHON_TAG = "<|python_tag|>"  # a special token, which may come before Llama 3's calls
@@ -68,14 +69,15 @@ class Llama3Parser(ToolParser):
         if not is_last:
             self._is_content = rest[:1] not in ("", "{") and not PYTHON_TAG.startswith(start)
             return Reply(content=self._pending if self._is_content else "")
-        calls: list[ToolCall] = []
+        calls, position = list[ToolCall](), 0
         try:
-            while rest or not calls:
-                call, rest = leading_json(rest)
+            while position < len(rest) or not calls:
+                call, position = exact_json.read_at(rest, position)
                 fields = call if isinstance(call, dict) else {}
                 arguments = fields.get("parameters", fields.get("arguments"))
                 calls.append(call_of(fields.get("name"), arguments))
-                rest = rest.lstrip().removeprefix(";").lstrip()
+                if rest.startswith(";", position := skip_space(rest, position)):
+                    position = skip_space(rest, position + 1)
         except (ValueError, RecursionError):
             return Reply(content=self._pending)
         return Reply(calls=tuple(calls))
@@ -92,5 +94,5 @@ def _call(written: Any) -> ToolCall:
     """A name alone is a call too. Some models write the arguments' JSON inside a string."""
     fields = written if isinstance(written, dict) else {}
     arguments = fields.get("arguments", {} if len(fields) == 1 else None)
-    arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    arguments = exact_json.loads(arguments) if isinstance(arguments, str) else arguments
     return call_of(fields.get("name"), arguments)

@@ -1,13 +1,15 @@
 """The parts of a reply, and what the parsers of all formats share."""
 
 import abc
-import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
+from jax_infer.text import exact_json
 from jax_infer.text.schemas import Schema
 
 NAME = r'[^\s<>\[\]{}"]+'  # of a function, in the formats that write it without quotes
+_SPACE = re.compile(r"\s*")
 
 Tools: TypeAlias = Mapping[str, Any]  # each function's schema, by its name
 
@@ -26,20 +28,22 @@ class Reply(NamedTuple):
 
 
 class ToolParser(abc.ABC):
-    """Reads one reply. If it `is_lenient`, it also takes calls that a grammar would not see."""
+    """Reads one reply. `is_lenient` means that no grammar holds it, so sloppy calls count too.
 
-    MARKERS: ClassVar[tuple[str, ...]] = ()  # which it has to see, even if they are special tokens
-    STOP_TOKEN: ClassVar[str | None] = None  # with which the model waits for the tools' results
-    ENDS_REASONING: ClassVar[str | None] = (
-        None  # starts a call, even if the reasoning is not closed
-    )
+    Attributes:
+        MARKERS: The tags that it has to see, even if they are special tokens.
+        ENDS_REASONING: The tag that starts a call even if the reasoning was left open.
+    """
+
+    MARKERS: ClassVar[tuple[str, ...]] = ()
+    ENDS_REASONING: ClassVar[str | None] = None
 
     def __init__(self, tools: Tools, *, is_lenient: bool = False) -> None:
         self._tools, self._is_lenient, self._pending = tools, is_lenient, ""
 
     @abc.abstractmethod
     def add(self, text: str, is_last: bool) -> Reply:
-        """What this text settles."""
+        """The parts that are now certain. What may still become markup is held back."""
 
     def _schema(self, function: str) -> Schema:
         return Schema.of(self._tools.get(function))
@@ -88,13 +92,18 @@ class TaggedParser(ToolParser):
 def call_of(name: Any, arguments: Any) -> ToolCall:
     if not (isinstance(name, str) and isinstance(arguments, dict)):
         raise ValueError("a call needs a name, and an object of arguments")
-    return ToolCall(name, json.dumps(arguments, ensure_ascii=False, allow_nan=False))
+    return ToolCall(name, exact_json.dumps(arguments))
 
 
 def leading_json(text: str) -> tuple[Any, str]:
     """The value that a text starts with, and the rest."""
-    value, end = json.JSONDecoder().raw_decode(text := text.lstrip())
+    value, end = exact_json.read_at(text, skip_space(text, 0))
     return value, text[end:]
+
+
+def skip_space(text: str, start: int) -> int:
+    """Where the white space at `start` ends."""
+    return match.end() if (match := _SPACE.match(text, start)) else start
 
 
 def after(tag: str, text: str, *, may_be_missing: bool = False) -> str:

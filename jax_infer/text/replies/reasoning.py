@@ -48,7 +48,7 @@ class ReasoningParser:
         self.may_start = not (self.is_thinking or continued.strip())
 
     def add(self, text: str, is_last: bool) -> tuple[str, str]:
-        """The reasoning and the rest that this text settles."""
+        """The reasoning and the rest, as far as they are now certain."""
         self._extend(text)
         if self.may_start:
             start = self._pending.lstrip()
