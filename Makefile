@@ -48,6 +48,8 @@ bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks.qwen3
 	$(BIN)/python -m benchmarks.mamba2
 	$(BIN)/python -m benchmarks.bamba
+	$(BIN)/python -m benchmarks.experts
+	$(BIN)/python -m benchmarks.families
 	$(BIN)/python -m benchmarks.generate
 	$(BIN)/python -m benchmarks.decode
 	$(BIN)/python -m benchmarks.warmup

@@ -127,14 +127,14 @@ def _without_caches(
     )
     yield _Comparison(
         "with later tokens changed",
-        "A token sees those after it: let tokens meet only in Attention and Mamba2Mixer.",
+        "A token sees those after it: let tokens meet only in jax_infer's layers.",
         _uncached(model, [changed])[0][:half],
         longest[:half],
     )
     yield _Comparison(
         "packed against alone",
         "A sequence depends on where it lies in the run: take positions from batch.positions, and "
-        "let tokens meet only in Attention and Mamba2Mixer.",
+        "let tokens meet only in jax_infer's layers.",
         _uncached(model, prompts, padding=3)[-1],
         longest,
     )

@@ -12,6 +12,7 @@ from flax import nnx
 
 from jax_infer.checkpoint.tensors import Tensors
 from jax_infer.layers.activations import ACTIVATIONS
+from jax_infer.layers.base import Buffer
 from jax_infer.layers.experts import Experts
 from jax_infer.layers.linear import Linear
 from jax_infer.parallel import layout
@@ -24,12 +25,12 @@ class _Source(NamedTuple):
     Tensors with an axis fewer than the parameter are each one expert's, or a part of that.
     """
 
-    parameter: nnx.Param
+    parameter: nnx.Variable
     shapes: dict[str, tuple[int, ...]]
-    swapped: tuple[int, int] = (0, 0)  # the two axes that the transposition exchanges
+    swapped: tuple[int, int] = (0, 0)  # the axes to exchange. One axis twice changes nothing.
 
     def tensors(self, value: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
-        """The reverse."""
+        """The tensors that store this value of the parameter."""
         ends = np.cumsum([math.prod(shape) for shape in self.shapes.values()])
         parts = np.split(value.swapaxes(*self.swapped).ravel(), ends[:-1])
         for (name, shape), part in zip(self.shapes.items(), parts, strict=True):
@@ -37,12 +38,12 @@ class _Source(NamedTuple):
 
 
 def stored_parameters(
-    model: nnx.Module, stored_name: Callable[[str], str], are_apart: Callable[[str], bool]
+    model: nnx.Module, stored_name: Callable[[str], str], has_a_tensor_each: Callable[[str], bool]
 ) -> dict[str, _Source]:
     """The tensors that make each parameter, by its dotted path in the model.
 
     `stored_name` gives the checkpoint's name for such a path. From the name of some `Experts`,
-    `are_apart` says whether each has tensors of its own.
+    `has_a_tensor_each` says whether each has tensors of its own.
     """
     paths = {id(node): ".".join(map(str, path)) for path, node in nnx.iter_graph(model)}
     sources: list[_Source] = []
@@ -53,7 +54,7 @@ def stored_parameters(
         else:
             sources += (
                 _of_each_expert(module, name)
-                if are_apart(name)
+                if has_a_tensor_each(name)
                 else _packed(module, path, stored_name)
             )
     return {paths[id(source.parameter)]: source for source in sources}
@@ -99,7 +100,7 @@ def _sources(module: nnx.Module, name: str) -> Iterator[_Source]:
             )
         return
     for attribute, parameter in vars(module).items():
-        if isinstance(parameter, nnx.Param):
+        if isinstance(parameter, nnx.Param | Buffer):
             is_kernel, is_scale = attribute == "kernel", isinstance(module, nnx.RMSNorm)
             stored = "weight" if is_kernel or is_scale or attribute == "embedding" else attribute
             shape = parameter.shape[::-1] if is_kernel else parameter.shape

@@ -101,7 +101,7 @@ _WRAPPERS = {
 # The modules that a checkpoint may have beside its text model: for images and sound, and Qwen3.5's
 # and Nemotron's heads that predict several tokens.
 _BESIDE_THE_TEXT_MODEL = {"vision_tower", "visual", "multi_modal_projector", "embed_vision"}
-_BESIDE_THE_TEXT_MODEL |= {"audio_tower", "embed_audio", "mtp"}
+_BESIDE_THE_TEXT_MODEL |= {"vision_embedder", "audio_tower", "embed_audio", "mtp"}
 
 
 def usual_names(stored: Iterable[str], root: str) -> dict[str, str]:

@@ -55,13 +55,13 @@ class LLM:
             generates in evaluation mode.
         revision: A branch, tag or commit of a model on the hub.
         dtype: "auto" is the checkpoint's on a GPU and float32 on a CPU.
-        state_dtype: Of the states that Mamba2 layers keep: float32 by default.
+        state_dtype: Of the states that Mamba2 and delta nets keep: float32 by default.
         max_model_len: The most tokens of a prompt and its output together. By default, the
             model's own limit, as far as the cache can hold it.
         max_num_seqs: The most requests that run at once: 256 on a GPU, 16 on a CPU.
         max_num_batched_tokens: The most tokens in a step: 8,192 on a GPU, 2,048 on a CPU. A longer
             prompt is read in chunks.
-        kv_cache_bytes: The most memory for the KV cache and Mamba2's states together: half of what
+        kv_cache_bytes: The most memory for the KV cache and those states together: half of what
             is free on a GPU, 1 GiB on a CPU. Fewer requests run at once if their states need more.
         gpu_memory_utilization: In its place, the share of JAX's memory on a GPU that the weights
             and the caches may take together. It has no effect on a CPU.

@@ -41,7 +41,7 @@ class EngineOptions:
         affects_results=True,
     )
     state_dtype: DTypeLike | None = _flag(
-        "of Mamba2's states; default: float32", choices=_DTYPES, affects_results=True
+        "of recurrent states; default: float32", choices=_DTYPES, affects_results=True
     )
     max_model_len: int | None = _count(
         "most tokens of prompt and output together", affects_results=True

@@ -122,7 +122,7 @@ class Attention(Layer):
         if can_fuse(self, rope, batch, cache) and batch._execution.tp.mesh is None:
             return attend_from_qkv(self, qkv, batch, rope, cache, sinks)
         q, k, v = jax.lax.split(qkv.reshape(len(qkv), -1, self.head_dim), counts, axis=1)
-        return self(*rope(q, k, batch), v, batch, cache, **with_sinks(sinks))
+        return self(*rope(q, k, batch), v, batch, cache, **sinks_keyword(sinks))
 
     def _kernels(self) -> Iterable[Kernel]:
         group = self.num_heads // self.num_kv_heads
@@ -134,7 +134,7 @@ class Attention(Layer):
         return heads, Units("KV heads", self.num_kv_heads, self.head_dim, "repeat")
 
 
-def with_sinks(sinks: jax.Array | None) -> dict[str, Any]:
+def sinks_keyword(sinks: jax.Array | None) -> dict[str, Any]:
     """As keywords. A subclass of `Attention` need take none unless its model has sinks."""
     return {} if sinks is None else {"sinks": sinks}
 

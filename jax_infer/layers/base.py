@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from flax import nnx
 from jax.typing import DTypeLike
 
 from jax_infer.parallel.layout import Shardable
@@ -18,6 +19,10 @@ class CacheSize:
     _slots: int
     _state_dtype: DTypeLike = jnp.float32
     _devices: int = 1
+
+
+class Buffer(nnx.Variable):
+    """A tensor of a checkpoint that is no parameter, so that no optimiser touches it."""
 
 
 class Kernel(NamedTuple):

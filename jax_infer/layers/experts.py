@@ -83,7 +83,10 @@ class Experts(Layer):
         )
         ids = jnp.where(batch.positions[:, None] < 0, -1, ids)  # so that padding reads no expert
         products = (self.up_proj, self.up_proj_bias), (self.down_proj, self.down_proj_bias)
-        arrays = [[None if p is None else p[...] for p in product] for product in products]
+        arrays = [
+            [None if p is None else p[...].astype(self.dtype) for p in product]
+            for product in products
+        ]
         mix = functools.partial(self._on_one_device, batch._execution)
         sharded = batch._execution.tp.shard_map(mix, in_axes=(REPLICATED, 0))
         return sharded((x.astype(self.dtype), weights, ids), arrays)

@@ -9,7 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jax_infer import ops
-from jax_infer.layers.attention import Attention, attend_from_qkv, can_fuse, with_sinks
+from jax_infer.layers.attention import Attention, attend_from_qkv, can_fuse, sinks_keyword
 from jax_infer.layers.base import CacheSize, Kernel, Layer
 from jax_infer.layers.batch import Batch
 from jax_infer.layers.factory import LayerFactory
@@ -75,7 +75,7 @@ class SelfAttention(Layer):
             out, cache = attend_from_qkv(self.attention, qkv, batch, rope, cache, sinks, **norms)
         else:
             q, k, v = self._split(qkv, batch) if rope is None else self._rotated(qkv, batch, rope)
-            out, cache = self.attention(q, k, v, batch, cache, **with_sinks(sinks))
+            out, cache = self.attention(q, k, v, batch, cache, **sinks_keyword(sinks))
         return project(self.o_proj, out.reshape(len(x), -1), batch, residual=residual), cache
 
     def _projections(self, q: Units, kv: Units) -> dict[str, Units]:

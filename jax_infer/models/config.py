@@ -21,9 +21,22 @@ UNLIMITED = Lengths(2**24, 2**24)  # for a model that has no positions to run ou
 _KEY = "\0"  # stands for a key's name in an error, until `parse` fills that in
 # The multimodal checkpoints whose text model loads, each with that model's type
 _TEXT_MODELS = {name: f"{name}_text" for name in ("gemma3", "gemma4", "qwen3_5", "qwen3_5_moe")}
-_TEXT_MODELS |= {"mistral3": "mistral"}
+_TEXT_MODELS |= {"gemma4_unified": "gemma4_unified_text", "mistral3": "mistral"}
+# Types of model that are a built-in family under another name, with the defaults that differ
+_ALIASES: dict[str, tuple[str, dict[str, Any]]] = {
+    "ministral": ("mistral", {}),
+    "gemma4_unified_text": (
+        "gemma4_text",
+        {
+            "hidden_size_per_layer_input": 0,
+            "sliding_window": 1024,
+            "max_position_embeddings": 262_144,
+        },
+    ),
+}
 _QUANTISATION_KEYS = ("quantization_config", "quantization", "compression_config")
-_OF_THE_WHOLE = "dtype", "torch_dtype", "eos_token_id", "tie_word_embeddings", *_QUANTISATION_KEYS
+# A multimodal config gives these beside its `text_config`, and they win.
+_OUTER_KEYS = "dtype", "torch_dtype", "eos_token_id", "tie_word_embeddings", *_QUANTISATION_KEYS
 
 
 def checked_by(check: Callable[..., Any], **bounds: Any) -> Any:
@@ -84,6 +97,7 @@ class DecoderConfig(pydantic.BaseModel, frozen=True, extra="allow"):
 
     MODEL_TYPE: ClassVar[str]
     ARCHITECTURE: ClassVar[str]
+    OVERFLOWS_FLOAT16: ClassVar[bool] = False
     NORMS_ADD_ONE: ClassVar[bool] = False  # to their scale
     READS_HIDDEN_ACT: ClassVar[bool] = True  # which then has to be SiLU
 
@@ -167,7 +181,8 @@ class AttentionConfig(DecoderConfig, frozen=True):
         return True
 
     @property
-    def has_rope(self) -> bool:
+    def has_one_rope(self) -> bool:
+        """False if it has none, or one for each type of layer."""
         return self.has_attention
 
     @property
@@ -182,12 +197,12 @@ class AttentionConfig(DecoderConfig, frozen=True):
 
     @property
     def lengths(self) -> Lengths:
-        if self.has_rope:
+        if self.has_one_rope:
             return lengths(self.rope)
         return Lengths(*[self.max_position_embeddings] * 2) if self.has_attention else UNLIMITED
 
     def _compared(self) -> list[Any]:
-        return [*super()._compared(), self.rope if self.has_rope else None]
+        return [*super()._compared(), self.rope if self.has_one_rope else None]
 
     @pydantic.model_validator(mode="after")
     def _check_attention(self) -> Self:
@@ -199,7 +214,7 @@ class AttentionConfig(DecoderConfig, frozen=True):
             raise refuse("num_key_value_heads", f"a divisor of the {heads} heads", kv_heads)
         if self.is_causal is False:
             raise ValueError("attention that is not causal (is_causal) is not supported")
-        if self.has_rope:
+        if self.has_one_rope:
             self._check_rotary_width(self.rope.width, head_dim)
         return self
 
@@ -325,14 +340,18 @@ class MambaConfig(DecoderConfig, frozen=True):
 
 
 def text_config(config: Mapping[str, Any]) -> Any:
-    """Of a multimodal checkpoint, its text model's config. Any other is left as it is."""
-    if not isinstance(config, Mapping) or str(config.get("model_type")) not in _TEXT_MODELS:
+    """The config of a checkpoint's text model, under the type that a built-in family has."""
+    if not isinstance(config, Mapping):
         return config
-    if not isinstance(text := config.get("text_config"), Mapping):
-        raise refuse("text_config", "the text model's config", text)
-    shared = {key: config[key] for key in _OF_THE_WHOLE if config.get(key) is not None}
-    own = {key: value for key, value in text.items() if key != "architectures"}
-    return {"model_type": _TEXT_MODELS[config["model_type"]]} | own | shared
+    if (outer := str(config.get("model_type"))) in _TEXT_MODELS:
+        if not isinstance(text := config.get("text_config"), Mapping):
+            raise refuse("text_config", "the text model's config", text)
+        shared = {key: config[key] for key in _OUTER_KEYS if config.get(key) is not None}
+        config = {"model_type": _TEXT_MODELS[outer], **text, **shared, "architectures": None}
+    if (alias := str(config.get("model_type"))) in _ALIASES:
+        model_type, defaults = _ALIASES[alias]
+        config = {**defaults, **config, "model_type": model_type, "architectures": None}
+    return config
 
 
 def identify(config: Mapping[str, Any], among: list[type[DecoderConfig]]) -> type[DecoderConfig]:

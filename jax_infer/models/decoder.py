@@ -18,7 +18,7 @@ from jax_infer.layers.recurrent.mamba2 import Mamba2Mixer
 from jax_infer.layers.rotary import Rotary
 from jax_infer.layers.self_attention import SelfAttention
 from jax_infer.models.config import DecoderConfig, MambaConfig, eos_token_ids
-from jax_infer.ops.checks import float_dtype, integer
+from jax_infer.ops.checks import float_dtype, integer, refuse
 from jax_infer.parallel.layout import ShardedAxes
 from jax_infer.parallel.tensor_parallel import ShardedAxis, Units, all_gather_logits
 
@@ -64,7 +64,9 @@ class DecoderLayer(nnx.Module):
         )
 
     def _mix(self, x: jax.Array, batch: Batch, rope: Any, cache: Any, **around: Any) -> Any:
-        return self._mixer(x, batch, *[rope] * self.has_attention, cache, **around)
+        if self.has_attention:
+            return self._mixer(x, batch, rope, cache, **around)
+        return self._mixer(x, batch, cache, **around)
 
 
 def checked_positions(config: DecoderConfig, max_positions: int | None) -> int:
@@ -124,6 +126,8 @@ class Decoder(Layer):
     ) -> None:
         self.config: Any = self._config_class.parse(config)
         self.dtype = float_dtype("dtype", dtype)
+        if self.dtype == jnp.float16 and self.config.OVERFLOWS_FLOAT16:
+            raise refuse("dtype", "bfloat16 or float32, since this family overflows", "float16")
         self.eos_token_ids = eos_token_ids(self.config.stored, self.config.vocab_size)
         self.max_positions = checked_positions(self.config, max_positions)
         make = layer_factory(self.config, self.dtype, rngs)
@@ -134,7 +138,7 @@ class Decoder(Layer):
         self.norm = make.norm()
         is_tied = self.config.tie_word_embeddings
         self.lm_head = None if is_tied else make.embedding(self.config.vocab_size)
-        self._make_more(make)
+        self._make_other_modules(make)
 
     def __call__(
         self, batch: Batch, caches: list[Any] | None = None
@@ -173,12 +177,12 @@ class Decoder(Layer):
 
     def _make_rope(self) -> Any:
         """What the layers are given: usually one `Rotary` for them all."""
-        if not self.config.has_rope:
+        if not self.config.has_one_rope:
             return None
         head_dim = self.config.heads.head_dim
         return Rotary(head_dim, self.max_positions, config=self.config.mapping)
 
-    def _make_more(self, make: LayerFactory) -> None:
+    def _make_other_modules(self, make: LayerFactory) -> None:
         """Add any other modules that lie outside the layers."""
 
     def _embed(self, token_ids: jax.Array) -> jax.Array:

@@ -11,8 +11,8 @@ from jax_infer.layers.batch import Batch
 class Model(Protocol):
     """An `nnx.Module` with these members runs in `LLM`. It need not inherit from this.
 
-    Tokens may meet only in `Attention` and `Mamba2Mixer`, and know their place only by
-    `batch.positions`. An attribute `eos_token_ids`, if there is one, lists the tokens that stop it.
+    Tokens may meet only in `Attention`, `Mamba2Mixer` and `GatedDeltaNet`, and know their place
+    only by `batch.positions`. An optional attribute `eos_token_ids` lists the tokens that stop it.
     For an `Eagle3` head to draft for it, it also needs the built-in models' `hidden_states`.
     """
 

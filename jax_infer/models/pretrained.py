@@ -68,7 +68,11 @@ def read_model(
     with checkpoint.reading("config.json"):
         family = family_of(config := text_config(config))
         parsed = family._config_class.parse(config)
-        dtype, lengths = native_dtype(config) if dtype is None else dtype, parsed.lengths
+        if dtype is None:
+            dtype = native_dtype(config)
+            if dtype == np.float16 and parsed.OVERFLOWS_FLOAT16:
+                dtype = np.dtype(jax.numpy.bfloat16)
+        lengths = parsed.lengths
     generation = checkpoint.json(GENERATION)
     with checkpoint.reading(GENERATION):
         more_eos = eos_token_ids(generation, parsed.vocab_size)

@@ -26,8 +26,8 @@ MAX_STATE_SIZE = 256
 def limit(head_dim: int, state_size: int) -> str | None:
     if head_dim % WIDE_ROWS or state_size % WIDE_COLUMNS or state_size > MAX_STATE_SIZE:
         return (
-            f"it takes head sizes that divide by {WIDE_ROWS} and state sizes up to "
-            f"{MAX_STATE_SIZE} that divide by {WIDE_COLUMNS}, not {head_dim} and {state_size}"
+            f"it takes head (or value) sizes that divide by {WIDE_ROWS} and state (or key) sizes "
+            f"up to {MAX_STATE_SIZE} that divide by {WIDE_COLUMNS}, not {head_dim} and {state_size}"
         )
     return None
 

@@ -2,8 +2,10 @@
 
 import functools
 import re
+from unittest import mock
 
 import chex
+import jax
 import numpy as np
 import pytest
 from flax import nnx
@@ -11,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 
 from jax_infer import LLM
 from jax_infer.engine.loading import load
-from jax_infer.models import Gemma3, Gemma4, from_pretrained, save_pretrained
+from jax_infer.models import Batch, Gemma3, Gemma4, from_pretrained, save_pretrained
 from tests.engine.fakes import stepped_by_hand
 from tests.models.test_drafters import engine, rounds_of
 from tests.models.test_mesh import assert_generates
@@ -128,6 +130,38 @@ def test_experts_load_alike_from_a_tensor_each_and_packed(tmp_path, devices):
     mesh = devices and mesh_of(devices)
     models = (load(f, "float32", None, mesh=mesh).model for f in (folder, TINY / "qwen3_moe"))
     chex.assert_trees_all_equal(*map(nnx.state, models))
+
+
+def test_experts_take_master_weights_in_float32():
+    model, batch = from_pretrained(TINY / "qwen3_moe", dtype="bfloat16"), Batch.pack([1, 2], [2])
+    mlp, x = model.layers[0].mlp, jax.numpy.ones((2, 48), "bfloat16")
+    before = mlp(x, batch)
+    nnx.update(mlp, jax.tree.map(lambda x: x.astype("float32"), nnx.state(mlp)))
+    chex.assert_trees_all_equal(mlp(x, batch), before)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("mistral", {"model_type": "ministral", "architectures": ["MinistralForCausalLM"]}),
+        ("gemma4_moe", {"model_type": "gemma4_unified"}),
+    ],
+)
+def test_a_family_under_another_name(tmp_path, name, changes):
+    if text := read_json(TINY / name / "config.json").get("text_config"):
+        del text["hidden_size_per_layer_input"]
+        changes = changes | {"text_config": text | {"model_type": "gemma4_unified_text"}}
+    assert_is_tiny(name, edited(name, tmp_path, **changes))
+
+
+def test_gemma_3_never_runs_in_float16(tmp_path, monkeypatch):
+    folder = edited("gemma3_text", tmp_path, torch_dtype="float16")
+    with pytest.raises(ValueError, match="since this family overflows"):
+        from_pretrained(folder, dtype="float16")
+    monkeypatch.setattr(
+        "jax_infer.models.pretrained.default_device", lambda: mock.Mock(platform="gpu")
+    )
+    assert from_pretrained(folder).dtype == "bfloat16"
 
 
 def test_a_mesh_has_to_divide_the_experts():

@@ -63,8 +63,7 @@ def test_without_caches_a_model_gives_the_reference_and_its_gradient(name):
     np.testing.assert_allclose(logprobs, np.concatenate([c["logprobs"] for c in cases]), atol=1e-4)
 
     slopes = jax.device_get(jax.tree.leaves(gradients))
-    flat = {path[-1] for path, slope in nnx.to_flat_state(gradients) if not slope[...].any()}
-    assert flat <= {"e_score_correction_bias"}  # which only chooses experts
+    assert all(slope.any() for slope in slopes)
     rate = 1e-3 / sum((slope**2).sum() for slope in slopes)
     weights = jax.device_get(nnx.state(model, nnx.Param))
     nnx.update(model, jax.tree.map(lambda x, g: x - rate * np.asarray(g), weights, gradients))

@@ -78,7 +78,7 @@ class Capacity:
 
         memory = min(Memory.of(model, whole, devices, options) for devices in replicas)
         if state_dtype is not None and not memory.states:
-            raise refuse("state_dtype", "None for a model without Mamba2 layers", held_as.name)
+            raise refuse("state_dtype", "None for a model without recurrent layers", held_as.name)
         slots = memory.state_slots(rows, pages_for(usual_len))
         if memory.states and slots < rows:
             logging.getLogger("jax_infer").log(
@@ -171,7 +171,7 @@ def _sizes(small: tuple[int, ...], doubling_from: int, most: int) -> Buckets:
 
 
 _CPU_BYTES = 2**30
-_LEAST_SHARE_FOR_PAGES = 8  # Mamba2's states leave at least 1/8 of the memory to the KV cache
+_LEAST_SHARE_FOR_PAGES = 8  # recurrent states leave at least 1/8 of the memory to the KV cache
 _SHARE_FOR_SCRATCH = 10  # gpu_memory_utilization leaves 1/10 of JAX's memory to a step's own arrays
 
 

@@ -143,7 +143,7 @@ class GatedDeltaNet(RecurrentMixer):
         projected = project(self.in_proj, x, batch, norm=norm)
         mix, vectors = functools.partial(_mix, self.sizes), (self.dt_bias[...], self.A_log[...])
         out, cache = self._run(mix, projected, self.conv1d.kernel[:, 0], vectors, batch, cache)
-        y, gate = jnp.split(out.reshape(len(x), self.sizes.num_heads, -1), 2, axis=2)
+        y, gate = (part.reshape(len(x), self.sizes.num_heads, -1) for part in out)
         gated = self.norm(y) * nnx.silu(gate.astype(jnp.float32))
         gated = gated.reshape(len(x), -1).astype(projected.dtype)
         return project(self.out_proj, gated, batch, residual=residual), cache
@@ -166,8 +166,8 @@ def _mix(
     vectors: tuple[Any, ...],
     batch: Batch,
     states: DeltaStates,
-) -> tuple[jax.Array, DeltaStates, StateUpdates]:
-    """Gives each head's output and then its gate, since the norm has to come between the two."""
+) -> tuple[Any, DeltaStates, StateUpdates]:
+    """Gives the output and its gate apart, since the norm has to come between the two."""
     (dt_bias, a_log), tokens = vectors, len(projected)
     inner, *convolved, heads, _ = widths = sizes.projected.widths(batch._execution.tp.size)
     gate, conv_inputs, beta, dt = lax.split(projected, (inner, sum(convolved), heads, heads), 1)
@@ -188,8 +188,7 @@ def _mix(
     )
     qkv = jnp.concatenate([part.reshape(tokens, -1).astype(jnp.float32) for part in (q, k, v)], 1)
     updates = StateUpdates(conv_inputs.astype(jnp.float32), qkv, beta, g)
-    out = jnp.concatenate([y, gate.reshape(y.shape)], axis=2).reshape(tokens, -1)
-    return out, DeltaStates(conv_states, scan_states), updates
+    return (y.reshape(tokens, -1), gate), DeltaStates(conv_states, scan_states), updates
 
 
 def _of_unit_length(x: jax.Array) -> jax.Array:

@@ -54,9 +54,9 @@ class TentativeStates(NamedTuple):
 
 
 # On one device's heads: from the projection, the convolution's taps, the parameters with an entry
-# for each head or channel, the batch and the states, to the gated output and the new states.
+# for each head or channel, the batch and the states, to the outputs and the new states.
 Mix: TypeAlias = Callable[
-    [jax.Array, jax.Array, tuple[Any, ...], Batch, Any], tuple[jax.Array, Any, StateUpdates]
+    [jax.Array, jax.Array, tuple[Any, ...], Batch, Any], tuple[Any, Any, StateUpdates]
 ]
 
 
@@ -75,7 +75,7 @@ class RecurrentMixer(Layer):
         vectors: tuple[Any, ...],
         batch: Batch,
         cache: Any,
-    ) -> tuple[jax.Array, Any]:
+    ) -> tuple[Any, Any]:
         """Run `mix` on each device, with whichever kind of cache the batch has, or none."""
         kinds = self._states_class | TentativeStates
         if without_cache := batch._cache_indices_for(cache, kinds) is None:
@@ -89,10 +89,10 @@ class RecurrentMixer(Layer):
             out_axes=(channels, state_axes, channels),
         )
         states = cache.states if is_tentative else cache
-        gated, states, updates = sharded(projected, taps, vectors, batch, states)
+        outputs, states, updates = sharded(projected, taps, vectors, batch, states)
         if is_tentative:
-            return gated, TentativeStates(states, updates)
-        return gated, None if without_cache else states
+            return outputs, TentativeStates(states, updates)
+        return outputs, None if without_cache else states
 
 
 def sequences_of(batch: Batch) -> dict[str, Any]:
@@ -143,7 +143,7 @@ def _on_copies(
     vectors: tuple[Any, ...],
     batch: Batch,
     states: RecurrentStates,
-) -> tuple[jax.Array, RecurrentStates, StateUpdates]:
+) -> tuple[Any, RecurrentStates, StateUpdates]:
     """`mix` for a `padded_batch`, without changing the states."""
     indices = cast(CacheIndices, batch._cache_indices)
     # Without the barrier, XLA would be free to make every layer's copies at the start of the step.
@@ -153,5 +153,5 @@ def _on_copies(
     batch = dataclasses.replace(batch, _cache_indices=indices._replace(state_slots=own))
     # A scan in chunks would spread a rejected token's NaN to the tokens before it.
     is_finite = jnp.isfinite(projected).all(axis=1, keepdims=True)
-    gated, _, updates = mix(jnp.where(is_finite, projected, 0), taps, vectors, batch, copies)
-    return jnp.where(is_finite, gated, jnp.nan), states, updates
+    outputs, _, updates = mix(jnp.where(is_finite, projected, 0), taps, vectors, batch, copies)
+    return jax.tree.map(lambda x: jnp.where(is_finite, x, jnp.nan), outputs), states, updates

@@ -43,8 +43,8 @@ class GemmaConfig(SlidingWindowConfig, frozen=True):
         return {self.layer_type(index): self.heads_of(index).head_dim for index in indices}
 
     @property
-    def has_rope(self) -> bool:
-        return False  # no single one
+    def has_one_rope(self) -> bool:
+        return False
 
     def _compared(self) -> list[Any]:
         return [*super()._compared(), *(RopeConfig.parse(self.mapping, k) for k in self.head_dims)]
@@ -94,7 +94,7 @@ class GemmaLayer(nnx.Module):
 
 class Gemma3Config(GemmaConfig, frozen=True):
     MODEL_TYPE, ARCHITECTURE = "gemma3_text", "Gemma3ForCausalLM"
-    NORMS_ADD_ONE = True
+    NORMS_ADD_ONE = OVERFLOWS_FLOAT16 = True
 
     vocab_size: Size = 262_208
     sliding_window: Size | None = 4096

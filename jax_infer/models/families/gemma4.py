@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jax_infer import ops
-from jax_infer.layers.base import CacheSize
+from jax_infer.layers.base import Buffer, CacheSize
 from jax_infer.layers.batch import Batch, check_batch
 from jax_infer.layers.factory import LayerFactory
 from jax_infer.layers.mlp import checked_top_k
@@ -87,12 +87,9 @@ class Gemma4Config(GemmaConfig, frozen=True):
             raise refuse(
                 "vocab_size_per_layer_input", "vocab_size", self.vocab_size_per_layer_input
             )
-        for key in (
-            "num_experts",
-            "top_k_experts",
-            "moe_intermediate_size",
-        ) * self.enable_moe_block:
-            integer(key, getattr(self, key), low=1)
+        if self.enable_moe_block:
+            for key in ("num_experts", "top_k_experts", "moe_intermediate_size"):
+                integer(key, getattr(self, key), low=1)
 
 
 class Gemma4Attention(SelfAttention):
@@ -160,7 +157,7 @@ class Gemma4Layer(GemmaLayer):
         attention, width = Gemma4Attention(make, config, index), config.intermediate_size
         super().__init__(make, config.layer_type(index), attention, 2 * width if is_wide else width)
         self.layer_scalar, self.has_experts = (
-            nnx.Param(jnp.ones(1, make.dtype)),
+            Buffer(jnp.ones(1, make.dtype)),
             config.enable_moe_block,
         )
         if self.has_experts:
@@ -222,7 +219,7 @@ class Gemma4(Gemma):
     def _make_layer(self, index: int, make: LayerFactory) -> Gemma4Layer:
         return Gemma4Layer(make, self.config, index)
 
-    def _make_more(self, make: LayerFactory) -> None:
+    def _make_other_modules(self, make: LayerFactory) -> None:
         if width := self.config.hidden_size_per_layer_input:
             every = width * self.config.num_hidden_layers
             self.embed_tokens_per_layer = make.embedding(self.config.vocab_size, every)

@@ -47,7 +47,7 @@ class GraniteConfig(AttentionConfig, MambaConfig, frozen=True):
         return any(map(self.attends, range(self.num_hidden_layers)))
 
     @property
-    def has_rope(self) -> bool:
+    def has_one_rope(self) -> bool:
         return self.has_attention and self.position_embedding_type == "rope"
 
     def _check_layers(self) -> None:

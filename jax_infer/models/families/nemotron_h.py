@@ -10,7 +10,7 @@ from flax import nnx
 from pydantic import Field
 
 from jax_infer import ops
-from jax_infer.layers.base import CacheSize
+from jax_infer.layers.base import Buffer, CacheSize
 from jax_infer.layers.batch import Batch
 from jax_infer.layers.factory import LayerFactory
 from jax_infer.layers.mlp import SquaredReluMLP, checked_top_k
@@ -80,7 +80,7 @@ class NemotronHConfig(AttentionConfig, MambaConfig, frozen=True):
         return _ATTENTION in self.hybrid_override_pattern
 
     @property
-    def has_rope(self) -> bool:
+    def has_one_rope(self) -> bool:
         return False
 
     @property
@@ -94,7 +94,7 @@ class NemotronHRouter(nnx.Module):
     def __init__(self, make: LayerFactory, num_experts: int) -> None:
         shape = num_experts, make.hidden_size
         self.weight = nnx.Param(make.initializer(make.rngs.params(), shape, jnp.float32))
-        self.e_score_correction_bias = nnx.Param(jnp.zeros(num_experts, jnp.float32))
+        self.e_score_correction_bias = Buffer(jnp.zeros(num_experts, jnp.float32))
 
     def __call__(self, x: jax.Array, top_k: int, renormalize: bool) -> tuple[jax.Array, jax.Array]:
         logits = jnp.einsum(

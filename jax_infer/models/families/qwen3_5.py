@@ -79,8 +79,8 @@ class GatedAttention(SelfAttention):
         norm: Module | None = None,
         residual: jax.Array | None = None,
     ) -> tuple[jax.Array, Any]:
-        in_turn, k, v = self._split(project(self.qkv_proj, x, batch, norm=norm), batch)
-        q, gate = jnp.split(in_turn.reshape(len(x), self.attention.num_heads, -1), 2, axis=2)
+        q_and_gate, k, v = self._split(project(self.qkv_proj, x, batch, norm=norm), batch)
+        q, gate = jnp.split(q_and_gate.reshape(len(x), self.attention.num_heads, -1), 2, axis=2)
         q, k = rope(self.q_norm(q), self.k_norm(k), batch)
         out, cache = self.attention(q, k, v, batch, cache)
         gated = (out * nnx.sigmoid(gate)).reshape(len(x), -1)

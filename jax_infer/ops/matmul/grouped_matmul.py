@@ -56,7 +56,10 @@ def _grouped_matmul(
 
 def _kernel(*arrays: jax.Array, interpret: bool) -> jax.Array:
     if not Chip.current().specialises_warps(interpret):
-        return _xla(*arrays)
+        raise ValueError(
+            "implementation='interpret' cannot run grouped_matmul on a mesh, under jax.enable_x64, "
+            "or with fewer than four CPU devices (JAX_NUM_CPU_DEVICES=4)"
+        )
     return kernel.grouped_matmul(*arrays, interpret=interpret)
 
 
