@@ -17,7 +17,7 @@ TEMPLATES = {
     RESULTS.with_name("README.md"): Path(__file__).with_name("tables.template.md"),
 }
 
-OF_OPS = "sampling", "ops", "rope", "mamba2"
+OF_OPS = "sampling", "ops", "rope", "mamba2", "experts"
 OTHER_ROPES = {
     "rope_64": "64",
     "rope_80": "80",
@@ -72,11 +72,7 @@ def versus_vllm(record: dict[str, Any]) -> str:
     )
 
 
-def servers(record: dict[str, Any] | None) -> str:
-    """What benchmarks.versus_vllm_serve has measured, if it has run."""
-    if record is None:
-        return "The two servers have not been measured side by side."
-
+def servers(record: dict[str, Any]) -> str:
     def line(row: dict[str, Any], load: str, name: str) -> list[object]:
         own, server = row[load][name], name.replace("vllm", "vLLM")
         arrivals = "at once" if load == "at_once" else f"{row['requests_per_second']} a second"
@@ -217,7 +213,7 @@ def rounds(rows: list[dict[str, Any]]) -> str:
 
     def line(library: str, workload: str, engine: str) -> list[object]:
         without, own = seconds[library, workload, "plain"], seconds[library, workload, engine]
-        figures = f"{without:.3f}", f"{own:.3f}", f"{own / without:.2f}"
+        figures = f"{without:.3f}", f"{own:.3f}", f"{own / without:.3f}"
         return [library.replace("vllm", "vLLM"), workload, drafts[engine], *figures]
 
     header = ["engine", "workload", "drafts", "seconds without", "seconds with", "ratio"]
@@ -311,9 +307,9 @@ def page(template: Path) -> str:
         segment_ids_wall=table(["", "µs on the host's clock"], walls),
         packed_scans=side_by_side(tables, PACKED_SCANS),
         speculation=speculation(records["speculation"]["results"]),
-        rounds=rounds(records["rounds"]["results"]),
+        rounds=rounds(records["rounds"]["results"] + records["rounds_adaptive"]["results"]),
         warmup=warmup(records["warmup"]["results"]),
-        servers=servers(records.get("versus_vllm_serve")),
+        servers=servers(records["versus_vllm_serve"]),
         **{name: versus_vllm(records[name]) for name in offline},
         **serving(records["serving"]["results"]),
         **decode(records["decode"]["results"]),
