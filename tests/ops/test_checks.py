@@ -25,7 +25,7 @@ BAD_CALLS = {
     "interleaved must be True or False": lambda: ops.apply_rope(
         HEADS, HEADS, [0, 1], TABLE, interleaved="no"
     ),
-    "'yarn', 'longrope', got None": lambda: ops.rope_cache(
+    "'longrope', 'proportional', got None": lambda: ops.rope_cache(
         {"head_dim": 4, "rope_scaling": {"factor": 4}}, 1
     ),
     "logits must have shape [batch, vocab], got [5]": lambda: ops.sample_tokens(KEY, LOGITS[0]),
