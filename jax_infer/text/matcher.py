@@ -16,7 +16,7 @@ from jax_infer.sampling import SamplingParams, StructuredOutputsParams
 from jax_infer.sampling.row_format import RowFormat
 from jax_infer.text import grammars
 from jax_infer.text.compiling import compile_expression, readable
-from jax_infer.text.replies import END_OF_THINKING, PROMPT_END_TOKENS, opens_reasoning
+from jax_infer.text.replies import END_OF_THINKING, ends_in_think_tag
 from jax_infer.text.tokenizer import Tokenizer
 
 # Copies of a compiled grammar share its lexer, which caches much of their work. But they also take
@@ -121,8 +121,7 @@ class GrammarCompiler:
 
     def matchers(self, params: SamplingParams, prompt: np.ndarray) -> list[Matcher]:
         """To copy, one for each of the `n` outputs. A fault in the grammar is a `ValueError`."""
-        end = self._tokenizer.decode(prompt[-PROMPT_END_TOKENS:].tolist(), skip_special=False)
-        form, is_reasoning = params.structured_outputs, opens_reasoning(end)
+        form, is_reasoning = params.structured_outputs, ends_in_think_tag(self._tokenizer, prompt)
         settings = self._row_format.allowed_bitmask(params), params.stop_token_ids or ()
         groups = (next(self._outputs) // _OUTPUTS_PER_COMPILATION for _ in range(params.n))
         return [Matcher(*self._compile(form, is_reasoning, group), *settings) for group in groups]

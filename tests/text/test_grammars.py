@@ -40,7 +40,8 @@ def start(tmp_path_factory):
 
     def start(form, prompt="", compiler=compiler, **settings):
         params = SamplingParams(structured_outputs=form, **settings)
-        return compiler.matchers(params, np.array([BOS, *ids(prompt)]))[0].copy()
+        tokens = ids(prompt) if isinstance(prompt, str) else prompt
+        return compiler.matchers(params, np.array([BOS, *tokens]))[0].copy()
 
     return start
 
@@ -131,13 +132,17 @@ def test_each_kind(start, form, good, bad):
 
 
 def test_reasoning_that_the_prompt_has_opened_comes_first(start, tmp_path):
-    def passes(text, **options):
-        return lets_through(start({"json": {"type": "boolean"}}, "a<think>\n", **options), text)
+    def passes(text, prompt="a<think>\n", **options):
+        return lets_through(start({"json": {"type": "boolean"}}, prompt, **options), text)
 
     assert passes("Maybe {\n1</think>\n\ntrue")
     assert passes([260, 264, *ids("false")])
     assert not any(map(passes, ["true", "a</think>", "</think>a</think>true"]))
-    assert passes([260, 264, *ids("false")], compiler=compiler_for(tmp_path, WORDS[3:]))
+    special = compiler_for(tmp_path, WORDS[3:])
+    assert passes([260, 264, *ids("false")], [*ids("a"), 263, *ids("\n")], compiler=special)
+    # Beside a special token, the same characters are only a user's text.
+    assert passes("true", compiler=special)
+    assert not passes([260, 264, *ids("false")], compiler=special)
 
 
 def test_stop_tokens_may_end_it_and_allowed_token_ids_still_hold(start):

@@ -4,8 +4,10 @@ import contextlib
 import dataclasses
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
+
+import numpy as np
 
 from jax_infer.sampling import SamplingParams
 from jax_infer.text.detokenizer import whole_text
@@ -23,6 +25,7 @@ from jax_infer.text.replies.parts import ToolCall, ToolParser, Tools
 from jax_infer.text.replies.reader import ReplyParser, ReplyReader
 from jax_infer.text.replies.reasoning import ReasoningParser, Tags
 from jax_infer.text.replies.xml_calls import XmlParser
+from jax_infer.text.tokenizer import Tokenizer
 from jax_infer.text.user_tokenizer import UserTokenizer, unwrapped
 
 # By their names in vLLM. "nemotron_json" is that of NVIDIA's plugin for it.
@@ -124,13 +127,26 @@ class ReplyFormat:
         return {text: self.special_ids[text] for text in texts if text in self.special_ids}
 
     def _text(self, tokens: Sequence[int], markers: dict[str, int], shown: dict[str, int]) -> str:
-        text = whole_text(self.tokenizer, (), tokens)
-        return self._marked_text((), markers, shown).add(text, tokens)
+        return _marked(self.tokenizer, tokens, markers, set(shown.values()))
 
     def _marked_text(
         self, prompt: Sequence[int], markers: dict[str, int], shown: dict[str, int]
     ) -> MarkedText:
         return MarkedText(self.tokenizer, prompt, markers, set(shown.values()))
+
+
+def ends_in_think_tag(tokenizer: Tokenizer, prompt: np.ndarray) -> bool:
+    """Where `<think>` is a special token, the same characters do not count if spelled out."""
+    start, special = reasoning.THINK.start, tokenizer.special_tokens
+    markers = [start] if tokenizer.token_id(start) in special else []
+    end = prompt[-reasoning.PROMPT_END_TOKENS :].tolist()
+    return reasoning.opens_reasoning(_marked(tokenizer, end, markers, special))
+
+
+def _marked(
+    tokenizer: Tokenizer, tokens: Sequence[int], markers: Collection[str], shown: Collection[int]
+) -> str:
+    return MarkedText(tokenizer, (), markers, shown).add(whole_text(tokenizer, (), tokens), tokens)
 
 
 def _tags(tokenizer: UserTokenizer) -> Tags | None:
