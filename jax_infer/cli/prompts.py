@@ -1,7 +1,6 @@
 """Continuing the prompts of the command line, as plain text."""
 
 import argparse
-import functools
 from typing import Any
 
 from jax_infer.cli import arguments, engine
@@ -18,11 +17,9 @@ def run(args: argparse.Namespace) -> None:
     llm = engine.start(args, len(args.prompts) * n)
     params = with_settings(llm.default_params, settings)
     prompts = [arguments.conversation(args, p) if args.chat else p for p in args.prompts]
-    write = _write
-    if args.chat and (reply_format := ReplyFormat(llm.get_tokenizer())).hides_reasoning_tags:
-        write = functools.partial(_write_answers, reply_format)
+    reply_format = ReplyFormat(llm.get_tokenizer()) if args.chat else None
     with engine.reporting(llm, args):
-        outputs = write(llm, prompts, params, args.chat_template_kwargs)
+        outputs = _write(llm, reply_format, prompts, params, args.chat_template_kwargs)
     if failed := [i for i, output in enumerate(outputs) if output.finish_reason == "error"]:
         raise ValueError(f"prompt {failed[0] // n}: {why_it_failed(outputs[failed[0]])}")
 
@@ -32,37 +29,16 @@ def why_it_failed(output: CompletionOutput) -> str:
 
 
 def _write(
-    llm: LLM, prompts: list[Any], params: SamplingParams, variables: dict[str, Any] | None
-) -> list[CompletionOutput]:
-    """Print what follows the texts or conversations."""
-    if len(prompts) * params.n == 1:
-        stream = llm.stream(prompts[0], params, chat_template_kwargs=variables)
-        try:
-            for piece in stream:
-                print(piece, end="", flush=True)
-        finally:
-            print(flush=True)
-        return stream.result.outputs if stream.result else []
-    if isinstance(prompts[0], str):
-        results = llm.generate(prompts, params)
-    else:
-        results = llm.chat(prompts, params, chat_template_kwargs=variables)
-    outputs = [output for result in results for output in result.outputs]
-    print(*(output.text for output in outputs), sep="\n\n", flush=True)
-    return outputs
-
-
-def _write_answers(
-    reply_format: ReplyFormat,
     llm: LLM,
+    reply_format: ReplyFormat | None,
     prompts: list[Any],
     params: SamplingParams,
     variables: dict[str, Any] | None,
 ) -> list[CompletionOutput]:
-    """As `_write`, for conversations whose answers have to be parted from their reasoning."""
+    """Print what follows the texts, or the conversations if there is a `reply_format`."""
     printers = [
-        AnswerPrinter(llm, reply_format, messages, params, variables)
-        for messages in prompts
+        AnswerPrinter(llm, reply_format, prompt, params, variables)
+        for prompt in prompts
         for _ in range(params.n)
     ]
     if len(printers) == 1:
@@ -73,7 +49,10 @@ def _write_answers(
             finally:
                 print(flush=True)
             return handle.result().outputs
-    results = llm.chat(prompts, params, chat_template_kwargs=variables)
+    if reply_format:
+        results = llm.chat(prompts, params, chat_template_kwargs=variables)
+    else:
+        results = llm.generate(prompts, params)
     outputs = [output for result in results for output in result.outputs]
     for printer, output in zip(printers, outputs, strict=True):
         printer.add(output)

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from jax_infer import LLM, SamplingParams
-from jax_infer.cli import arguments, engine, main, prompts
+from jax_infer.cli import answers, arguments, engine, main, prompts
 from jax_infer.engine import CompletionOutput, RequestOutput, replicas
 from tests.engine.fakes import FakeRunner, assert_idle, held_after
 from tests.support import ROOT
@@ -96,7 +96,8 @@ def test_one_output_is_printed_as_it_comes(capsys, fake, monkeypatch):
 
     printed = []
     monkeypatch.setattr(engine, "start", lambda *_: fake)
-    monkeypatch.setattr(prompts, "print", interrupted, raising=False)
+    for module in (answers, prompts):
+        monkeypatch.setattr(module, "print", interrupted, raising=False)
     with held_after(fake, 4):
         assert run(capsys, "model", "hi", "--seed=1")[0] == 130
     assert [len(text) for text in printed] == [1, 1, 1, 0]
