@@ -106,7 +106,7 @@ def calls(is_hopper):
         yield ops.ragged_paged_attention, bf16(256, 32, size), cache(size), table, column, column
     window = {"sliding_window": 300, "logits_soft_cap": 30, "sinks": np.zeros(32)}
     yield having(ops.paged_attention, **window), f32(4, 32, 64), cache(64, "float32"), table, column
-    for size in (128, 256):
+    for size in (128, 256, 512) if is_hopper else (128, 256):
         windowed = having(ops.ragged_paged_attention, **window)
         yield windowed, bf16(256, 32, size), cache(size), table, column, column
     shared = having(ops.paged_attention, shared_prefixes=True)

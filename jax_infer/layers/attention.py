@@ -141,7 +141,7 @@ def sinks_keyword(sinks: jax.Array | None) -> dict[str, Any]:
 
 def _limits(head_dim: int, group: int, dtype: jnp.dtype) -> dict[str, str | None]:
     return {
-        "paged_attention": decode_limit(head_dim, group),
+        "paged_attention": decode_limit(head_dim, group, dtype),
         "ragged_paged_attention": ragged_limit(head_dim, group, dtype),
     }
 

@@ -16,14 +16,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention.bundles import EVERY_ROW, Bundles, find_bundles, most_rows
 from pallas_kernels.attention.paged_attention import decode_scratch
-from pallas_kernels.attention.pages import PagePipeline, flat, suits_wgmma
+from pallas_kernels.attention.pages import PagePipeline, flat, suits_pipeline
 from pallas_kernels.attention.spec import AttentionSpec
 from pallas_kernels.common.launch import Ref, at_row, launch, load, store, when
 from pallas_kernels.common.tensor_cores import FEWEST_COLUMNS, ROWS, iota
 
 
 def can_bundle(q_shape: tuple[int, ...], dtype: jnp.dtype) -> bool:
-    return suits_wgmma(q_shape[-1]) and dtype != jnp.float32 and most_rows(*q_shape[:3]) > 1
+    return suits_pipeline(q_shape[-1]) and dtype != jnp.float32 and most_rows(*q_shape[:3]) > 1
 
 
 class _BundleKV(NamedTuple):

@@ -14,21 +14,25 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.attention import portable
+from pallas_kernels.attention import large_heads, portable
 from pallas_kernels.attention.pages import (
     HEAD_DIMS,
     KEYS,
+    LARGEST_SMALL_HEAD,
     LOWEST,
     PAGE,
     VALUES,
     PagedKV,
     PagePipeline,
+    SinkReader,
     flat,
-    suits_wgmma,
+    suits_pipeline,
 )
 from pallas_kernels.attention.spec import AttentionSpec
+from pallas_kernels.common.chip import Chip
 from pallas_kernels.common.launch import (
     THREADS,
+    Layout,
     Ref,
     at_row,
     ceil_div,
@@ -40,7 +44,7 @@ from pallas_kernels.common.launch import (
     swizzled,
 )
 from pallas_kernels.common.tensor_cores import ROWS, across, full, iota
-from pallas_kernels.common.tile import Tile
+from pallas_kernels.common.tile import Matrix, Tile
 
 # It takes this many thread blocks to fill the GPU. If batch * kv_heads is less, each sequence is
 # split into parts that run in parallel, as in Flash-Decoding.
@@ -51,12 +55,22 @@ FEWEST_PARTS, MOST_PARTS = 3, 32  # two parts gain less than it costs to merge t
 FEWEST_PAGES = 2  # in a part
 
 
-def limit(head_dim: int, group: int) -> str | None:
+def limit(head_dim: int, group: int, dtype: jnp.dtype) -> str | None:
     if head_dim not in HEAD_DIMS:
         return f"it takes head sizes {HEAD_DIMS}, not {head_dim}"
     if group > ROWS:
         return f"it takes up to {ROWS} queries a KV head, not {group}"
+    if head_dim > portable.LARGEST_HEAD and not _has_large_heads(head_dim, group, dtype):
+        return (
+            f"heads of {head_dim} need an H100 or H200, bfloat16 or float16, and at most "
+            f"{large_heads.MOST_QUERIES} queries a KV head"
+        )
     return None
+
+
+def _has_large_heads(head_dim: int, group: int, dtype: jnp.dtype) -> bool:
+    fits = head_dim > LARGEST_SMALL_HEAD and group <= large_heads.MOST_QUERIES
+    return fits and dtype != jnp.float32 and Chip.current().is_hopper
 
 
 def decode_scratch(head_dim: int, dtype: jnp.dtype, q_barriers: tuple[int, ...] = ()) -> list[Any]:
@@ -71,7 +85,7 @@ def decode_scratch(head_dim: int, dtype: jnp.dtype, q_barriers: tuple[int, ...] 
 
 def _count_parts(heads: int, head_dim: int, pages: int) -> int:
     """For so many KV heads in the whole batch, and a page table of this width."""
-    if heads * head_dim >= FULL_WIDTH:
+    if heads * min(head_dim, LARGEST_SMALL_HEAD) >= FULL_WIDTH:
         return 1
     blocks = BLOCKS if pages <= MANY_PAGES else 2 * BLOCKS
     parts = min(blocks // heads, pages // FEWEST_PAGES, MOST_PARTS)
@@ -108,9 +122,14 @@ def _tensor_core_body(
     end = jnp.clip(kv_pages.length, first * PAGE, (first + share) * PAGE)
     q_gmem = inputs_gmem[0].at[sequence, kv_head]
     own_gmem = [out_gmem.at[sequence, kv_head, part] for out_gmem in outs_gmem]
-    if sinks_gmem is not None:  # they count in the first part alone
-        sinks = load(sinks_gmem.at[kv_head], plgpu.Layout.WGMMA.reduce(1))
-        options["sinks"] = sinks + jnp.where(part == 0, 0.0, -jnp.inf)
+
+    def read_sinks(count: int, layout: Layout) -> jax.Array | None:
+        """They count in the first part alone."""
+        if sinks_gmem is None:
+            return None
+        return load(sinks_gmem.at[kv_head, :count], layout) + jnp.where(part == 0, 0.0, -jnp.inf)
+
+    options["sinks"] = read_sinks
     cond(
         end > first * PAGE,
         lambda: attend(kv_pages._replace(length=end), first, q_gmem, own_gmem, *scratch, **options),
@@ -135,7 +154,7 @@ def _attend_on_hopper(
     q_smem: Ref,
     q_barrier: Ref,
     pipeline: PagePipeline,
-    sinks: jax.Array | None = None,
+    sinks: SinkReader,
     **options: Any,
 ) -> None:
     """The results are the output and, if the sequence has other parts, its softmax's log mass."""
@@ -148,7 +167,7 @@ def _attend_on_hopper(
     q_smem[...] = load(rows_smem, plgpu.Layout.WGMMA)
     plgpu.commit_smem()
     softmax = pipeline.attend(kv_pages, first, q_smem, oldest=kv_pages.oldest, **options)
-    softmax = softmax.with_sinks(sinks)
+    softmax = softmax.with_sinks(sinks(ROWS, plgpu.Layout.WGMMA.reduce(1)))
 
     def write(out_smem: Ref) -> None:
         store(out_smem, softmax.result().astype(out_smem.dtype))
@@ -168,13 +187,13 @@ def _attend_portably(
     q_gmem: Ref,
     outs_gmem: list[Ref],
     page_smem: Ref,
-    sinks: jax.Array | None = None,
+    sinks: SinkReader,
     **options: Any,
 ) -> None:
-    tile = portable.Queries(options["interpret"], head_dim=q_gmem.shape[1])
+    tile = Matrix(options["interpret"], ROWS, columns=q_gmem.shape[1])
     out_gmem, *log_mass_gmem = outs_gmem
     softmax = portable.attend(kv_pages, first, tile.read(q_gmem), page_smem, **options)
-    softmax = softmax.with_sinks(sinks)
+    softmax = softmax.with_sinks(sinks(ROWS, plgpu.Layout.WGMMA.reduce(1)))
     tile.write(out_gmem, softmax.result().astype(out_gmem.dtype))
     for ref in log_mass_gmem:
         store(ref, softmax.log_mass)
@@ -280,8 +299,10 @@ def paged_attention(
         outs = [typed(outs[0].shape, jnp.float32), typed((*each, ROWS), jnp.float32)]
     attend: Callable[..., None] = _attend_portably
     scratch = [portable.page_type(head_dim, q.dtype)]
-    if suits_wgmma(head_dim):
+    if suits_pipeline(head_dim):
         attend, scratch = _attend_on_hopper, decode_scratch(head_dim, q.dtype)
+    elif _has_large_heads(head_dim, group, q.dtype):
+        attend, scratch = large_heads.attend, [large_heads.Scratch.types(group, head_dim, q.dtype)]
     (results,) = kernel(
         functools.partial(_tensor_core_body, attend=attend, spec=spec, interpret=interpret),
         grid=(batch, each[2], kv_heads),

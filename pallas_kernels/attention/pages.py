@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple, Protocol, Self
+from typing import NamedTuple, Protocol, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention.spec import AttentionSpec
 from pallas_kernels.common.chip import Chip
-from pallas_kernels.common.launch import Ref, ceil_div, cond, swizzled, when
+from pallas_kernels.common.launch import Layout, Ref, ceil_div, cond, load, store, swizzled, when
 from pallas_kernels.common.tensor_cores import (
     FEWEST_COLUMNS,
     ROWS,
@@ -22,18 +23,23 @@ from pallas_kernels.common.tensor_cores import (
     sum_of_products,
     tri,
 )
+from pallas_kernels.common.tile import wide_layout
 
-HEAD_DIMS = (64, 128, 256)
+HEAD_DIMS = (64, 128, 256, 512)
+LARGEST_SMALL_HEAD = 128  # larger ones take too many registers and too much shared memory
 PAGE = 64
 STAGES = 2  # how many pages are being copied to shared memory at once
 
 KEYS, VALUES = slice(0, PAGE), slice(PAGE, 2 * PAGE)
 LOWEST = float(jnp.finfo(jnp.float32).min)
 
+# Gives a tile's sinks, if it has any, for so many queries and in this layout.
+SinkReader: TypeAlias = Callable[[int, Layout], jax.Array | None]
 
-def suits_wgmma(head_dim: int) -> bool:
-    """Whether to use Hopper's own kernels, whose buffers for larger heads exceed shared memory."""
-    return Chip.current().is_hopper and head_dim <= 128
+
+def suits_pipeline(head_dim: int) -> bool:
+    """Whether `PagePipeline` can run."""
+    return Chip.current().is_hopper and head_dim <= LARGEST_SMALL_HEAD
 
 
 def capped(scores: jax.Array, spec: AttentionSpec) -> jax.Array:
@@ -60,9 +66,10 @@ def flat(pages: jax.Array) -> jax.Array:
 def clear_unfilled(values_smem: Ref, tokens: jax.Array) -> None:
     """A page's previous owner may have left a NaN past the first `tokens`, and 0 * NaN is NaN."""
 
-    @when(tokens < PAGE)
+    @when(tokens < values_smem.shape[0])
     def _() -> None:
-        values_smem[...] = jnp.where(iota(values_smem.shape, 0) < tokens, values_smem[...], 0)
+        row = plgpu.broadcasted_iota(jnp.int32, values_smem.shape, 0, layout=wide_layout())
+        store(values_smem, jnp.where(row < tokens, load(values_smem, wide_layout()), 0))
         if Chip.current().is_hopper:
             plgpu.commit_smem()
 
@@ -112,6 +119,10 @@ class PagedKV(NamedTuple):
         page = self.table_gmem[jnp.minimum(index, self.table_gmem.shape[0] - 1)]
         page = jnp.clip(page, 0, self.pages_gmem.shape[0] // self.kv_heads - 1)
         return self.pages_gmem.at[page * self.kv_heads + self.kv_head]
+
+    def half_page(self, half: jax.Array) -> Ref:
+        """Half 2i is the keys of page i, and the next one is its values."""
+        return self.page(half >> 1).at[pl.ds((half & 1) * PAGE, PAGE)]
 
     def tokens(self, index: jax.Array) -> jax.Array:
         return self.length - index * PAGE

@@ -4,7 +4,6 @@ A thread block reads a page and then multiplies it, while the other blocks of it
 keep the memory busy.
 """
 
-import dataclasses
 import math
 
 import jax
@@ -28,41 +27,15 @@ from pallas_kernels.attention.spec import AttentionSpec
 from pallas_kernels.common import ptx
 from pallas_kernels.common.launch import Layout, Ref, load, swizzled
 from pallas_kernels.common.tensor_cores import ROWS, across, full, iota
-from pallas_kernels.common.tile import Tile
 
+LARGEST_HEAD = 256  # whose queries and results fill the registers
 _TILES = plgpu.Layout.WGMMA
 _DEPTH = 64  # of a product. Each warp holds all of its right factor, in 64 registers.
-_PAGE_ROWS, _PAGE_COLUMNS, _RUN = 16, 64, 8  # what a thread block reads with 16 bytes a thread
 
 
-@dataclasses.dataclass(frozen=True)
-class Queries(Tile):
-    """A tile in the tensor cores' layout, for an array with fewer rows than a tile."""
-
-    head_dim: int = 0
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return ROWS, self.head_dim
-
-    @property
-    def layout(self) -> Layout:
-        return _TILES
-
-    def read(self, rows_gmem: Ref) -> jax.Array:
-        """As many rows as there are, and then zeros."""
-        if self.interpret:
-            return jnp.pad(rows_gmem[...], ((0, ROWS - rows_gmem.shape[0]), (0, 0)))
-        return self.gather(rows_gmem.reshape(-1), self.places(), 0)
-
-    def write(self, rows_gmem: Ref, x: jax.Array) -> None:
-        if self.interpret:
-            rows_gmem[...] = x[: rows_gmem.shape[0]]
-        else:
-            self.scatter(rows_gmem.reshape(-1), self.places(), x)
-
-    def places(self) -> jax.Array:
-        return iota(self.shape, 0) * self.head_dim + iota(self.shape, 1)
+def _coalesced() -> Layout:
+    """Each thread reads 16 bytes at a time."""
+    return plgpu.Layout.TILED(plgpu.Tiling(((16, 64), (4, 64), (8,))), (-5,), (-3, -2), -1)
 
 
 def page_type(head_dim: int, dtype: jnp.dtype) -> Ref:
@@ -84,11 +57,9 @@ def attend(
     With the `position` of the first query, the others follow it, and none sees a later key.
     """
     head_dim, scale = q.shape[1], spec.scale * math.log2(math.e)
-    tiling = plgpu.Tiling(((_PAGE_ROWS, _PAGE_COLUMNS), (4, _PAGE_COLUMNS), (_RUN,)))
-    coalesced = plgpu.Layout.TILED(tiling, (-5,), (-3, -2), -1)
 
     def visit(index: jax.Array, old: Softmax) -> Softmax:
-        tokens, page_smem[...] = pages.tokens(index), load(pages.page(index), coalesced)
+        tokens, page_smem[...] = pages.tokens(index), load(pages.page(index), _coalesced())
         clear_unfilled(page_smem.at[VALUES], tokens)
         scores = full((ROWS, PAGE), 0.0)
         for start in range(0, head_dim, _DEPTH):

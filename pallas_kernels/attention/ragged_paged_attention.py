@@ -1,8 +1,8 @@
 """Causal attention of packed queries over their sequences' pages, on any GPU.
 
 A thread block takes one tile of the packed queries, for one head. It visits each sequence that has
-queries there, so sequences may start anywhere. For heads of up to 128, Hopper has a faster
-kernel, `specialised_attention`.
+queries there, so sequences may start anywhere. Hopper has a faster kernel,
+`specialised_attention`.
 """
 
 import functools
@@ -24,7 +24,7 @@ from pallas_kernels.common.tensor_cores import ROWS, full, iota
 def limit(head_dim: int, group: int, dtype: jnp.dtype) -> str | None:
     if dtype == jnp.float32:
         return "it takes bfloat16 and float16, since the tensor cores would round float32"
-    return paged_attention.limit(head_dim, group)
+    return paged_attention.limit(head_dim, group, dtype)
 
 
 class RaggedBatch(NamedTuple):

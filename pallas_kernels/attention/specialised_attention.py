@@ -17,9 +17,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention.pages import (
-    KEYS,
+    LARGEST_SMALL_HEAD,
     PAGE,
-    VALUES,
     PagedKV,
     Softmax,
     capped,
@@ -36,6 +35,8 @@ from pallas_kernels.common.launch import (
     ceil_div,
     cond,
     launch,
+    load,
+    store,
     swizzled,
     when,
 )
@@ -43,9 +44,15 @@ from pallas_kernels.common.tensor_cores import ROWS, across, full, iota, sum_of_
 
 _ATTENDERS = 2  # warpgroups
 _QUERIES = _ATTENDERS * ROWS  # in a tile
-_SPAN = 2 * PAGE  # keys in a step
 _STAGES = 2
+_STAGE_ENTRIES = 128 * 128  # of a step's keys. So larger heads take fewer of them at a time.
+_MOST_COLUMNS = 256  # of the result, in registers. A larger head takes a tile for each part.
 _FEW_REGISTERS, _MANY_REGISTERS = 24, 240
+
+
+def _span(head_dim: int) -> int:
+    """How many keys a step has."""
+    return min(_STAGE_ENTRIES // head_dim, 2 * PAGE)
 
 
 class _Queue(NamedTuple):
@@ -56,23 +63,29 @@ class _Queue(NamedTuple):
     emptied: Ref
 
     @classmethod
-    def types(cls, head_dim: int, dtype: jnp.dtype, *, rows: int, copies: int) -> Self:
+    def types(
+        cls, shape: tuple[int, int, int], dtype: jnp.dtype, *, copies: int = 1, depth: int = 64
+    ) -> Self:
         return cls(
-            swizzled((_STAGES, rows, head_dim), dtype),
-            plgpu.Barrier(num_arrivals=copies, num_barriers=_STAGES),
-            plgpu.Barrier(num_arrivals=_ATTENDERS, num_barriers=_STAGES),
+            swizzled(shape, dtype, depth),
+            plgpu.Barrier(num_arrivals=copies, num_barriers=shape[0]),
+            plgpu.Barrier(num_arrivals=_ATTENDERS, num_barriers=shape[0]),
         )
+
+    @property
+    def stages(self) -> int:
+        return int(self.tiles.shape[0])
 
     def put(self, number: jax.Array, parts_gmem: list[Ref]) -> None:
         stage = self._stage(number)
-        when(number >= _STAGES)(lambda: plgpu.barrier_wait(self.emptied.at[stage]))
+        when(number >= self.stages)(lambda: plgpu.barrier_wait(self.emptied.at[stage]))
         for index, part_gmem in enumerate(parts_gmem):
             rows = pl.ds(index * part_gmem.shape[0], part_gmem.shape[0])
             plgpu.copy_gmem_to_smem(part_gmem, self.tiles.at[stage, rows], self.filled.at[stage])
 
     def drain(self, count: jax.Array) -> None:
         """Wait until the last of `count` buffers has been read."""
-        used = pl.loop(0, jnp.minimum(count, _STAGES))
+        used = pl.loop(0, jnp.minimum(count, self.stages))
         used(lambda stage: plgpu.barrier_wait(self.emptied.at[stage]))
 
     def wait(self, number: jax.Array) -> None:
@@ -85,14 +98,14 @@ class _Queue(NamedTuple):
         plgpu.barrier_arrive(self.emptied.at[self._stage(number)])
 
     def _stage(self, number: jax.Array) -> jax.Array:
-        return lax.rem(number, jnp.int32(_STAGES))
+        return lax.rem(number, jnp.int32(self.stages))
 
 
 class _Scratch(NamedTuple):
     q: _Queue
     k: _Queue
     v: _Queue
-    out: Ref
+    out: Ref | None  # large heads leave no room for it
     cleared: Ref  # a barrier
 
 
@@ -104,15 +117,16 @@ class _Visit(NamedTuple):
     position: jax.Array  # that the tile's first row has in the sequence, or would have
     kv_pages: PagedKV
     is_first: jax.Array  # in its tile
+    span: int
 
     @property
     def steps(self) -> jax.Array:
-        return _steps(self.position, self.end, self.kv_pages.length)
+        return _steps(self.position, self.end, self.kv_pages.length, self.span)
 
 
-def _steps(position: jax.Array, end: jax.Array, length: jax.Array) -> jax.Array:
+def _steps(position: jax.Array, end: jax.Array, length: jax.Array, span: int) -> jax.Array:
     seen = jnp.minimum(position + jnp.minimum(end, _QUERIES), length)
-    return ceil_div(jnp.maximum(seen, 1), _SPAN)
+    return ceil_div(jnp.maximum(seen, 1), span)
 
 
 class _Schedule(NamedTuple):
@@ -123,12 +137,12 @@ class _Schedule(NamedTuple):
     stop: jax.Array
 
     @classmethod
-    def of(cls, sequences: RaggedBatch, count: int, window: int | None) -> Self:
+    def of(cls, sequences: RaggedBatch, count: int, span: int, window: int | None) -> Self:
         tiles = jnp.arange(count, dtype=jnp.int32)
         end = (sequences.start + sequences.queries)[None] - tiles[:, None] * _QUERIES
-        steps = _steps(sequences.length[None] - end, end, sequences.length[None])
+        steps = _steps(sequences.length[None] - end, end, sequences.length[None], span)
         if window:
-            steps = jnp.minimum(steps, window // _SPAN + 2)
+            steps = jnp.minimum(steps, window // span + 2)
         is_visited = sequences.in_tiles(count, _QUERIES)
         cost = jnp.where(is_visited, steps + 1, 0).sum(axis=1, dtype=jnp.int32)
         return cls(*lax.sort((-cost, tiles, *first_and_stop(is_visited)), num_keys=2)[1:])
@@ -137,12 +151,13 @@ class _Schedule(NamedTuple):
 class _Tile(NamedTuple):
     top: jax.Array  # the index of its first query
     head: jax.Array
+    column: jax.Array  # of the head's values, where its part starts
     first: jax.Array
     stop: jax.Array
 
 
 class _Work(NamedTuple):
-    """What a thread block has to do: tiles of queries, each for one head."""
+    """What a thread block has to do: tiles of queries, each for one part of one head."""
 
     block: jax.Array
     blocks: int
@@ -155,14 +170,23 @@ class _Work(NamedTuple):
     sinks_gmem: Ref | None
 
     @property
+    def head_dim(self) -> int:
+        return int(self.pages_gmem.shape[-1])
+
+    @property
+    def parts(self) -> int:
+        return -(-self.head_dim // _MOST_COLUMNS)
+
+    @property
     def num_tiles(self) -> jax.Array:
-        rounds, rest = divmod(self.schedule.tiles.shape[0] * self.heads, self.blocks)
+        rounds, rest = divmod(self.schedule.tiles.shape[0] * self.heads * self.parts, self.blocks)
         return rounds + jnp.where(self._place(rounds) < rest, jnp.int32(1), 0)
 
     def tile(self, number: jax.Array) -> _Tile:
         item, heads = number * self.blocks + self._place(number), jnp.int32(self.heads)
+        item, part = lax.div(item, jnp.int32(self.parts)), lax.rem(item, jnp.int32(self.parts))
         tile, first, stop = (column[lax.div(item, heads)] for column in self.schedule)
-        return _Tile(tile * _QUERIES, lax.rem(item, heads), first, stop)
+        return _Tile(tile * _QUERIES, lax.rem(item, heads), part * _MOST_COLUMNS, first, stop)
 
     def for_each_visit(self, tile: _Tile, done: jax.Array, work: Callable[..., None]) -> jax.Array:
         """`work` gets a visit and the number of steps before it. Returns that after the last."""
@@ -174,7 +198,8 @@ class _Work(NamedTuple):
             end, table_gmem = start + sequences.queries[sequence], sequences.page_table.at[sequence]
             kv_pages = PagedKV(self.pages_gmem, table_gmem, kv_head, self.kv_heads, length)
             kv_pages = kv_pages.in_window(end - jnp.maximum(start, 0), self.spec)
-            own = _Visit(start, end, kv_pages.length - end, kv_pages, sequence == tile.first)
+            is_first, span = sequence == tile.first, _span(self.head_dim)
+            own = _Visit(start, end, kv_pages.length - end, kv_pages, is_first, span)
             when(end > start)(lambda: work(own, done))
             return done + jnp.where(end > start, own.steps, 0)
 
@@ -186,20 +211,24 @@ class _Work(NamedTuple):
 
 
 def _copy(work: _Work, q_gmem: Ref, smem: _Scratch) -> None:
-    head_dim = smem.out.shape[-1]
+    head_dim, (_, span, columns) = work.head_dim, smem.v.tiles.shape
+    rows = min(span, PAGE)  # in one copy
 
-    def copy_pages(visit: _Visit, done: jax.Array) -> None:
+    def copy_pages(tile: _Tile, visit: _Visit, done: jax.Array) -> None:
         @pl.loop(0, visit.steps)
         def _(step: jax.Array) -> None:
-            pages = [visit.kv_pages.page(2 * (visit.steps - 1 - step) + i) for i in range(2)]
-            smem.k.put(done + step, [page_gmem.at[KEYS] for page_gmem in pages])
-            smem.v.put(done + step, [page_gmem.at[VALUES] for page_gmem in pages])
+            key = (visit.steps - 1 - step) * span
+            page, row = lax.div(key, jnp.int32(PAGE)), key & (PAGE - 1) if span < PAGE else 0
+            pages = [visit.kv_pages.page(page + i) for i in range(span // rows)]
+            values = pl.ds(PAGE + row, rows), pl.ds(tile.column if work.parts > 1 else 0, columns)
+            smem.k.put(done + step, [page_gmem.at[pl.ds(row, rows)] for page_gmem in pages])
+            smem.v.put(done + step, [page_gmem.at[values] for page_gmem in pages])
 
     def copy_tile(number: jax.Array, done: jax.Array) -> jax.Array:
         tile = work.tile(number)
         place = pl.ds(tile.top, _QUERIES), pl.ds(tile.head * head_dim, head_dim)
         smem.q.put(number, [q_gmem.at[place]])
-        return work.for_each_visit(tile, done, copy_pages)
+        return work.for_each_visit(tile, done, functools.partial(copy_pages, tile))
 
     steps = lax.fori_loop(jnp.int32(0), work.num_tiles, copy_tile, jnp.int32(0))
     for queue, count in ((smem.q, work.num_tiles), (smem.k, steps), (smem.v, steps)):
@@ -215,7 +244,11 @@ def _attend(
     interpret: bool,
 ) -> Softmax:
     """Each step multiplies its own keys and the last step's values, and then does its softmax."""
-    head_dim, steps, scale = q_smem.shape[1], visit.steps, spec.scale * math.log2(math.e)
+    (_, span, columns), steps, scale = (
+        smem.v.tiles.shape,
+        visit.steps,
+        spec.scale * math.log2(math.e),
+    )
     position = visit.position + lax.axis_index(WARPGROUP) * ROWS
 
     def with_scores(step: jax.Array, work: Callable[[Ref], Any]) -> Any:
@@ -226,7 +259,7 @@ def _attend(
             plgpu.wgmma(scores, q_smem, smem.k.tile(done + step).transpose((1, 0)))
             return work(scores)
 
-        return pl.run_scoped(multiply, plgpu.ACC((ROWS, _SPAN), jnp.float32))
+        return pl.run_scoped(multiply, plgpu.ACC((ROWS, span), jnp.float32))
 
     def weigh(step: jax.Array, scores: Ref, old: Softmax, *, masked: bool, later: int) -> Any:
         """`later` products were started after that of the scores, and may go on."""
@@ -234,7 +267,7 @@ def _attend(
         smem.k.release(done + step)
         x = capped(x, spec)
         if masked:
-            x = causal(x, position - (steps - 1 - step) * _SPAN, spec)
+            x = causal(x, position - (steps - 1 - step) * span, spec)
         new, decay, weights = old.weigh(x, scale)
         weighed = lax.optimization_barrier((new.peak, new.masses, decay, weights))
         # The compiler would wait for those products before the softmax, but cannot move that wait
@@ -256,19 +289,19 @@ def _attend(
             return add_values(step - 1, old.out, weights, meanwhile=softmax)
 
         out, (peak, masses, decay, weights) = with_scores(step, work)
-        return Softmax(out * across(decay, head_dim), peak, masses), weights.astype(q_smem.dtype)
+        return Softmax(out * across(decay, columns), peak, masses), weights.astype(q_smem.dtype)
 
-    empty, zero = Softmax.empty(head_dim), jnp.int32(0)
+    empty, zero = Softmax.empty(columns), jnp.int32(0)
     peak, masses, _, weights = with_scores(
         zero, lambda scores: weigh(zero, scores, empty, masked=True, later=0)
     )
-    _clear_values(visit.kv_pages.length - (steps - 1) * _SPAN, smem.v.tile(done), smem.cleared)
+    _clear_values(visit.kv_pages.length - (steps - 1) * span, smem.v.tile(done), smem.cleared)
     carry = Softmax(empty.out, peak, masses), weights.astype(q_smem.dtype)
     with_mask, without_mask = (functools.partial(advance, masked=m) for m in (True, False))
     if spec.sliding_window:
         last, weights = lax.fori_loop(zero + 1, steps, with_mask, carry)
     else:
-        seen_by_all = lax.div(jnp.maximum(position + 1, 0), jnp.int32(_SPAN))  # steps
+        seen_by_all = lax.div(jnp.maximum(position + 1, 0), jnp.int32(span))  # steps
         edge = jnp.maximum(steps - seen_by_all, 1)  # the first step that needs no mask
         carry = lax.fori_loop(zero + 1, edge, with_mask, carry)
         last, weights = lax.fori_loop(edge, steps, without_mask, carry)
@@ -276,46 +309,53 @@ def _attend(
 
 
 def _clear_values(tokens: jax.Array, values_smem: Ref, cleared: Ref) -> None:
-    """Each attender clears one of the two pages, and waits for the other."""
+    """Each attender clears half of a step's values, and waits for the other."""
 
-    @when(tokens < _SPAN)
+    @when(tokens < values_smem.shape[0])
     def _() -> None:
-        top = lax.axis_index(WARPGROUP) * PAGE
-        clear_unfilled(values_smem.at[pl.ds(top, PAGE)], tokens - top)
+        top = lax.axis_index(WARPGROUP) * (rows := values_smem.shape[0] // _ATTENDERS)
+        clear_unfilled(values_smem.at[pl.ds(top, rows)], tokens - top)
         plgpu.barrier_arrive(cleared)
         plgpu.barrier_wait(cleared)
 
 
 def _attend_all(work: _Work, out_gmem: Ref, smem: _Scratch, interpret: bool) -> None:
-    member, head_dim = lax.axis_index(WARPGROUP), smem.out.shape[-1]
-    out_smem = smem.out.at[member]
-
-    def write(x: jax.Array) -> None:
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        out_smem[...] = x.astype(out_smem.dtype)
+    member, shape = lax.axis_index(WARPGROUP), (ROWS, smem.v.tiles.shape[-1])
 
     def attend_tile(number: jax.Array, done: jax.Array) -> jax.Array:
         tile, q_smem = work.tile(number), smem.q.tile(number).at[pl.ds(member * ROWS, ROWS)]
+        columns = pl.ds(tile.head * work.head_dim + tile.column, shape[1])
+        own_gmem = out_gmem.at[pl.ds(tile.top + member * ROWS, ROWS), columns]
+        out = own_gmem if smem.out is None else smem.out.at[member]
         smem.q.wait(number)
+
+        def write(x: jax.Array) -> None:
+            if smem.out is None:
+                return store(out, x.astype(out.dtype))
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            out[...] = x.astype(out.dtype)
+
+        def merge(is_own: jax.Array, result: jax.Array) -> None:
+            write(jnp.where(is_own, result.astype(out.dtype), load(out, plgpu.Layout.WGMMA)))
 
         def attend(visit: _Visit, done: jax.Array) -> None:
             softmax = _attend(visit, done, q_smem, smem, work.spec, interpret)
             sink = None if work.sinks_gmem is None else work.sinks_gmem[tile.head]
             result = softmax.with_sinks(sink).result()
-            row = iota(out_smem.shape, 0) + member * ROWS
+            row = iota(shape, 0) + member * ROWS
             is_own = (row >= visit.start) & (row < visit.end)
             cond(
                 visit.is_first,
                 lambda: write(jnp.where(is_own, result, 0.0)),
-                lambda: write(jnp.where(is_own, result, out_smem[...].astype(jnp.float32))),
+                lambda: merge(is_own, result),
             )
 
-        when(tile.first >= tile.stop)(lambda: write(full(out_smem.shape, 0.0)))
+        when(tile.first >= tile.stop)(lambda: write(full(shape, 0.0)))
         done = work.for_each_visit(tile, done, attend)
         smem.q.release(number)
-        plgpu.commit_smem()
-        place = pl.ds(tile.top + member * ROWS, ROWS), pl.ds(tile.head * head_dim, head_dim)
-        plgpu.copy_smem_to_gmem(out_smem, out_gmem.at[place])
+        if smem.out is not None:
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(out, own_gmem)
         return done
 
     lax.fori_loop(jnp.int32(0), work.num_tiles, attend_tile, jnp.int32(0))
@@ -335,7 +375,8 @@ def specialised_attention(
     tokens, kv_heads, group, head_dim = q.shape
     rows = jnp.pad(q.reshape(tokens, -1), ((0, -tokens % _QUERIES), (0, 0)))
     tiles, heads = len(rows) // _QUERIES, kv_heads * group
-    blocks = min(tiles * heads, MULTIPROCESSORS)
+    span, columns = _span(head_dim), min(head_dim, _MOST_COLUMNS)
+    blocks = min(tiles * heads * head_dim // columns, MULTIPROCESSORS)
 
     def body(block: jax.Array, q_gmem: Ref, inputs: Any, out_gmem: Ref, smem: _Scratch) -> None:
         work = _Work(block, blocks, heads, kv_heads, spec, *inputs)
@@ -350,15 +391,15 @@ def specialised_attention(
             plgpu.set_max_registers(_MANY_REGISTERS, action="increase")
             _attend_all(work, out_gmem, smem, interpret)
 
-    queue = functools.partial(_Queue.types, head_dim, q.dtype)
+    is_small, copies = head_dim <= LARGEST_SMALL_HEAD, -(-span // PAGE)
     scratch = _Scratch(
-        q=queue(rows=_QUERIES, copies=1),
-        k=queue(rows=_SPAN, copies=2),
-        v=queue(rows=_SPAN, copies=2),
-        out=swizzled((_ATTENDERS, ROWS, head_dim), q.dtype),
+        q=_Queue.types((_STAGES if is_small else 1, _QUERIES, head_dim), q.dtype),
+        k=_Queue.types((_STAGES, span, head_dim), q.dtype, copies=copies),
+        v=_Queue.types((_STAGES, span, columns), q.dtype, copies=copies, depth=min(span, 64)),
+        out=swizzled((_ATTENDERS, ROWS, head_dim), q.dtype) if is_small else None,
         cleared=plgpu.Barrier(num_arrivals=_ATTENDERS),
     )
-    schedule = _Schedule.of(sequences, tiles, spec.sliding_window)
+    schedule = _Schedule.of(sequences, tiles, span, spec.sliding_window)
     out = launch(
         body,
         name="ragged_paged_attention",

@@ -116,9 +116,9 @@ def synchronise(interpret: bool) -> None:
         plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
 
 
-def swizzled(shape: tuple[int, ...], dtype: jnp.dtype) -> Ref:
-    """Shared memory, laid out for the tensor cores."""
-    transforms = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+def swizzled(shape: tuple[int, ...], dtype: jnp.dtype, depth: int = 64) -> Ref:
+    """Shared memory for the tensor cores, whose products then sum a multiple of `depth` terms."""
+    transforms = plgpu.TilingTransform((8, depth)), plgpu.SwizzleTransform(2 * depth)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 

@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.common.launch import Ref
+from pallas_kernels.common.launch import Layout, Ref, store
 
 ROWS = 64  # a tensor-core matrix product always has this many
 FEWEST_COLUMNS = 8  # that a tile in registers can have
@@ -17,6 +17,18 @@ FEWEST_COLUMNS = 8  # that a tile in registers can have
 # The factors of a product. The left one is in registers or shared memory, and the right one always
 # in shared memory.
 Factors = tuple[Any, Ref]
+
+
+def few_rows() -> Layout:
+    """For a multiple of 8 rows. Each lies within one warp, so a sum along it needs no barrier."""
+    tiling = plgpu.Tiling(((FEWEST_COLUMNS, ROWS), (2, ROWS), (4,)))
+    return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
+
+
+def store_transposed(to_smem: Ref, tile: jax.Array) -> None:
+    """`to_smem[...] = tile.T`, for a float32 tile."""
+    tile = plgpu.layout_cast(tile, plgpu.Layout.WGMMA_TRANSPOSED)
+    store(to_smem.transpose((1, 0)), tile.astype(to_smem.dtype))
 
 
 def full(shape: tuple[int, ...], value: jax.Array | float) -> jax.Array:
@@ -41,8 +53,8 @@ def across(per_row: jax.Array, width: int) -> jax.Array:
     return lax.broadcast_in_dim(per_row, (len(per_row), width), (0,))
 
 
-def down(per_column: jax.Array) -> jax.Array:
-    tile = lax.broadcast_in_dim(per_column, (ROWS, len(per_column)), (1,))
+def down(per_column: jax.Array, rows: int = ROWS) -> jax.Array:
+    tile = lax.broadcast_in_dim(per_column, (rows, len(per_column)), (1,))
     return plgpu.layout_cast(tile, plgpu.Layout.WGMMA)
 
 
@@ -73,7 +85,7 @@ def sum_of_products(
         other = meanwhile() if meanwhile else None
         return accumulator[...], other
 
-    shape = ROWS, products[0][1].shape[1]
+    shape = products[0][0].shape[0], products[0][1].shape[1]
     if interpret and (start is not None or not hasattr(products[0][0], "transforms")):
         # The interpreter has no `wgmma` for operands in registers.
         parts = (jnp.dot(a[...], b[...], preferred_element_type=jnp.float32) for a, b in products)

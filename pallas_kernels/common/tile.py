@@ -190,5 +190,42 @@ class Tile:
         )(lambda _, *arguments: build(*arguments))(ref, *arrays)
 
 
+@dataclasses.dataclass(frozen=True)
+class Matrix(Tile):
+    """A tile of any width and layout, for a small array that may have fewer rows than it."""
+
+    columns: int = THREADS
+    in_layout: Callable[[], Layout] = lambda: plgpu.Layout.WGMMA
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows or 1, self.columns
+
+    @property
+    def layout(self) -> Layout:
+        return self.in_layout()
+
+    def places(self) -> jax.Array:
+        return self.row() * self.columns + self.column()
+
+    def read(self, rows_gmem: Ref) -> jax.Array:
+        """As many rows as there are, and then zeros."""
+        if self.interpret:
+            return jnp.pad(rows_gmem[...], ((0, self.shape[0] - rows_gmem.shape[0]), (0, 0)))
+        return self.gather(rows_gmem.reshape(-1), self.places(), 0)
+
+    def write(self, rows_gmem: Ref, x: jax.Array) -> None:
+        if self.interpret:
+            rows_gmem[...] = x[: rows_gmem.shape[0]]
+        else:
+            self.scatter(rows_gmem.reshape(-1), self.places(), x)
+
+    def write_transposed(self, rows_gmem: Ref, x: jax.Array) -> None:
+        if self.interpret:
+            self.write(rows_gmem, x.T)
+        else:
+            self.scatter(rows_gmem.reshape(-1), self.column() * len(x) + self.row(), x)
+
+
 def _touched(ref: Ref, index: jax.Array, where: jax.Array) -> jax.Array:
     return where & (index >= 0) & (index < ref.shape[0])

@@ -24,7 +24,6 @@ from pallas_kernels.common.chip import Chip
 from pallas_kernels.common.launch import (
     CLUSTER,
     MULTIPROCESSORS,
-    Layout,
     Ref,
     launch,
     load,
@@ -32,6 +31,7 @@ from pallas_kernels.common.launch import (
     swizzled,
     when,
 )
+from pallas_kernels.common.tensor_cores import few_rows, store_transposed
 
 TOKENS, WIDTH = 8, 64  # the smallest tile of the input, and of the result
 MOST_TOKENS = 16  # in a thread block. With more, the weights are read again for each so many.
@@ -133,18 +133,12 @@ class Scratch(NamedTuple):
     padding: Ref = None  # never used
 
 
-def _layout() -> Layout:
-    """For tokens by columns. A token lies within one warp, so a sum along it needs no barrier."""
-    tiling = plgpu.Tiling(((TOKENS, WIDTH), (2, WIDTH), (4,)))
-    return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
-
-
 def _spread(vector: jax.Array, shape: tuple[int, ...], axis: int) -> jax.Array:
-    return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), _layout())
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), few_rows())
 
 
 def _for_each_token(row: Ref, tokens: int) -> jax.Array:
-    return _spread(load(row, _layout().reduce(0)).astype(jnp.float32), (tokens, *row.shape), 1)
+    return _spread(load(row, few_rows().reduce(0)).astype(jnp.float32), (tokens, *row.shape), 1)
 
 
 class _Block:
@@ -218,7 +212,7 @@ class _Block:
                 when(is_all_fetched)(plgpu.griddepcontrol_launch_dependents)
             plgpu.barrier_wait(smem.barriers.at[stage])
             if self.gmem.norm_weight is not None:
-                x = load(x_smem, _layout()).astype(jnp.float32)
+                x = load(x_smem, few_rows()).astype(jnp.float32)
                 weight = _for_each_token(smem.norm_weight.at[stage], len(x))
                 store(x_smem, (x * weight).astype(x_smem.dtype))
                 plgpu.commit_smem()
@@ -232,11 +226,10 @@ class _Block:
             when(step + stages < self.stop)(lambda: self.fetch(step + stages))
             return squares
 
-        zeros = plgpu.layout_cast(jnp.zeros(smem.squares.shape, jnp.float32), _layout())
+        zeros = plgpu.layout_cast(jnp.zeros(smem.squares.shape, jnp.float32), few_rows())
         store(smem.squares, lax.fori_loop(self.first, self.stop, one_step, zeros))
         for part, accumulator in enumerate(accumulators):
-            sums = plgpu.layout_cast(accumulator[...], plgpu.Layout.WGMMA_TRANSPOSED)
-            store(_transposed(smem.sums.at[part]), sums)
+            store_transposed(smem.sums.at[part], accumulator[...])
 
     def finish(self, tile: jax.Array) -> None:
         """Write one of the result's smallest tiles."""
@@ -244,7 +237,7 @@ class _Block:
         row, column = lax.div(tile, across) * TOKENS, lax.rem(tile, across) * WIDTH
         rows, columns = pl.ds(row, TOKENS), pl.ds(column, WIDTH)
         place = pl.ds(self.token + row, TOKENS), pl.ds(self.column + column, WIDTH)
-        residual = None if gmem.residual is None else load(gmem.residual.at[place], _layout())
+        residual = None if gmem.residual is None else load(gmem.residual.at[place], few_rows())
         parts = [self.total(self.smem.sums.at[i, rows, columns]) for i in range(self.spec.parts)]
         if gmem.norm_weight is not None:
             mean = self.total(self.smem.squares.at[rows]).sum(axis=1) * (1 / gmem.x.shape[1])
@@ -262,9 +255,9 @@ class _Block:
     def total(self, own_smem: Ref) -> jax.Array:
         """The sum over the cluster's thread blocks."""
         if self.tiling.splits == 1:
-            return load(own_smem, _layout())
+            return load(own_smem, few_rows())
         each = (plgpu.cluster_ref(own_smem, {CLUSTER: i}) for i in range(self.tiling.splits))
-        return functools.reduce(jnp.add, [load(ref, _layout()) for ref in each])
+        return functools.reduce(jnp.add, [load(ref, few_rows()) for ref in each])
 
     def sync_cluster(self) -> None:
         if self.tiling.splits > 1:

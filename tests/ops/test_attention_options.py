@@ -1,4 +1,4 @@
-"""Sliding windows, soft caps, sinks and heads of 256, in each of the attention ops."""
+"""Sliding windows, soft caps, sinks and large heads, in each of the attention ops."""
 
 import chex
 import jax
@@ -10,7 +10,7 @@ from jax_infer.ops import paged_attention, prefill_attention, ragged_paged_atten
 from pallas_kernels.common.chip import Chip
 from tests import oracle
 from tests.ops.test_attention import PAGE, filled_cache, tolerance
-from tests.support import BF16, F32, KERNEL, ON_HOPPER, assert_rounded, normal
+from tests.support import BF16, F16, F32, KERNEL, ON_HOPPER, assert_rounded, normal
 
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value encountered in matmul")
 
@@ -39,11 +39,13 @@ def case(lengths, counts, kv_heads, group, head_dim, dtype, options):
 
 EVERY = {"window": 70, "cap": 3.0, "sinks": True}
 DECODES = [(64, BF16, EVERY), (64, F32, EVERY), (256, BF16, {"window": 300, "sinks": True})]
-PROMPTS = [(64, EVERY), (256, {"window": 5})]
+PROMPTS = [(64, EVERY), (256, {"window": 5}), (512, {})]
+DECODES += [(512, BF16, {"cap": 3.0})]
 if ON_HOPPER:
     EACH = [{}, {"window": 1}, {"window": 128}, {"window": 1024}, {"cap": 3.0}, {"sinks": True}]
     DECODES += [(128, BF16, own) for own in EACH] + [(256, BF16, {}), (256, F32, EVERY)]
-    PROMPTS += [(128, own) for own in EACH] + [(256, {}), (256, EVERY)]
+    DECODES += [(256, BF16, EVERY), (512, BF16, EVERY), (512, F16, {})]
+    PROMPTS += [(128, own) for own in EACH] + [(256, {}), (256, EVERY), (512, EVERY)]
 
 
 @pytest.mark.parametrize(("head_dim", "dtype", "own"), DECODES, ids=str)

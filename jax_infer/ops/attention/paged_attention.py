@@ -63,7 +63,7 @@ def paged_attention(
     """
     check = Arguments()
     q, pages, table, seq_lens = checked(check, q, "batch", cache, page_table, seq_lens)
-    limit = kernel_limit(q.shape[2], group_size(q.shape[1], pages.shape[1]))
+    limit = kernel_limit(q.shape[2], group_size(q.shape[1], pages.shape[1]), q.dtype)
     choice = choose("paged_attention", implementation, limit=limit)
     spec = attention_spec(q.shape[2], scale, sliding_window, logits_soft_cap)
     check_pages(table, seq_lens, 1, spec)

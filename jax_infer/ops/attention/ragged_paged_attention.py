@@ -22,7 +22,6 @@ from jax_infer.ops.checks import Arguments
 from jax_infer.ops.implementation import Choice, Implementation, choose, run
 from jax_infer.ops.sharding import whole_on_each_device
 from pallas_kernels.attention import ragged_paged_attention as kernel
-from pallas_kernels.attention.pages import suits_wgmma
 from pallas_kernels.attention.ragged_paged_attention import RaggedBatch
 from pallas_kernels.attention.spec import AttentionSpec
 from pallas_kernels.attention.specialised_attention import specialised_attention
@@ -110,7 +109,7 @@ def _ragged_paged_attention(
 
 
 def _kernel(q: jax.Array, *arrays: Any, spec: AttentionSpec, interpret: bool) -> jax.Array:
-    specialises = suits_wgmma(q.shape[-1]) and Chip.current().specialises_warps(interpret)
+    specialises = Chip.current().specialises_warps(interpret)
     attend = specialised_attention if specialises else kernel.ragged_paged_attention
     return attend(q, *arrays, spec=spec, interpret=interpret)
 
