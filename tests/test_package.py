@@ -10,6 +10,7 @@ import pytest
 
 import jax_infer
 from jax_infer import engine, models, ops, server, testing
+from jax_infer.layers.recurrent.mixer import RecurrentMixer
 from tests.support import ROOT
 
 # A module may import from its own layer and those below. Those on one line are independent.
@@ -99,7 +100,8 @@ def describe(name, thing):
         else f"{name}{signature(thing.__init__)}"
     )
     yield from (f"{name}.{field}" for field in fields if thing is models.Batch and field[0] != "_")
-    for member in sorted(vars(thing).keys() - {*fields}):
+    inherited = vars(RecurrentMixer) if issubclass(thing, RecurrentMixer) else {}
+    for member in sorted({*vars(thing), *inherited} - {*fields}):
         if member == "__call__" or not member.startswith("_"):
             value = getattr(thing, member)
             yield f"{name}.{member}{signature(value) if callable(value) else ''}"

@@ -1,7 +1,7 @@
 """A recurrence that goes through the tokens in order, with the states updated in place.
 
 A thread block loads some rows of one head's state into registers, goes through its sequence's
-tokens, and stores the rows again. So one launch serves both prefill and decode.
+tokens, and stores the rows again. It serves decoding, and prompts of any length.
 """
 
 import functools
@@ -64,12 +64,13 @@ def scan(
     packing: Sequence[Any],
     *,
     name: str,
+    is_decode: bool = False,
     interpret: bool,
 ) -> tuple[jax.Array, jax.Array]:
     """`recurrence` gets a `Block`, and refs to `tokens` and to each of `weights`.
 
     `packing` is the starts, lengths, slots (or None) and resume flags. The outputs are like the
-    first of `tokens`, and their padding is not written.
+    first of `tokens`, and their padding is not written. With `is_decode`, sequence i has token i.
     """
     pool, heads, head_dim, state_size = states.shape
     packing = [jnp.arange(pool) if column is None else column for column in packing]
@@ -91,14 +92,20 @@ def scan(
                 store(y_gmem.at[token, head, rows], y.astype(y_gmem.dtype))
             return h
 
+        def through_the_sequence(h: jax.Array) -> jax.Array:
+            runs = lax.div(length, jnp.int32(RUN))
+            h = lax.fori_loop(jnp.int32(0), runs, lambda i, h: advance(h, start + i * RUN, RUN), h)
+            return lax.fori_loop(
+                start + runs * RUN, start + length, lambda t, h: advance(h, t, 1), h
+            )
+
         @when(length > 0)
         def _() -> None:
             own_gmem = states_gmem.at[slot, head, rows]
             h = load(own_gmem, wide_layout()).astype(jnp.float32)
             h = jnp.where(jnp.full(shape, resume) != 0, h, 0.0)
-            runs = lax.div(length, jnp.int32(RUN))
-            h = lax.fori_loop(jnp.int32(0), runs, lambda i, h: advance(h, start + i * RUN, RUN), h)
-            h = lax.fori_loop(start + runs * RUN, start + length, lambda t, h: advance(h, t, 1), h)
+            # Without the loops, the token is read beside the state, and takes fewer registers.
+            h = advance(h, sequence, 1) if is_decode else through_the_sequence(h)
             store(own_gmem, h.astype(own_gmem.dtype))
 
     def overwrite(states_gmem: Ref) -> jax.Array:

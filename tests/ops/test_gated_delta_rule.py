@@ -47,6 +47,30 @@ def test_at_the_kernels_sizes(implementation, lengths):
     assert_matches(arrays, lengths, [2, 0, -1], [False, True, True], implementation=implementation)
 
 
+CHUNKED = [([70, 3, 20], (1, 1, 64, 64))]
+if ON_HOPPER:
+    CHUNKED += [([700, 3, 64, 16, 1, 129, 2000], (16, 32, 128, 128)), ([33] * 40, (2, 2, 64, 192))]
+
+
+@pytest.mark.parametrize(("lengths", "sizes"), CHUNKED, ids=str)
+def test_prompts_in_bfloat16_keep_apart_and_take_keys_that_are_alike(
+    implementation, lengths, sizes
+):
+    q, k, v, g, beta, states = inputs(sum(lengths) + 2, len(lengths), *sizes, BF16)
+    k[10:60], beta[10:60], g[10:60], g[5] = k[10], 0.99, 0, -np.inf
+    q, k, slots = q.astype(v.dtype), k.astype(v.dtype), np.arange(len(lengths))[::-1]
+    resume, poisoned = slots % 2 == 0, slice(lengths[0], lengths[0] + lengths[1])
+    exact = oracle.gated_delta_rule(q, k, v, g, beta, states, lengths, slots, resume)
+    for x in (q, k, v, g, beta, exact[0]):
+        x[poisoned] = np.nan
+    exact[1][slots[1]] = np.nan
+    own = {"slots": slots, "resume": resume, "implementation": implementation}
+    with jax.default_matmul_precision("highest"):
+        y, states = gated_delta_rule(q, k, v, g, beta, states, lengths, **own)
+    assert_rounded(y, exact[0], BF16, 1e-4)
+    assert_rounded(states, exact[1], F32, 1e-4)
+
+
 def test_nan_stays_in_its_sequence():
     arrays = inputs(12, 3)
     clean = gated_delta_rule(*arrays, [3, 4, 3])

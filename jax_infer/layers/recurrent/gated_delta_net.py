@@ -9,13 +9,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
 
 from jax_infer import ops
-from jax_infer.layers.base import CacheSize, Kernel
-from jax_infer.layers.batch import Batch, check_batch
+from jax_infer.layers.base import Kernel
+from jax_infer.layers.batch import Batch
 from jax_infer.layers.linear import Linear
-from jax_infer.layers.projection import Module, project
 from jax_infer.layers.recurrent.mixer import (
     MAX_CONV_WIDTH,
     RecurrentMixer,
@@ -25,7 +23,7 @@ from jax_infer.layers.recurrent.mixer import (
     convolve,
     sequences_of,
 )
-from jax_infer.ops.checks import POSITIVE, Arguments, float_dtype, integer, refuse
+from jax_infer.ops.checks import POSITIVE, float_dtype, integer, refuse
 from jax_infer.ops.recurrent import causal_conv as conv
 from jax_infer.ops.recurrent.gated_delta_rule import kernel_limit
 from jax_infer.parallel.layout import ShardedAxes
@@ -53,6 +51,10 @@ class _Sizes(NamedTuple):
     @property
     def convolved(self) -> ShardedAxis:
         return ShardedAxis(-1, self.projected.parts[1:4])
+
+    @property
+    def state_shape(self) -> tuple[int, int, int]:
+        return self.num_heads, self.value_dim, self.key_dim
 
 
 class DeltaStates(RecurrentStates):
@@ -119,34 +121,11 @@ class GatedDeltaNet(RecurrentMixer):
         rates = jax.random.uniform(rngs.params(), (num_heads,), jnp.float32, 0.01, 16)
         self.A_log = nnx.Param(jnp.log(rates))
 
-    def create_cache(self, size: CacheSize) -> DeltaStates:
-        sizes, slots, dtype = self.sizes, size._slots, size._state_dtype
-        channels = size._devices * sum(sizes.convolved.widths(size._devices))
-        return DeltaStates(
-            jnp.zeros((slots, sizes.conv_width - 1, channels), dtype),
-            jnp.zeros((slots, sizes.num_heads, sizes.value_dim, sizes.key_dim), dtype),
-        )
-
-    def __call__(
-        self,
-        x: Float[Array, "tokens hidden"],
-        batch: Batch,
-        cache: Any,
-        *,
-        norm: Module | None = None,
-        residual: Float[Array, "tokens hidden"] | None = None,
-    ) -> tuple[Float[Array, "tokens hidden"], Any]:
-        """As for `Mamba2Mixer`."""
-        check_batch(batch)
-        check = Arguments(tokens=len(batch.positions), hidden=self.hidden_size)
-        check.array("x", x, "tokens hidden")
-        projected = project(self.in_proj, x, batch, norm=norm)
+    def _between_projections(self, projected: jax.Array, batch: Batch, cache: Any) -> Any:
         mix, vectors = functools.partial(_mix, self.sizes), (self.dt_bias[...], self.A_log[...])
-        out, cache = self._run(mix, projected, self.conv1d.kernel[:, 0], vectors, batch, cache)
-        y, gate = (part.reshape(len(x), self.sizes.num_heads, -1) for part in out)
-        gated = self.norm(y) * nnx.silu(gate.astype(jnp.float32))
-        gated = gated.reshape(len(x), -1).astype(projected.dtype)
-        return project(self.out_proj, gated, batch, residual=residual), cache
+        out, cache = self._run(mix, projected, vectors, batch, cache)
+        y, gate = (part.reshape(len(projected), self.sizes.num_heads, -1) for part in out)
+        return self.norm(y) * nnx.silu(gate.astype(jnp.float32)), cache
 
     def _kernels(self) -> Iterable[Kernel]:
         sizes = self.sizes
@@ -173,11 +152,12 @@ def _mix(
     gate, conv_inputs, beta, dt = lax.split(projected, (inner, sum(convolved), heads, heads), 1)
     (q, k, v), conv_states = convolve(projected, widths, taps, None, batch, states.conv)
     q, k = (_of_unit_length(part.reshape(tokens, -1, sizes.key_dim)) for part in (q, k))
+    q, k = (q * sizes.key_dim**-0.5).astype(v.dtype), k.astype(v.dtype)
     beta = nnx.sigmoid(beta.astype(jnp.float32))
     g = -jnp.exp(a_log)[None] * nnx.softplus(dt.astype(jnp.float32) + dt_bias[None])
     g, conv_states = before_the_scan(g, conv_states, batch)
     y, scan_states = ops.gated_delta_rule(
-        q * sizes.key_dim**-0.5,
+        q,
         k,
         v.reshape(tokens, heads, -1),
         g,

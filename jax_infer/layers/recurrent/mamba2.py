@@ -10,13 +10,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
 
 from jax_infer import ops
-from jax_infer.layers.base import CacheSize, Kernel
-from jax_infer.layers.batch import Batch, check_batch
+from jax_infer.layers.base import Kernel
+from jax_infer.layers.batch import Batch
 from jax_infer.layers.linear import Linear
-from jax_infer.layers.projection import Module, project
 from jax_infer.layers.recurrent.mixer import (
     MAX_CONV_WIDTH,
     RecurrentMixer,
@@ -29,7 +27,6 @@ from jax_infer.layers.recurrent.mixer import (
 from jax_infer.ops.checks import (
     NOT_NEGATIVE,
     POSITIVE,
-    Arguments,
     flag,
     float_dtype,
     integer,
@@ -50,6 +47,22 @@ class _Sizes(NamedTuple):
     num_groups: int
     conv_width: int
     dt_limits: tuple[float, float]
+
+    @property
+    def projected(self) -> ShardedAxis:
+        """The gate, x, b, c and dt."""
+        heads = Units("Mamba heads", self.num_heads)
+        inner = heads._replace(width=self.head_dim)
+        groups = Units("Mamba groups", self.num_groups, self.state_size, "repeat")
+        return ShardedAxis(-1, (inner, inner, groups, groups, heads))
+
+    @property
+    def convolved(self) -> ShardedAxis:
+        return ShardedAxis(-1, self.projected.parts[1:4])
+
+    @property
+    def state_shape(self) -> tuple[int, int, int]:
+        return self.num_heads, self.head_dim, self.state_size
 
 
 class MambaStates(RecurrentStates):
@@ -106,10 +119,9 @@ class Mamba2Mixer(RecurrentMixer):
         own: dict[str, Any] = {"param_dtype": dtype, "rngs": rngs}
         init = kernel_init or nnx.initializers.lecun_normal()
         linear: dict[str, Any] = dict(own, use_bias=bias, kernel_init=init, dtype=dtype)
-        projected, convolved = _projected_and_convolved(sizes)
-        self.in_proj = Linear(hidden, projected.parts, **linear)
-        self.out_proj = Linear(projected.parts[0], hidden, **linear)
-        channels = convolved.length
+        self.in_proj = Linear(hidden, sizes.projected.parts, **linear)
+        self.out_proj = Linear(sizes.projected.parts[0], hidden, **linear)
+        channels = sizes.convolved.length
         # Used only for its weights. Calling it would convolve across sequence boundaries.
         self.conv1d = nnx.Conv(
             channels, channels, conv_width, feature_group_count=channels, use_bias=conv_bias, **own
@@ -131,54 +143,19 @@ class Mamba2Mixer(RecurrentMixer):
         self.A_log = nnx.Param(jnp.log(jnp.arange(1, num_heads + 1, dtype=jnp.float32)))
         self.D = nnx.Param(jnp.ones(num_heads, jnp.float32))
 
-    def create_cache(self, size: CacheSize) -> MambaStates:
-        sizes, slots, dtype = self.sizes, size._slots, size._state_dtype
-        channels = size._devices * sum(_projected_and_convolved(sizes)[1].widths(size._devices))
-        return MambaStates(
-            jnp.zeros((slots, sizes.conv_width - 1, channels), dtype),
-            jnp.zeros((slots, sizes.num_heads, sizes.head_dim, sizes.state_size), dtype),
-        )
-
-    def __call__(
-        self,
-        x: Float[Array, "tokens hidden"],
-        batch: Batch,
-        cache: Any,
-        *,
-        norm: Module | None = None,
-        residual: Float[Array, "tokens hidden"] | None = None,
-    ) -> tuple[Float[Array, "tokens hidden"], Any]:
-        """The result, and the cache with each sequence's new states.
-
-        `norm` is applied to `x` first, and `residual` is added last, as in `project`.
-        """
-        check_batch(batch)
-        check = Arguments(tokens=len(batch.positions), hidden=self.hidden_size)
-        check.array("x", x, "tokens hidden")
-        bias = None if self.conv1d.bias is None else self.conv1d.bias[...]
+    def _between_projections(self, projected: jax.Array, batch: Batch, cache: Any) -> Any:
+        sizes, bias = self.sizes, None if self.conv1d.bias is None else self.conv1d.bias[...]
         vectors = bias, self.dt_bias[...], self.A_log[...], self.D[...]
-        projected, mix = (
-            project(self.in_proj, x, batch, norm=norm),
-            functools.partial(_mix, self.sizes),
-        )
-        gated, cache = self._run(mix, projected, self.conv1d.kernel[:, 0], vectors, batch, cache)
-        by_group = gated.reshape(len(x), self.sizes.num_groups, -1, self.sizes.head_dim)
-        out = project(
-            self.out_proj,
-            self.norm(by_group).reshape(len(x), -1).astype(projected.dtype),
-            batch,
-            residual=residual,
-        )
-        return out, cache
+        gated, cache = self._run(functools.partial(_mix, sizes), projected, vectors, batch, cache)
+        return self.norm(gated.reshape(len(gated), sizes.num_groups, -1, sizes.head_dim)), cache
 
     def _kernels(self) -> Iterable[Kernel]:
-        widths = _projected_and_convolved(self.sizes)[0].widths(1)
+        widths = self.sizes.projected.widths(1)
         yield Kernel("causal_conv", conv.kernel_limit(1, self.sizes.conv_width, *widths))
         yield Kernel("mamba2_scan", kernel_limit(self.sizes.head_dim, self.sizes.state_size))
 
     def _sharded_axes(self) -> ShardedAxes:
-        projected, convolved = _projected_and_convolved(self.sizes)
-        inner, *_, heads = projected.parts
+        (inner, *_, heads), convolved = self.sizes.projected.parts, self.sizes.convolved
         return {
             "conv1d": {"kernel": convolved, "bias": convolved},
             "norm": {"scale": ShardedAxis(-1, (inner,))},
@@ -200,16 +177,6 @@ def checked_dt_limits(name: str, pair: Any) -> tuple[float, float]:
     return low, high
 
 
-def _projected_and_convolved(sizes: _Sizes) -> tuple[ShardedAxis, ShardedAxis]:
-    """The projection gives the gate, x, b, c and dt. The convolution runs over x, b and c."""
-    heads = Units("Mamba heads", sizes.num_heads)
-    inner = heads._replace(width=sizes.head_dim)
-    groups = Units("Mamba groups", sizes.num_groups, sizes.state_size, "repeat")
-    return ShardedAxis(-1, (inner, inner, groups, groups, heads)), ShardedAxis(
-        -1, (inner, groups, groups)
-    )
-
-
 def _mix(
     sizes: _Sizes,
     projected: jax.Array,
@@ -219,7 +186,7 @@ def _mix(
     states: MambaStates,
 ) -> tuple[jax.Array, MambaStates, StateUpdates]:
     (conv_bias, dt_bias, a_log, d), tokens = vectors, len(projected)
-    widths = _projected_and_convolved(sizes)[0].widths(batch._execution.tp.size)
+    widths = sizes.projected.widths(batch._execution.tp.size)
     inner, *convolved, heads = widths
     gate, conv_inputs, dt = lax.split(projected, (inner, sum(convolved), heads), axis=1)
     (x, b, c), conv_states = convolve(projected, widths, taps, conv_bias, batch, states.conv)

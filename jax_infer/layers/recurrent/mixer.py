@@ -7,10 +7,14 @@ from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax import lax
+from jaxtyping import Array, Float
 
 from jax_infer.layers.base import CacheSize, Layer
-from jax_infer.layers.batch import Batch, CacheIndices
+from jax_infer.layers.batch import Batch, CacheIndices, check_batch
+from jax_infer.layers.linear import Linear
+from jax_infer.layers.projection import Module, project
 from jax_infer.ops.batch.packing import Sequences
 from jax_infer.ops.checks import Arguments
 from jax_infer.ops.implementation import choose
@@ -61,17 +65,51 @@ Mix: TypeAlias = Callable[
 
 
 class RecurrentMixer(Layer):
+    """A subclass makes these members, and defines `_between_projections`."""
+
     _fused_projections = ("in_proj",)
     _states_class: type[RecurrentStates]
+    hidden_size: int
+    sizes: Any  # with `conv_width`, the `convolved` channels and a sequence's `state_shape`
+    in_proj: Linear
+    conv1d: nnx.Conv
+    out_proj: Linear
 
     def create_cache(self, size: CacheSize) -> Any:
+        sizes, slots, dtype = self.sizes, size._slots, size._state_dtype
+        channels = size._devices * sum(sizes.convolved.widths(size._devices))
+        conv_states = jnp.zeros((slots, sizes.conv_width - 1, channels), dtype)
+        return self._states_class(conv_states, jnp.zeros((slots, *sizes.state_shape), dtype))
+
+    def __call__(
+        self,
+        x: Float[Array, "tokens hidden"],
+        batch: Batch,
+        cache: Any,
+        *,
+        norm: Module | None = None,
+        residual: Float[Array, "tokens hidden"] | None = None,
+    ) -> tuple[Float[Array, "tokens hidden"], Any]:
+        """The result, and the cache with each sequence's new states.
+
+        `norm` is applied to `x` first, and `residual` is added last, as in `project`.
+        """
+        check_batch(batch)
+        check = Arguments(tokens=len(batch.positions), hidden=self.hidden_size)
+        check.array("x", x, "tokens hidden")
+        projected = project(self.in_proj, x, batch, norm=norm)
+        out, cache = self._between_projections(projected, batch, cache)
+        out = out.reshape(len(x), -1).astype(projected.dtype)
+        return project(self.out_proj, out, batch, residual=residual), cache
+
+    def _between_projections(self, projected: jax.Array, batch: Batch, cache: Any) -> Any:
+        """The convolution, the scan and the gated norm. Gives their result and the cache."""
         raise NotImplementedError
 
     def _run(
         self,
         mix: Mix,
         projected: jax.Array,
-        taps: jax.Array,
         vectors: tuple[Any, ...],
         batch: Batch,
         cache: Any,
@@ -89,7 +127,9 @@ class RecurrentMixer(Layer):
             out_axes=(channels, state_axes, channels),
         )
         states = cache.states if is_tentative else cache
-        outputs, states, updates = sharded(projected, taps, vectors, batch, states)
+        outputs, states, updates = sharded(
+            projected, self.conv1d.kernel[:, 0], vectors, batch, states
+        )
         if is_tentative:
             return outputs, TentativeStates(states, updates)
         return outputs, None if without_cache else states

@@ -1,4 +1,4 @@
-"""A recurrence over a packed run in jnp: single tokens at once, and longer sequences in chunks.
+"""A recurrence over a packed run: single tokens at once, and longer sequences in chunks.
 
 Each sequence is cut into chunks of its own, since a mask could not keep one sequence's NaN from its
 neighbour: 0 * NaN is NaN.
@@ -14,12 +14,13 @@ from jax import lax
 
 from jax_infer.ops.batch.packing import Packing, Sequences, where_rows
 from jax_infer.ops.batch.segment_ids import segment_ids, segment_positions
+from pallas_kernels.recurrent.chunks import FEWEST_TOKENS, can_run
 
 Result: TypeAlias = tuple[jax.Array, jax.Array]  # outputs and states
 
 
 class Recurrence(NamedTuple):
-    """Each function takes the tokens' inputs, any weights, and states in float32.
+    """In jnp. Each function takes the tokens' inputs, any weights, and states in float32.
 
     The inputs are a tuple, whose first has the outputs' shape and dtype. Inputs of zero must leave
     a state as it is.
@@ -54,6 +55,31 @@ class Recurrence(NamedTuple):
         chunked.defjvp(functools.partial(jax.jvp, functools.partial(loop, idle_too=True)))
         longer = packing._replace(lengths=jnp.where(single, 0, packing.lengths))
         return chunked(tokens, weights, y, states, longer)
+
+
+class Kernels(NamedTuple):
+    """A recurrence's two kernels, and the inputs that the second gives to the tensor cores."""
+
+    by_token: Callable[..., Result]
+    in_chunks: Callable[..., Result]
+    vectors: tuple[str, ...]
+
+    def for_sequences(self, sequences: Sequences) -> Callable[..., Result]:
+        decode = functools.partial(self.by_token, is_decode=True)
+        return decode if sequences.is_decode else self._by_length
+
+    def _by_length(
+        self, tokens: Any, weights: Any, states: jax.Array, packing: Packing, *, interpret: bool
+    ) -> Result:
+        """Short sequences go token by token, and the others in chunks."""
+        vectors = [getattr(tokens, name) for name in self.vectors]
+        if len(tokens[0]) < FEWEST_TOKENS or not can_run(vectors, states, interpret):
+            return self.by_token(tokens, weights, states, packing, interpret=interpret)
+        is_short = packing.lengths < FEWEST_TOKENS
+        short = packing._replace(lengths=jnp.where(is_short, packing.lengths, 0))
+        long = packing._replace(lengths=packing.lengths - short.lengths)
+        y, states = self.by_token(tokens, weights, states, short, interpret=interpret)
+        return self.in_chunks(tokens, weights, y, states, long, interpret=interpret)
 
 
 def without_padding(y: jax.Array, sequences: Sequences, packing: Packing) -> jax.Array:

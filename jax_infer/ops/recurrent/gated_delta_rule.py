@@ -11,10 +11,11 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from jax_infer.ops.batch.packing import Packing, Sequences, on_devices
 from jax_infer.ops.checks import Arguments, integer
 from jax_infer.ops.implementation import Choice, Implementation, choose, run
-from jax_infer.ops.recurrent.chunks import Recurrence, Result, decays, without_padding
+from jax_infer.ops.recurrent.chunks import Kernels, Recurrence, Result, decays, without_padding
 from jax_infer.ops.recurrent.mamba2_scan import MAX_CHUNK_SIZE
 from pallas_kernels.recurrent import gated_delta_rule as kernel
 from pallas_kernels.recurrent import token_by_token
+from pallas_kernels.recurrent.chunked_delta_rule import chunked_delta_rule
 from pallas_kernels.recurrent.gated_delta_rule import DeltaInputs
 
 kernel_limit = token_by_token.limit
@@ -76,7 +77,10 @@ def _scan(
         return jnp.zeros_like(tokens.v), states
     packing = Packing.of(sequences, len(tokens.v), len(states))
     xla = Recurrence(_one_token, _one_chunk).for_sequences(sequences, chunk_size)
-    y, states = run(choice, xla, kernel.gated_delta_rule, (), (tokens, (), states, packing))
+    kernels = Kernels(kernel.gated_delta_rule, chunked_delta_rule, vectors=("q", "k", "v"))
+    y, states = run(
+        choice, xla, kernels.for_sequences(sequences), (), (tokens, (), states, packing)
+    )
     return without_padding(y, sequences, packing), states
 
 

@@ -10,9 +10,10 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from jax_infer.ops.batch.packing import Packing, Sequences, on_devices
 from jax_infer.ops.checks import Arguments, integer
 from jax_infer.ops.implementation import Choice, Implementation, choose, run
-from jax_infer.ops.recurrent.chunks import Recurrence, Result, decays, without_padding
-from pallas_kernels.recurrent import chunked_scan, token_by_token
+from jax_infer.ops.recurrent.chunks import Kernels, Recurrence, Result, decays, without_padding
 from pallas_kernels.recurrent import mamba2_scan as kernel
+from pallas_kernels.recurrent import token_by_token
+from pallas_kernels.recurrent.chunked_scan import chunked_scan
 from pallas_kernels.recurrent.mamba2_scan import ScanInputs
 
 kernel_limit = token_by_token.limit
@@ -98,7 +99,8 @@ def _scan(
     a = a.astype(jnp.float32)
     d = jnp.zeros_like(a) if d is None else d.astype(jnp.float32)
     xla = Recurrence(_one_token, _one_chunk).for_sequences(sequences, chunk_size)
-    pallas = kernel.mamba2_scan if sequences.is_decode else _by_length
+    kernels = Kernels(kernel.mamba2_scan, chunked_scan, vectors=("x", "b", "c"))
+    pallas = kernels.for_sequences(sequences)
     y, states = run(choice, xla, pallas, (), (tokens, (a, d), states, packing))
     return without_padding(y, sequences, packing), states
 
@@ -127,21 +129,3 @@ def _one_chunk(tokens: ScanInputs, a: jax.Array, d: jax.Array, h: jax.Array) -> 
     added = jnp.einsum("sgkp,sgn->gkpn", fed * jnp.moveaxis(left[:, :, -1], 2, 0)[..., None], b)
     after = kept[..., -1, None, None] * before + added
     return y.reshape(x.shape) + d[None, :, None] * x, after.reshape(h.shape)
-
-
-def _by_length(
-    tokens: ScanInputs,
-    weights: tuple[jax.Array, jax.Array],
-    states: jax.Array,
-    packing: Packing,
-    *,
-    interpret: bool,
-) -> tuple[jax.Array, jax.Array]:
-    """Short sequences go token by token, and the others in chunks on the tensor cores."""
-    fewest = chunked_scan.FEWEST_TOKENS
-    if len(tokens.x) < fewest or not chunked_scan.can_run(tokens, states, interpret):
-        return kernel.mamba2_scan(tokens, weights, states, packing, interpret=interpret)
-    short = packing._replace(lengths=jnp.where(packing.lengths < fewest, packing.lengths, 0))
-    long = packing._replace(lengths=packing.lengths - short.lengths)
-    y, states = kernel.mamba2_scan(tokens, weights, states, short, interpret=interpret)
-    return chunked_scan.chunked_scan(tokens, *weights, y, states, long, interpret=interpret)
