@@ -37,7 +37,8 @@ SOURCE = "".join(path.read_text() for path in Path(chip.__file__).parents[1].rgl
 EVERY_KERNEL = set(re.findall(r'\bname="(\w+)"', SOURCE))
 HOPPERS_ALONE = {
     "bundled_attention": "its pages come by the tensor memory accelerator and go into wgmma",
-    "chunked_scan": "it takes both factors of wgmma from shared memory",
+    "chunked_delta_rule": "it takes both factors of wgmma from shared memory",
+    "chunked_scan": "it does too",
     "fused_linear": "it needs wgmma, clusters and the tensor memory accelerator",
     "gated_matmul": "it needs the same",
     "grouped_matmul": "it needs wgmma and the tensor memory accelerator",
@@ -114,10 +115,17 @@ def calls(is_hopper):
     yield ops.causal_conv, bf16(64, 256), bf16(4, 256), f32(4, 3, 256), column
     tokens = bf16(64, 2, 64), f32(64, 2), f32(2), bf16(64, 1, 128), bf16(64, 1, 128)
     yield ops.mamba2_scan, *tokens, f32(4, 2, 64, 128), column
-    tokens = *[f32(64, 1, 128)] * 2, bf16(64, 2, 128), *[f32(64, 2)] * 2
+    tokens = *[bf16(64, 1, 128)] * 2, bf16(64, 2, 128), *[f32(64, 2)] * 2
     yield ops.gated_delta_rule, *tokens, f32(4, 2, 128, 128), column
+    yield having(ops.select_experts, top_k=8), f32(4, 128)
+    yield having(ops.group_by_expert, num_experts=128), table
     for rows in (8, 128) if is_hopper else ():
-        yield ops.grouped_matmul, bf16(4 * rows, 512), bf16(3, 512, 768), column
+        yield (
+            having(ops.grouped_matmul, gated=rows > 8),
+            bf16(4 * rows, 512),
+            bf16(3, 512, 768),
+            column,
+        )
     for rows in (8, 256) if is_hopper else ():
         yield having(ops.fused_linear, gated=True), bf16(rows, 512), bf16(512, 1024)
 

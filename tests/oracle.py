@@ -177,3 +177,10 @@ def experts(x, matrices, ids, weights):
     for token, choice in np.argwhere(ids >= 0):
         out[token] += weights[token, choice] * (x[token] @ matrices[ids[token, choice]])
     return out
+
+
+def gated(activation, projected):
+    gate, up = np.split(projected, 2, axis=-1)
+    if activation == "silu":
+        return gate / (1 + np.exp(-gate)) * up
+    return gate / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))) * up

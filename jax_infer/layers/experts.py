@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +16,28 @@ from jax_infer.layers.activations import ACTIVATIONS
 from jax_infer.layers.base import Kernel, Layer
 from jax_infer.layers.batch import Batch, check_batch
 from jax_infer.ops.checks import Arguments, flag, float_dtype, integer, refuse
-from jax_infer.ops.matmul.grouped_matmul import kernel_limit
-from jax_infer.ops.matmul.routing import default_tile_rows
+from jax_infer.ops.matmul import routing
+from jax_infer.ops.matmul.grouped_matmul import (
+    GateActivation,
+    GroupedSpec,
+    kernel_limit,
+    run_unchecked,
+)
 from jax_infer.parallel.layout import ShardedAxes
 from jax_infer.parallel.tensor_parallel import REPLICATED, ShardedAxis, Units
+
+
+def route(
+    logits: jax.Array, top_k: int, batch: Batch, **options: Any
+) -> tuple[jax.Array, jax.Array]:
+    """`ops.select_experts`, with the implementation that the engine has chosen."""
+    execution, bias = batch._execution, options.pop("bias", None)
+    using = execution.using("select_experts", routing.kernel_limit(logits.shape[1], top_k))
+
+    def select(logits: jax.Array, bias: jax.Array | None) -> Any:
+        return ops.select_experts(logits, top_k, bias=bias, **options, implementation=using)
+
+    return execution.tp.shard_map(select)(logits, bias)
 
 
 class Experts(Layer):
@@ -95,17 +113,22 @@ class Experts(Layer):
         (x, weights, ids), (up, down), mesh = tokens, products, execution.tp.mesh
         if mesh is not None:  # the other devices' experts fall out of range
             ids -= lax.axis_index(mesh.axis_names) * len(up[0])
-        tile_rows = default_tile_rows(ids.size, self.num_experts)
-        groups = ops.group_by_expert(ids, len(up[0]), tile_rows=tile_rows)
+        tile_rows = routing.default_tile_rows(ids.size, self.num_experts)
+        using = execution.using("group_by_expert", routing.kernel_limit(len(up[0]), 1))
+        groups = ops.group_by_expert(ids, len(up[0]), tile_rows=tile_rows, implementation=using)
         using = execution.using("grouped_matmul", self._kernel_limit())
 
-        def multiply(rows: jax.Array, kernel: jax.Array, bias: jax.Array | None) -> jax.Array:
-            out = ops.grouped_matmul(rows, kernel, groups.tile_experts, implementation=using)
+        def multiply(rows: jax.Array, kernel: jax.Array, bias: Any, gate: Any = None) -> jax.Array:
+            spec = GroupedSpec(gate, clears_unused=False)  # `combine` reads no unused tile
+            out = run_unchecked(rows, kernel, groups.tile_experts, spec, using)
             return (
                 out if bias is None else out + jnp.repeat(bias[groups.tile_experts], tile_rows, 0)
             )
 
-        hidden = ACTIVATIONS[self.activation](multiply(groups.dispatch(x), *up))
+        if up[1] is None and self.activation in get_args(GateActivation):
+            hidden = multiply(groups.dispatch(x), up[0], None, self.activation)
+        else:
+            hidden = ACTIVATIONS[self.activation](multiply(groups.dispatch(x), *up))
         out = groups.combine(multiply(hidden, *down), weights)
         return out if mesh is None else lax.psum(out, mesh.axis_names)
 
@@ -114,6 +137,8 @@ class Experts(Layer):
 
     def _kernels(self) -> Iterable[Kernel]:
         yield Kernel("grouped_matmul", self._kernel_limit(), is_per_layer=True)
+        for op in ("select_experts", "group_by_expert"):
+            yield Kernel(op, routing.kernel_limit(self.num_experts, 1), is_per_layer=True)
 
     def _sharded_axes(self) -> ShardedAxes:
         experts = (Units("experts", self.num_experts),)

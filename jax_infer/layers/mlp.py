@@ -3,15 +3,15 @@
 import jax
 from jaxtyping import Array, Float
 
-from jax_infer import ops
 from jax_infer.layers.activations import ACTIVATIONS
 from jax_infer.layers.base import Layer
 from jax_infer.layers.batch import Batch
-from jax_infer.layers.experts import Experts
+from jax_infer.layers.experts import Experts, route
 from jax_infer.layers.factory import LayerFactory
 from jax_infer.layers.linear import split_fused
 from jax_infer.layers.projection import Module, add_residual, project
 from jax_infer.ops.checks import integer
+from jax_infer.ops.matmul.fused_linear import GateActivation
 from jax_infer.parallel.tensor_parallel import Units
 
 
@@ -26,7 +26,7 @@ class GatedMLP(Layer):
         width: int,
         *,
         bias: bool = False,
-        activation: str = "silu",
+        activation: GateActivation = "silu",
         is_stored_fused: bool = False,
     ) -> None:
         units, self.activation = Units("MLP units", width), activation
@@ -46,8 +46,10 @@ class GatedMLP(Layer):
         residual: Float[Array, "tokens hidden"] | None = None,
     ) -> Float[Array, "tokens hidden"]:
         # On a mesh the gate is not the first half, but half of each shard.
-        fuses = (tp := batch._execution.tp).mesh is None and self.activation == "silu"
-        hidden = project(self.gate_up_proj, x, batch, norm=norm, gated=fuses)
+        fuses = (tp := batch._execution.tp).mesh is None
+        hidden = project(
+            self.gate_up_proj, x, batch, norm=norm, gated=fuses, activation=self.activation
+        )
         if not fuses:
             parts = split_fused(hidden, self.gate_up_axis, tp)
             hidden = ACTIVATIONS[self.activation].of_parts(*parts)
@@ -107,5 +109,5 @@ class SparseMLP(Layer):
         return add_residual(residual, self._mix(x if norm is None else norm(x), batch))
 
     def _mix(self, x: jax.Array, batch: Batch) -> jax.Array:
-        routing = ops.select_experts(self.gate(x), self.top_k, renormalize=self.renormalize)
+        routing = route(self.gate(x), self.top_k, batch, renormalize=self.renormalize)
         return self.experts(x, *routing, batch)

@@ -16,6 +16,16 @@ class OffsetRMSNorm(nnx.RMSNorm):
         return (normalised * jnp.broadcast_to(scale, x.shape)).astype(self.dtype)
 
 
+# The norms that a fused op can apply, and what each adds to its scale
+NORM_OFFSETS: dict[type, float] = {nnx.RMSNorm: 0.0, OffsetRMSNorm: 1.0}
+
+
+def whole_scale(norm: nnx.RMSNorm) -> jax.Array:
+    """What one of those multiplies by."""
+    scale, offset = cast(nnx.Param, norm.scale)[...], NORM_OFFSETS[type(norm)]
+    return scale.astype(jnp.float32) + offset if offset else scale
+
+
 def rms_norm(x: jax.Array, eps: float) -> jax.Array:
     """Without a scale."""
     wide = x.astype(jnp.float32)

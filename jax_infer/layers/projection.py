@@ -12,10 +12,13 @@ from jaxtyping import Array, Float
 from jax_infer.layers.activations import ACTIVATIONS
 from jax_infer.layers.batch import Batch, check_batch
 from jax_infer.layers.linear import Linear
+from jax_infer.layers.norms import NORM_OFFSETS
 from jax_infer.ops.checks import FLOATS, flag, refuse
 from jax_infer.ops.matmul.fused_linear import (
+    GateActivation,
     LinearInputs,
     LinearSpec,
+    checked_activation,
     is_faster,
     kernel_limit,
     run_unchecked,
@@ -32,26 +35,27 @@ def project(
     *,
     norm: Module | None = None,
     gated: bool = False,
+    activation: GateActivation = "silu",
     residual: Float[Array, "tokens outputs"] | None = None,
 ) -> Float[Array, "tokens outputs"]:
-    """`residual + activation(layer(norm(x)))`. The activation is SwiGLU if `gated`, or else none.
+    """`residual + activation(layer(norm(x)))`. There is an activation only if it is `gated`.
 
     The modules may be of any kind. In a step with caches, a plain `nnx.Linear` and `nnx.RMSNorm`
     run with the rest as one `ops.fused_linear`, where that is faster. A `residual` gives the
     result its dtype.
     """
     check_batch(batch)
-    gated = flag("gated", gated)
+    spec = LinearSpec(0.0, flag("gated", gated), activation=checked_activation(activation))
     if norm is not None and not callable(norm):
         raise refuse("norm", "a module, such as an nnx.RMSNorm", type(norm).__name__)
     if not is_plain_norm(norm, x) and norm is not None:
         x, norm = norm(x), None
-    if (out := _fused(layer, x, batch, norm, gated, residual)) is not None:
+    if (out := _fused(layer, x, batch, norm, spec, residual)) is not None:
         return out
     out = layer(x if norm is None else norm(x))
     if gated and out.shape[-1] % 2:
         raise ValueError(f"layer must give an even width to be gated, got {out.shape[-1]}")
-    return add_residual(residual, ACTIVATIONS["silu"](out) if gated else out)
+    return add_residual(residual, ACTIVATIONS[activation](out) if gated else out)
 
 
 def projection_limit(modules: Iterable[Any], tp: TensorParallel) -> str | None:
@@ -71,10 +75,10 @@ def add_residual(residual: jax.Array | None, out: jax.Array) -> jax.Array:
 
 
 def _fused(
-    layer: Any, x: jax.Array, batch: Batch, norm: Any, gated: bool, residual: jax.Array | None
+    layer: Any, x: jax.Array, batch: Batch, norm: Any, spec: LinearSpec, residual: jax.Array | None
 ) -> jax.Array | None:
     """None if no kernel should run."""
-    execution = batch._execution
+    execution, gated = batch._execution, spec.gated
     using = execution.using("fused_linear")
     if batch._cache_indices is None or using == "xla" or not _suits_kernel(layer, gated):
         return None
@@ -87,7 +91,9 @@ def _fused(
         residual if residual is not None and (residual.shape, residual.dtype) == out_type else None
     )
     inputs = LinearInputs(x, fused, weights, _value(layer, "bias"), _value(norm, "scale"))
-    spec = LinearSpec(getattr(norm, "epsilon", 0.0), gated, id(weights) in execution.constant_ids)
+    spec = spec._replace(constant_weights=id(weights) in execution.constant_ids)
+    if norm is not None:
+        spec = spec._replace(eps=norm.epsilon, norm_offset=NORM_OFFSETS[type(norm)])
     if not is_faster(inputs, spec):
         return None
     out = run_unchecked(inputs, spec, using)
@@ -108,7 +114,7 @@ def _suits_kernel(layer: Any, gated: bool = False) -> bool:
 
 def is_plain_norm(norm: Any, x: jax.Array) -> bool:
     """Whether a fused op may read `norm`'s scale and epsilon instead of calling it on `x`."""
-    if type(norm) is not nnx.RMSNorm or norm.scale is None or norm.scale.dtype != x.dtype:
+    if type(norm) not in NORM_OFFSETS or norm.scale is None or norm.scale.dtype != x.dtype:
         return False
     options = norm.reduction_axes, norm.feature_axes, norm.axis_name, norm.promote_dtype
     return options == (-1, -1, None, promote_dtype) and (

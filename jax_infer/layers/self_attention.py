@@ -1,7 +1,7 @@
 """The attention block of the built-in models: projections around `Rotary` and `Attention`."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jax_infer.layers.base import CacheSize, Kernel, Layer
 from jax_infer.layers.batch import Batch
 from jax_infer.layers.factory import LayerFactory
 from jax_infer.layers.linear import split_fused
+from jax_infer.layers.norms import whole_scale
 from jax_infer.layers.projection import Module, is_plain_norm, project
 from jax_infer.layers.rotary import Rotary
 from jax_infer.ops.rope.split_qkv_rmsnorm_rope import kernel_limit
@@ -125,7 +126,7 @@ class QkNormSelfAttention(SelfAttention):
         are_plain = all(is_plain_norm(norm, qkv) for norm in norms)
         if not are_plain or self.q_norm.epsilon != self.k_norm.epsilon:
             return None
-        q, k = (cast(nnx.Param, norm.scale)[...] for norm in norms)
+        q, k = map(whole_scale, norms)
         return {"q_weight": q, "k_weight": k, "eps": self.q_norm.epsilon}
 
     def _kernels(self) -> Iterable[Kernel]:

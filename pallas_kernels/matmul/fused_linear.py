@@ -32,6 +32,7 @@ from pallas_kernels.common.launch import (
     when,
 )
 from pallas_kernels.common.tensor_cores import few_rows, store_transposed
+from pallas_kernels.matmul.gates import GateActivation, gated
 
 TOKENS, WIDTH = 8, 64  # the smallest tile of the input, and of the result
 MOST_TOKENS = 16  # in a thread block. With more, the weights are read again for each so many.
@@ -72,6 +73,8 @@ class LinearSpec(NamedTuple):
     # A promise that no kernel near this one writes the weights, so that it can start to read them
     # before the one before it has ended.
     constant_weights: bool = False
+    activation: GateActivation = "silu"
+    norm_offset: float = 0.0  # is added to the norm's weight
 
     @property
     def parts(self) -> int:
@@ -214,6 +217,7 @@ class _Block:
             if self.gmem.norm_weight is not None:
                 x = load(x_smem, few_rows()).astype(jnp.float32)
                 weight = _for_each_token(smem.norm_weight.at[stage], len(x))
+                weight = weight + self.spec.norm_offset if self.spec.norm_offset else weight
                 store(x_smem, (x * weight).astype(x_smem.dtype))
                 plgpu.commit_smem()
                 for start in range(0, x.shape[1], WIDTH):
@@ -247,7 +251,7 @@ class _Block:
             for i in range(len(parts)):
                 start = i * self.out_gmem.shape[1] + self.column + column
                 parts[i] += _for_each_token(gmem.bias.at[pl.ds(start, WIDTH)], TOKENS)
-        out = parts[0] / (1 + jnp.exp(-parts[0])) * parts[1] if self.spec.gated else parts[0]
+        out = gated(self.spec.activation, *parts) if self.spec.gated else parts[0]
         if residual is not None:
             out += residual.astype(jnp.float32)
         store(self.out_gmem.at[place], out.astype(self.out_gmem.dtype))

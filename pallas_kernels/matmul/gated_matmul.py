@@ -1,4 +1,4 @@
-"""An MLP's first product for many tokens, with SwiGLU applied before the result leaves registers.
+"""An MLP's first product for many tokens, with its gate applied before the result leaves registers.
 
 That saves writing the gate and the up projection and reading them back. The time goes into the
 tensor cores, so the kernel is warp-specialised: one warpgroup copies tiles into shared memory, and
@@ -29,6 +29,7 @@ from pallas_kernels.common.launch import (
     when,
 )
 from pallas_kernels.matmul.fused_linear import LinearInputs, LinearSpec
+from pallas_kernels.matmul.gates import gated
 
 _MULTIPLIERS, _OWN_TOKENS = 2, 64  # warpgroups, and the tokens of each
 _TOKENS, _COLUMNS, _DEPTH = _MULTIPLIERS * _OWN_TOKENS, 128, 64
@@ -70,7 +71,7 @@ def _body(
     *,
     clusters: int,
     cluster: int,
-    eps: float,
+    spec: LinearSpec,
 ) -> None:
     (tokens, outputs), steps = out_gmem.shape, x_gmem.shape[1] // _DEPTH
     down, across = tokens // (cluster * _TOKENS), outputs // _COLUMNS
@@ -110,7 +111,7 @@ def _body(
         scale: ArrayLike = 1.0
         if squares_gmem is not None:
             squares = load(squares_gmem.at[rows], plgpu.Layout.WGMMA.reduce(1))
-            scale = lax.rsqrt(squares * (1 / x_gmem.shape[1]) + eps)
+            scale = lax.rsqrt(squares * (1 / x_gmem.shape[1]) + spec.eps)
             scale = lax.broadcast_in_dim(scale, (_OWN_TOKENS, _COLUMNS), (0,))
 
         def accumulate(*accumulators: Ref) -> list[jax.Array]:
@@ -126,8 +127,7 @@ def _body(
 
         sums = pl.run_scoped(accumulate, *[plgpu.ACC((_OWN_TOKENS, _COLUMNS), jnp.float32)] * 2)
         release(done + steps - 1)
-        gate, up = (x * scale for x in sums)
-        out = gate / (1 + jnp.exp(-gate)) * up
+        out = gated(spec.activation, *(x * scale for x in sums))
         out_smem = smem.out.at[warpgroup]
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         out_smem[...] = out.astype(out_smem.dtype)
@@ -167,7 +167,7 @@ def gated_matmul(inputs: LinearInputs, *, spec: LinearSpec, interpret: bool) -> 
         # The division is left to the kernel, so that XLA needs only one pass over `x`.
         x = x.astype(jnp.float32)
         squares = (x * x).sum(axis=1)
-        x = (x * inputs.norm_weight.astype(jnp.float32)[None]).astype(dtype)
+        x = (x * (inputs.norm_weight.astype(jnp.float32)[None] + spec.norm_offset)).astype(dtype)
     cluster = 1 if interpret else _CLUSTER  # it cannot copy to several blocks at once
     tiles = tokens // (cluster * _TOKENS) * (outputs // _COLUMNS)
     clusters = min(tiles, MULTIPROCESSORS // cluster)
@@ -182,7 +182,7 @@ def gated_matmul(inputs: LinearInputs, *, spec: LinearSpec, interpret: bool) -> 
         out=swizzled((_MULTIPLIERS, _OWN_TOKENS, _COLUMNS), dtype),
     )
     result: jax.Array = launch(
-        functools.partial(_body, clusters=clusters, cluster=cluster, eps=spec.eps),
+        functools.partial(_body, clusters=clusters, cluster=cluster, spec=spec),
         name="gated_matmul",
         grid=(clusters,),
         cluster=cluster,

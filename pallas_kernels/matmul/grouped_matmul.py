@@ -26,13 +26,14 @@ from pallas_kernels.common.launch import (
     when,
 )
 from pallas_kernels.common.tensor_cores import ROWS, full
+from pallas_kernels.matmul.gates import GateActivation, gated
 
 TILE_ROWS = (8, 16, 32, 64, 128)
 _DEPTH = 64  # of the product in one step of the pipeline
 # A tile of the result has the most of these columns that divide its width. With few rows, narrow
 # tiles give more thread blocks something to read.
 _COLUMNS_FOR_FEW_ROWS, _COLUMNS_FOR_MANY_ROWS = (128, 64), (256, 192, 128, 64)
-_PIPELINE_BYTES, _MOST_STAGES = 160 * 1024, 8
+_SHARED_BYTES, _MOST_STAGES = 224 * 1024, 8
 _FEW_REGISTERS, _MANY_REGISTERS = 40, 232
 
 
@@ -46,6 +47,15 @@ def limit(inputs: int, outputs: int, dtype: jnp.dtype, tile_rows: int = ROWS) ->
     if tile_rows not in TILE_ROWS:
         return f"it takes tiles of {TILE_ROWS} rows, not {tile_rows}"
     return None
+
+
+class GroupedSpec(NamedTuple):
+    activation: GateActivation | None = None  # with one, the first half of the columns is a gate
+    clears_unused: bool = True  # otherwise a tile without an expert is not written
+
+    @property
+    def parts(self) -> int:
+        return 2 if self.activation else 1
 
 
 class _Scratch(NamedTuple):
@@ -73,6 +83,7 @@ def _body(
     smem: _Scratch,
     *,
     blocks: int,
+    spec: GroupedSpec,
 ) -> None:
     multipliers, columns, stages = smem.out.shape[0], smem.out.shape[2], smem.x.shape[0]
     (tiles,), steps = experts_gmem.shape, x_gmem.shape[1] // _DEPTH
@@ -101,24 +112,26 @@ def _body(
             when(done + step >= stages)(lambda: plgpu.barrier_wait(smem.emptied.at[stage]))
             fill = functools.partial(plgpu.copy_gmem_to_smem, barrier=smem.filled.at[stage])
             fill(x_gmem.at[pl.ds(tile.row, rows), span], smem.x.at[stage, pl.ds(0, rows)])
-            own_gmem = weights_gmem.at[tile.expert, span, pl.ds(tile.column, columns)]
-            fill(own_gmem, smem.weights.at[stage])
+            for part in range(spec.parts):
+                own = pl.ds(part * out_gmem.shape[1] + tile.column, columns)
+                fill(weights_gmem.at[tile.expert, span, own], smem.weights.at[stage, part])
 
     def product(done: jax.Array) -> jax.Array:
-        def accumulate(accumulator: Ref) -> jax.Array:
+        def accumulate(*accumulators: Ref) -> list[jax.Array]:
             @pl.loop(0, steps)
             def _(step: jax.Array) -> None:
                 plgpu.barrier_wait(smem.filled.at[stage := stage_of(done + step)])
                 x_smem = smem.x.at[stage, pl.ds(warpgroup * ROWS, ROWS)]
-                plgpu.wgmma(accumulator, x_smem, smem.weights.at[stage])
-                plgpu.wgmma_wait(1)  # for the last step's product
+                for part, accumulator in enumerate(accumulators):
+                    plgpu.wgmma(accumulator, x_smem, smem.weights.at[stage, part])
+                plgpu.wgmma_wait(spec.parts)  # for the last step's products
                 when(step > 0)(lambda: release(done + step - 1))
 
-            return accumulator[...]
+            return [accumulator[...] for accumulator in accumulators]
 
-        result = pl.run_scoped(accumulate, plgpu.ACC((ROWS, columns), jnp.float32))
+        sums = pl.run_scoped(accumulate, *[plgpu.ACC((ROWS, columns), jnp.float32)] * spec.parts)
         release(done + steps - 1)
-        return result
+        return gated(spec.activation, *sums) if spec.activation else sums[0]
 
     def release(step: jax.Array) -> None:
         plgpu.barrier_arrive(smem.emptied.at[stage_of(step)])
@@ -129,15 +142,15 @@ def _body(
         def write(result: jax.Array) -> None:
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             out_smem[...] = result.astype(out_smem.dtype)
+            plgpu.commit_smem()
+            place = pl.ds(tile.row + warpgroup * own_rows, own_rows), pl.ds(tile.column, columns)
+            plgpu.copy_smem_to_gmem(out_smem.at[pl.ds(0, own_rows)], out_gmem.at[place])
 
         cond(
             tile.expert < 0,
-            lambda: write(full(out_smem.shape, 0.0)),
+            lambda: write(full(out_smem.shape, 0.0)) if spec.clears_unused else None,
             lambda: write(product(done)),
         )
-        plgpu.commit_smem()
-        place = pl.ds(tile.row + warpgroup * own_rows, own_rows), pl.ds(tile.column, columns)
-        plgpu.copy_smem_to_gmem(out_smem.at[pl.ds(0, own_rows)], out_gmem.at[place])
 
     @when(warpgroup == multipliers)
     def _() -> None:
@@ -155,29 +168,31 @@ def _body(
 
 
 def grouped_matmul(
-    x: jax.Array, weights: jax.Array, experts: jax.Array, *, interpret: bool
+    x: jax.Array, weights: jax.Array, experts: jax.Array, *, spec: GroupedSpec, interpret: bool
 ) -> jax.Array:
     """Each of `experts` is an index into `weights`, or -1."""
-    multipliers, outputs = max(len(x) // len(experts) // ROWS, 1), weights.shape[2]
+    multipliers, outputs = max(len(x) // len(experts) // ROWS, 1), weights.shape[2] // spec.parts
     widths = _COLUMNS_FOR_MANY_ROWS if multipliers > 1 else _COLUMNS_FOR_FEW_ROWS
-    columns = next(width for width in widths if outputs % width == 0)
-    stage_bytes = (multipliers * ROWS + columns) * _DEPTH * x.dtype.itemsize
-    stages = min(_PIPELINE_BYTES // stage_bytes, _MOST_STAGES)
+    columns = next(n for n in widths if outputs % n == 0 and n * spec.parts <= widths[0])
+    stage_bytes = (multipliers * ROWS + spec.parts * columns) * _DEPTH * x.dtype.itemsize
+    out_bytes = multipliers * ROWS * columns * x.dtype.itemsize
+    stages = min((_SHARED_BYTES - out_bytes) // stage_bytes, _MOST_STAGES)
     blocks = min(len(experts) * (outputs // columns), MULTIPROCESSORS)
     scratch = _Scratch(
         x=swizzled((stages, multipliers * ROWS, _DEPTH), x.dtype),
-        weights=swizzled((stages, _DEPTH, columns), x.dtype),
-        filled=plgpu.Barrier(num_arrivals=2, num_barriers=stages),
+        weights=swizzled((stages, spec.parts, _DEPTH, columns), x.dtype),
+        filled=plgpu.Barrier(num_arrivals=1 + spec.parts, num_barriers=stages),
         emptied=plgpu.Barrier(num_arrivals=multipliers, num_barriers=stages),
         out=swizzled((multipliers, ROWS, columns), x.dtype),
     )
     result: jax.Array = launch(
-        functools.partial(_body, blocks=blocks),
+        functools.partial(_body, blocks=blocks, spec=spec),
         name="grouped_matmul",
         grid=(blocks,),
         warpgroups=multipliers + 1,
         out_type=jax.ShapeDtypeStruct((len(x), outputs), x.dtype),
         scratch=[scratch],
+        approx_math=True,
         infer_layouts=False,
         interpret=interpret,
     )(x, weights, experts)

@@ -11,6 +11,7 @@ from flax import nnx
 
 from jax_infer import LLM, SamplingParams
 from jax_infer.layers.batch import ExecutionConfig, cached_batch
+from jax_infer.layers.norms import OffsetRMSNorm
 from jax_infer.models import (
     Attention,
     Batch,
@@ -72,6 +73,19 @@ def test_only_plain_modules_are_fused(as_if_on_hopper, layer, norm, kernels):
     chex.assert_trees_all_close(run(using(KERNEL)), expected, atol=0.05, rtol=0.02)
     assert lowered_kernels(run, DECODE) == kernels
     assert lowered_kernels(run, using("xla")) == lowered_kernels(run, Batch.pack(ROWS, [4])) == 0
+
+
+@pytest.mark.kernel
+def test_a_norm_that_adds_one_and_gelu_are_fused_too(as_if_on_hopper):
+    layer, x = nnx.Linear(64, 128, **OWN), jnp.asarray(normal(0, (4, 64), BF16))
+    norm = OffsetRMSNorm(64, scale_init=nnx.initializers.normal(1), dtype=jnp.bfloat16, **OWN)
+
+    def run(batch):
+        return project(layer, x, batch, norm=norm, gated=True, activation="gelu_pytorch_tanh")
+
+    expected = oracle.gated("gelu_pytorch_tanh", oracle.wide(layer(norm(x))))
+    chex.assert_trees_all_close(oracle.wide(run(using(KERNEL))), expected, atol=0.03, rtol=0.02)
+    assert lowered_kernels(run, DECODE) == 1
 
 
 @pytest.mark.parametrize("interleaved", [False, True])

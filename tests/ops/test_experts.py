@@ -34,6 +34,59 @@ def test_a_bias_chooses_experts_but_does_not_weigh_them():
     assert ids.tolist() == [[0, 2], [0, 1]]
 
 
+# Tokens, experts, and experts for a token
+ROUTERS = [(5, 6, 2)] + [
+    (8, 128, 8),
+    (1, 32, 4),
+    (8192, 128, 8),
+    (301, 512, 22),
+    (9, 72, 10),
+] * ON_HOPPER
+
+
+@pytest.mark.parametrize("sizes", ROUTERS, ids=str)
+@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+def test_the_best_experts_are_chosen_and_ties_go_to_the_lower_id(implementation, sizes, scoring):
+    logits, top_k = np.round(normal(0, sizes[:2]) * 4) / 2 - 1.25, sizes[2]
+    logits[-1, 1], bias = -np.inf, None if scoring == "softmax" else -(np.arange(sizes[1]) % 2.0)
+    odds = np.exp(oracle.wide(logits))
+    scores = odds / (odds.sum(axis=1, keepdims=True) if bias is None else 1 + odds)
+    best = np.argsort(-scores if bias is None else -scores - bias, kind="stable")[:, :top_k]
+    exact = np.take_along_axis(scores, best, 1)
+    options = {"scoring": scoring, "bias": bias, "renormalize": bias is not None}
+    weights, ids = select_experts(logits, top_k, **options, implementation=implementation)
+    np.testing.assert_array_equal(ids, best)
+    assert_rounded(weights, exact if bias is None else exact / exact.sum(1)[:, None], F32, 1e-6)
+
+
+def test_a_router_that_gives_nan_still_chooses_distinct_experts(implementation):
+    logits = np.array([[np.nan] * 4, [-np.nan] * 4, [-np.inf] * 4], F32)
+    weights, ids = select_experts(logits, 3, implementation=implementation)
+    assert np.isnan(weights).all()
+    assert ids.tolist() == [[0, 1, 2]] * 3
+
+
+@pytest.mark.parametrize("sizes", [(100, 3, 2), *ROUTERS[1:]], ids=str)
+def test_each_choice_gets_a_row_in_a_tile_of_its_expert(implementation, sizes):
+    tokens, experts, top_k = sizes
+    ids = np.random.default_rng(0).integers(-2, experts + 2, (tokens, top_k))
+    ids[ids == 1] = 0
+    groups = group_by_expert(jnp.array(ids), experts, implementation=implementation)
+    chex.assert_trees_all_equal(
+        groups.tile_experts,
+        group_by_expert(jnp.array(ids), experts, implementation="xla").tile_experts,
+    )
+    rows = groups.dispatch(numbers := np.arange(1.0, tokens + 1)[:, None])
+    labels = np.repeat(groups.tile_experts + 1, len(rows) // len(groups.tile_experts))[:, None]
+    is_valid = (ids >= 0) & (ids < experts)
+    assert np.count_nonzero(rows) == is_valid.sum()
+    for place, weights in enumerate(np.eye(top_k)):
+        actual = groups.combine(
+            np.asarray(rows) * np.asarray(labels), np.broadcast_to(weights, ids.shape)
+        )
+        np.testing.assert_array_equal(actual, numbers * ((ids + 1) * is_valid)[:, place, None])
+
+
 def mixture(x, matrices, ids, weights, **options):
     groups = group_by_expert(ids, len(matrices), **options)
     return groups.combine(
@@ -78,6 +131,17 @@ def test_each_tile_gets_its_experts_weights(implementation, rows, inputs, output
     assert_rounded(actual, exact.reshape(-1, outputs), dtype, 1e-4)
 
 
+@pytest.mark.parametrize(("rows", "inputs", "outputs", "dtype"), PRODUCTS[::3])
+def test_the_first_half_of_the_columns_can_gate_the_second(
+    implementation, rows, inputs, outputs, dtype
+):
+    x, activation = normal(0, (rows, inputs), dtype), "silu" if rows > 8 else "gelu_pytorch_tanh"
+    weights = normal(1, (2, inputs, 2 * outputs), dtype, inputs**-0.5)
+    exact = oracle.gated(activation, oracle.wide(x) @ oracle.wide(weights[1]))
+    options = {"gated": True, "activation": activation, "implementation": implementation}
+    assert_rounded(grouped_matmul(x, weights, [1], **options), exact, dtype, 1e-4)
+
+
 def test_the_gradient_is_that_of_a_dense_mixture():
     inputs, cotangent = (
         (normal(0, (20, 3)), normal(1, (4, 3, 5)), normal(2, (20, 4))),
@@ -113,6 +177,8 @@ def test_the_kernel_has_a_gradient_and_can_be_mapped(implementation):
     [
         (lambda: select_experts([[1.0]], 2), "top_k must be an integer from 1 to 1"),
         (lambda: select_experts([[1.0]], 1, scoring="tanh"), "scoring must be 'softmax' or"),
+        (lambda: grouped_matmul([[1.0]], [[[1.0]]], [0], gated=True), "an even number of columns"),
+        (lambda: grouped_matmul([[1.0]], [[[1.0]]], [0], activation="relu"), "activation must be"),
         (lambda: group_by_expert([[2]], 2), "each of expert_ids must be from -1 to 1"),
         (
             lambda: group_by_expert([[0]], 2).dispatch(np.ones((2, 1))),

@@ -1,6 +1,6 @@
 """Gemma 3's text model, and what Gemma 4 has in common with it."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Final
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jax_infer.models.config import Flag, Positive, Size, SlidingWindowConfig, o
 from jax_infer.models.decoder import Decoder
 from jax_infer.ops.rope.config import RopeConfig
 
-GELU = "gelu_pytorch_tanh"
+GELU: Final = "gelu_pytorch_tanh"
 
 
 class GemmaConfig(SlidingWindowConfig, frozen=True):

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jax_infer import ops
 from jax_infer.layers.base import Buffer, CacheSize
 from jax_infer.layers.batch import Batch, check_batch
+from jax_infer.layers.experts import route
 from jax_infer.layers.factory import LayerFactory
 from jax_infer.layers.mlp import checked_top_k
 from jax_infer.layers.norms import rms_norm
@@ -143,9 +143,9 @@ class Gemma4Router(nnx.Module):
         self.scale = nnx.Param(jnp.ones(make.hidden_size, make.dtype))
         self.per_expert_scale = nnx.Param(jnp.ones(num_experts, make.dtype))
 
-    def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def __call__(self, x: jax.Array, batch: Batch) -> tuple[jax.Array, jax.Array]:
         x = rms_norm(x, self.eps) * self.scale[None] * x.shape[1] ** -0.5
-        weights, ids = ops.select_experts(self.proj(x), self.top_k)
+        weights, ids = route(self.proj(x), self.top_k, batch)
         return weights * self.per_expert_scale[ids].astype(jnp.float32), ids
 
 
@@ -184,7 +184,7 @@ class Gemma4Layer(GemmaLayer):
         dense = super()._feed_forward(x, batch)
         if not self.has_experts:
             return dense
-        sparse = self.experts(self.pre_feedforward_layernorm_2(x), *self.router(x), batch)
+        sparse = self.experts(self.pre_feedforward_layernorm_2(x), *self.router(x, batch), batch)
         return self.post_feedforward_layernorm_1(dense) + self.post_feedforward_layernorm_2(sparse)
 
 

@@ -9,9 +9,9 @@ import pydantic
 from flax import nnx
 from pydantic import Field
 
-from jax_infer import ops
 from jax_infer.layers.base import Buffer, CacheSize
 from jax_infer.layers.batch import Batch
+from jax_infer.layers.experts import route
 from jax_infer.layers.factory import LayerFactory
 from jax_infer.layers.mlp import SquaredReluMLP, checked_top_k
 from jax_infer.layers.self_attention import SelfAttention
@@ -96,14 +96,14 @@ class NemotronHRouter(nnx.Module):
         self.weight = nnx.Param(make.initializer(make.rngs.params(), shape, jnp.float32))
         self.e_score_correction_bias = Buffer(jnp.zeros(num_experts, jnp.float32))
 
-    def __call__(self, x: jax.Array, top_k: int, renormalize: bool) -> tuple[jax.Array, jax.Array]:
+    def __call__(
+        self, x: jax.Array, top_k: int, batch: Batch, renormalize: bool
+    ) -> tuple[jax.Array, jax.Array]:
         logits = jnp.einsum(
             "th,eh->te", x.astype(jnp.float32), self.weight[...], precision="highest"
         )
         bias = self.e_score_correction_bias[...]
-        return ops.select_experts(
-            logits, top_k, scoring="sigmoid", renormalize=renormalize, bias=bias
-        )
+        return route(logits, top_k, batch, scoring="sigmoid", renormalize=renormalize, bias=bias)
 
 
 class NemotronHMoe(nnx.Module):
@@ -126,7 +126,7 @@ class NemotronHMoe(nnx.Module):
         self.fc2_latent_proj = make.linear(latent, make.hidden_size, bias=bias) if latent else None
 
     def __call__(self, x: jax.Array, batch: Batch, *, norm: Any, residual: jax.Array) -> jax.Array:
-        weights, ids = self.gate(x := norm(x), self.top_k, self.renormalize)
+        weights, ids = self.gate(x := norm(x), self.top_k, batch, self.renormalize)
         latent = self.fc1_latent_proj(x) if self.fc1_latent_proj else x
         routed = self.experts(latent, self.scale * weights, ids, batch)
         routed = self.fc2_latent_proj(routed) if self.fc2_latent_proj else routed

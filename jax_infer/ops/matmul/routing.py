@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,12 @@ from jaxtyping import Array, ArrayLike, Float, Float32, Int, Int32
 
 from jax_infer.ops.batch.segment_ids import segment_ids
 from jax_infer.ops.checks import Arguments, flag, integer, refuse
+from jax_infer.ops.implementation import Choice, Implementation, choose, run
 from jax_infer.ops.sharding import whole_on_each_device
+from pallas_kernels.matmul import routing as kernel
 from pallas_kernels.matmul.grouped_matmul import TILE_ROWS
+
+kernel_limit = kernel.limit
 
 _MOST_EXPERTS = 2**16
 
@@ -24,6 +28,7 @@ def select_experts(
     scoring: Literal["softmax", "sigmoid"] = "softmax",
     renormalize: bool = True,
     bias: Float[ArrayLike, "experts"] | None = None,
+    implementation: Implementation | None = None,
 ) -> tuple[Float32[Array, "tokens top_k"], Int32[Array, "tokens top_k"]]:
     """The weights and the ids of each token's `top_k` experts, from a router's logits.
 
@@ -41,17 +46,22 @@ def select_experts(
     if scoring not in ("softmax", "sigmoid"):
         raise refuse("scoring", "'softmax' or 'sigmoid'", scoring)
     renormalize = flag("renormalize", renormalize)
-    return _select(logits, bias, top_k=top_k, scoring=scoring, renormalize=renormalize)
+    choice = choose("select_experts", implementation, limit=kernel_limit(logits.shape[1], top_k))
+    return _select(logits, bias, choice, top_k=top_k, scoring=scoring, renormalize=renormalize)
 
 
-@functools.partial(jax.jit, static_argnames=("top_k", "scoring", "renormalize"))
-@whole_on_each_device
-def _select(
+@functools.partial(jax.jit, static_argnames=("choice", "top_k", "scoring", "renormalize"))
+def _select(logits: jax.Array, bias: jax.Array | None, choice: Choice, **static: Any) -> Any:
+    xla, pallas = (functools.partial(f, **static) for f in (_select_in_xla, kernel.select_experts))
+    bias = None if bias is None else bias.astype(jnp.float32)
+    return run(choice, xla, pallas, (logits.astype(jnp.float32),), (bias,))
+
+
+def _select_in_xla(
     logits: jax.Array, bias: jax.Array | None, *, top_k: int, scoring: str, renormalize: bool
 ) -> tuple[jax.Array, jax.Array]:
-    logits = logits.astype(jnp.float32)
     scores = jax.nn.softmax(logits) if scoring == "softmax" else jax.nn.sigmoid(logits)
-    _, ids = lax.top_k(logits if bias is None else scores + bias.astype(jnp.float32)[None], top_k)
+    _, ids = lax.top_k(logits if bias is None else scores + bias[None], top_k)
     weights = jnp.take_along_axis(scores, ids, axis=1)
     if renormalize:  # every sigmoid may have underflowed
         weights /= jnp.maximum(weights.sum(axis=1, keepdims=True), 1e-20)
@@ -98,16 +108,24 @@ def _take(x: jax.Array, index: jax.Array) -> jax.Array:
 @whole_on_each_device
 def _combine(y: jax.Array, weights: jax.Array, rows: jax.Array) -> jax.Array:
     weights = jnp.where(rows < len(y), weights.astype(jnp.float32), 0)
-    return (_take(y, rows).astype(jnp.float32) * weights[:, :, None]).sum(axis=1).astype(y.dtype)
+    # XLA makes one elementwise kernel of this, whereas a sum along an axis would be a slow one.
+    each = (_take(y, own).astype(jnp.float32) for own in rows.T)
+    terms = (row * weight[:, None] for row, weight in zip(each, weights.T, strict=True))
+    return functools.reduce(jnp.add, terms).astype(y.dtype)
 
 
 def group_by_expert(
-    expert_ids: Int[ArrayLike, "tokens top_k"], num_experts: int, *, tile_rows: int | None = None
+    expert_ids: Int[ArrayLike, "tokens top_k"],
+    num_experts: int,
+    *,
+    tile_rows: int | None = None,
+    implementation: Implementation | None = None,
 ) -> ExpertGroups:
     """Sort the tokens by expert, and pad each expert's to whole tiles. No token is ever dropped.
 
     Id -1 is no expert, and in a `jax.Array` so is any other that is out of range. `tile_rows` is
-    static, and by default about twice an expert's share of the tokens, from 8 to 128.
+    static, and by default about twice an expert's share of the tokens, from 8 to 128. The order of
+    an expert's rows depends on the implementation.
 
     >>> groups = group_by_expert([[2], [0], [2], [2]], 3, tile_rows=2)
     >>> rows = groups.dispatch(jnp.array([[1.0], [2.0], [3.0], [4.0]]))
@@ -120,7 +138,8 @@ def group_by_expert(
     if tile_rows is None:
         tile_rows = default_tile_rows(ids.size, num_experts)
     tile_rows = integer("tile_rows", tile_rows, low=1, high=4096)
-    return _group(ids, num_experts=num_experts, tile_rows=tile_rows)
+    choice = choose("group_by_expert", implementation, limit=kernel_limit(num_experts, 1))
+    return ExpertGroups(*_group(ids, choice, num_experts=num_experts, tile_rows=tile_rows))
 
 
 def default_tile_rows(choices: int, num_experts: int) -> int:
@@ -128,15 +147,21 @@ def default_tile_rows(choices: int, num_experts: int) -> int:
     return next((n for n in TILE_ROWS if n * num_experts >= 2 * choices), TILE_ROWS[-1])
 
 
-@functools.partial(jax.jit, static_argnames=("num_experts", "tile_rows"))
-@whole_on_each_device
-def _group(ids: jax.Array, *, num_experts: int, tile_rows: int) -> ExpertGroups:
-    (tokens, top_k), choices = ids.shape, jnp.arange(ids.size, dtype=jnp.int32)
+@functools.partial(jax.jit, static_argnames=("choice", "num_experts", "tile_rows"))
+def _group(ids: jax.Array, choice: Choice, *, num_experts: int, tile_rows: int) -> Any:
     # The most tiles come about if as many experts as possible have one token in their last.
     used = min(num_experts, ids.size)
     tiles = used + (ids.size - used) // tile_rows
-    unused = tiles * tile_rows
+    sizes: Any = {"num_experts": num_experts, "tiles": tiles, "tile_rows": tile_rows}
+    xla, pallas = (functools.partial(f, **sizes) for f in (_group_in_xla, kernel.group_by_expert))
+    return run(choice, xla, pallas, (), (ids,))
 
+
+def _group_in_xla(
+    ids: jax.Array, *, num_experts: int, tiles: int, tile_rows: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    (tokens, top_k), choices = ids.shape, jnp.arange(ids.size, dtype=jnp.int32)
+    unused = tiles * tile_rows
     flat = jnp.where((ids < 0) | (ids >= num_experts), num_experts, ids).ravel()
     counts = jnp.zeros(num_experts, jnp.int32).at[flat].add(1, mode="drop")
     tile_counts = (counts + tile_rows - 1) // tile_rows
@@ -146,8 +171,8 @@ def _group(ids: jax.Array, *, num_experts: int, tile_rows: int) -> ExpertGroups:
     rows = jnp.where(
         experts < num_experts, choices + padding_before.at[experts].get(mode="clip"), unused
     )
-    return ExpertGroups(
-        segment_ids(tile_counts, tiles),
+    return (
+        segment_ids(tile_counts, tiles, implementation="xla"),
         jnp.full(unused, tokens, jnp.int32).at[rows].set(order // top_k, mode="drop"),
         jnp.zeros_like(rows).at[order].set(rows, unique_indices=True).reshape(ids.shape),
     )
