@@ -1,6 +1,7 @@
 """Causal attention within each sequence of a batch, over a paged cache or without one."""
 
 import functools
+import math
 from collections.abc import Iterable
 from typing import Any, cast
 
@@ -11,7 +12,7 @@ from jaxtyping import Array, Float
 
 from jax_infer import ops
 from jax_infer.layers.base import CacheSize, Kernel, Layer
-from jax_infer.layers.batch import Batch, CacheIndices, check_batch
+from jax_infer.layers.batch import Batch, CacheIndices, WindowKVCache, check_batch
 from jax_infer.layers.rotary import Rotary
 from jax_infer.ops.attention.paged_attention import kernel_limit as decode_limit
 from jax_infer.ops.attention.ragged_paged_attention import kernel_limit as ragged_limit
@@ -59,6 +60,9 @@ class Attention(Layer):
 
     def create_cache(self, size: CacheSize) -> ops.KVCache:
         kv_heads = max(self.num_kv_heads, size._devices)
+        if (window := self.spec.sliding_window) and window <= size._longest_window:
+            own = ops.KVCache.create(size._window_pages, kv_heads, self.head_dim, dtype=self.dtype)
+            return WindowKVCache(own._pages, window)
         return ops.KVCache.create(size._pages, kv_heads, self.head_dim, dtype=self.dtype)
 
     def __call__(
@@ -191,7 +195,8 @@ def attend_from_qkv(
     def on_one_device(
         qkv: jax.Array, cache: Any, sinks: Any, batch: Any, table: Any, weights: Any
     ) -> Any:
-        q, cache = split(qkv, batch.positions, table, cache, batch._cache_indices.slots, **weights)
+        slots = batch._cache_indices_for(cache, ops.KVCache).slots
+        q, cache = split(qkv, batch.positions, table, cache, slots, **weights)
         return _attend_to_cache(q, batch, cache, sinks, layer.spec), cache
 
     in_axes = HEADS, HEADS, 0, REPLICATED, REPLICATED, REPLICATED
@@ -203,7 +208,11 @@ def _attend_to_cache(
     q: jax.Array, batch: Batch, cache: ops.KVCache, sinks: jax.Array | None, spec: AttentionSpec
 ) -> jax.Array:
     """Attention on one device's heads. The batch's keys and values are already in the cache."""
-    indices, execution = cast(CacheIndices, batch._cache_indices), batch._execution
+    if isinstance(cache, WindowKVCache) and (spec.sliding_window or math.inf) > cache.window:
+        expected = f"at most the {cache.window} of the layer whose cache it reads"
+        raise refuse("a layer's sliding_window", expected, spec.sliding_window)
+    indices = cast(CacheIndices, batch._cache_indices_for(cache, ops.KVCache))
+    execution = batch._execution
     limits = _limits(q.shape[2], q.shape[1] // cache._pages.shape[1], q.dtype)
     using = {op: execution.using(op, limit) for op, limit in limits.items()}
     paged, options = (q, cache, indices.page_table, indices.seq_lens), spec._asdict()

@@ -19,6 +19,9 @@ class CacheSize:
     _slots: int
     _state_dtype: DTypeLike = jnp.float32
     _devices: int = 1
+    # A layer whose sliding window is at most so long has this other number of pages.
+    _longest_window: int = 0
+    _window_pages: int = 0
 
 
 class Buffer(nnx.Variable):

@@ -15,6 +15,14 @@ from jax_infer.ops.implementation import Implementation
 from jax_infer.parallel.tensor_parallel import TensorParallel
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class WindowKVCache(ops.KVCache):
+    """The engine takes back the pages before a sequence's window, so they have their own table."""
+
+    window: int = dataclasses.field(metadata={"static": True})
+
+
 class CacheIndices(NamedTuple):
     """Where a step's sequences lie in the caches."""
 
@@ -23,6 +31,7 @@ class CacheIndices(NamedTuple):
     seq_lens: Int32[Array, "rows"]  # including this step's tokens, and 0 for an idle row
     state_slots: Int32[Array, "rows"]  # for each row's recurrent states, or -1
     resumes: Bool[Array, "rows"]  # False for a new sequence, whose recurrent states start at zero
+    of_windows: tuple[jax.Array, jax.Array] | None = None  # the first two, for a `WindowKVCache`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +42,7 @@ class ExecutionConfig:
     tp: TensorParallel = TensorParallel()  # noqa: RUF009 (it is frozen)
     shared_prefixes: bool = False  # for `paged_attention`
     attends_by_token: bool = False  # then the page table and `seq_lens` have a row for each token
+    has_windows: bool = False  # then every other column of a page table is for a `WindowKVCache`
     # The `id` of each weight that is an argument of the engine's program, which no kernel writes
     constant_ids: frozenset[int] = frozenset()
 
@@ -88,6 +98,9 @@ class Batch:
                 "its own, from its create_cache" if self._cache_indices else "None, for Batch.pack"
             )
             raise ValueError(f"a layer's cache must be {wanted}, got {type(cache).__name__}")
+        if isinstance(cache, WindowKVCache) and (indices := self._cache_indices):
+            assert indices.of_windows is not None
+            return indices._replace(slots=indices.of_windows[0], page_table=indices.of_windows[1])
         return self._cache_indices
 
 
@@ -110,8 +123,8 @@ def cached_batch(
         cached, total, using = seq_lens - query_lens, len(token_ids), execution.using("segment_ids")
         rows = ops.segment_ids(query_lens, total, implementation=using)
         positions = ops.segment_positions(query_lens, total, cached=cached, implementation=using)
-    slots = _slots(page_table, rows, positions)
-    indices = CacheIndices(slots, page_table, seq_lens, state_slots, cached > 0)
+    whole, *windows = ((_slots(t, rows, positions), t) for t in _tables(page_table, execution))
+    indices = CacheIndices(*whole, seq_lens, state_slots, cached > 0, *windows)
     segments = jnp.where(positions < 0, -1, rows)
     return Batch(jnp.maximum(token_ids, 0), positions, segments, query_lens, indices, execution)
 
@@ -137,13 +150,10 @@ def padded_batch(
     rows, offsets = jnp.divmod(jnp.arange(token_ids.size, dtype=jnp.int32), width)
     is_token = offsets < counts[rows]
     positions = jnp.where(is_token, starts[rows] + offsets, -1)
-    indices = CacheIndices(
-        slots=_slots(page_table, rows, positions),
-        page_table=page_table[rows],
-        seq_lens=positions + 1,
-        state_slots=with_padding(state_slots, -1),
-        resumes=with_padding(starts > 0, False),
-    )
+    tables = _tables(page_table, execution)
+    whole, *windows = ((_slots(table, rows, positions), table[rows]) for table in tables)
+    states = with_padding(state_slots, -1), with_padding(starts > 0, False)
+    indices = CacheIndices(*whole, positions + 1, *states, *windows)
     return Batch(
         jnp.where(is_token, jnp.maximum(token_ids.ravel(), 0), 0),
         positions,
@@ -152,6 +162,10 @@ def padded_batch(
         indices,
         dataclasses.replace(execution, attends_by_token=True),
     )
+
+
+def _tables(page_table: jax.Array, execution: ExecutionConfig) -> list[jax.Array]:
+    return [page_table[:, ::2], page_table[:, 1::2]] if execution.has_windows else [page_table]
 
 
 def _slots(page_table: jax.Array, rows: jax.Array, positions: jax.Array) -> jax.Array:

@@ -32,6 +32,14 @@ def fake_tokens(prompt, seed, count, allowed=LETTERS):
     return history[len(prompt) :]
 
 
+class Pages(list):
+    """A row's pages, with those of its layers that have a sliding window."""
+
+    def __init__(self, sequence):
+        super().__init__(sequence.pages)
+        self.in_window = list(sequence.window_pages)
+
+
 class FakeRunner:
     """Keeps tokens in pages and state slots, as the device keeps what a model makes of them.
 
@@ -49,7 +57,7 @@ class FakeRunner:
 
     def release(self):
         self.rows, self.places, self.last_tokens, self.pages, self.states = {}, {}, {}, {}, {}
-        self.histories = {}
+        self.histories, self.window_pages = {}, {}
         self.finished = weakref.WeakSet()
         self.cached_by = self.weights.arrays
 
@@ -70,10 +78,13 @@ class FakeRunner:
         self.rows |= {sequence.row: sequence for sequence in plan.started}
         self.histories |= {s.row: s.tokens(0, s.num_known).tolist() for s in plan.started}
         self.finished -= set(plan.started)
-        self.places |= {s.row: (list(s.pages), s.state_slot) for s in plan.changed}
+        self.places |= {s.row: (Pages(s), s.state_slot) for s in plan.changed}
         for blocks, pairs in ((self.pages, plan.copies.pages), (self.states, plan.copies.states)):
             blocks |= {destination: list(blocks[source]) for source, destination in pairs}
             blocks |= {~new: list(blocks.get(~old, [None] * 64)) for old, new in pairs}
+        self.window_pages |= {
+            new: list(self.window_pages[old]) for old, new in plan.copies.window_pages
+        }
         rows = [sequence.row for sequence in plan.drawing]  # which they may lose during a pause
         if isinstance(plan, RoundPlan):
             starts = self._catch_up(plan)
@@ -188,8 +199,20 @@ class FakeRunner:
     def _write(self, pages, slot, start, tokens):
         for position, token in enumerate(tokens if self.capacity.num_pages else (), start):
             self.pages.setdefault(pages[position // 64], [None] * 64)[position % 64] = token
+        if self.capacity.windows and isinstance(pages, Pages):
+            self._write_in_window(pages, start, tokens)
         if self.capacity.num_state_slots and slot is not None:
             self.states[slot] = (self.states[slot] if start else []) + tokens
+
+    def _write_in_window(self, pages, start, tokens):
+        def page_of(position):
+            assert pages.in_window[position // 64] >= 0
+            return self.window_pages.setdefault(pages.in_window[position // 64], [None] * 64)
+
+        for position, token in enumerate(tokens, start):
+            page_of(position)[position % 64] = token
+        seen = range(max(start - self.capacity.windows.window + 1, 0), start + len(tokens))
+        assert [page_of(i)[i % 64] for i in seen] == self._paged(pages, seen.stop)[seen.start :]
 
     def _history(self, pages, slot, length):
         if not self.capacity.num_pages:
@@ -215,7 +238,7 @@ def looping(loops=True):
 
 def fake_llm(name="llama", *, loops=False, **options):
     with mock.patch.object(replicas, "ModelRunner", FakeRunner), looping(loops):
-        return LLM(TINY / name, **options)
+        return LLM(TINY / name if isinstance(name, str) else name, **options)
 
 
 @contextlib.contextmanager

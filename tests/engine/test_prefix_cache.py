@@ -158,6 +158,8 @@ def test_the_least_recently_used_prompt_is_evicted_from_its_end():
         ("mamba2", 9, True, None),
         ("bamba", 9, False, None),
         ("bamba", 24, True, None),
+        ("gpt_oss", 9, True, None),
+        ("mistral", 9, False, {"method": "ngram", "adaptive": False}),
         ("llama", 9, True, {"model": HEADS / "original", "num_speculative_tokens": 8}),
         ("llama", 24, False, {"model": TINY / "bamba", "adaptive": False}),
         ("bamba", 9, False, {"method": "ngram", "adaptive": False}),
@@ -169,9 +171,9 @@ def test_any_traffic_leaves_each_output_as_it_is_cold(kind, pages, loops, specul
         monkeypatch.setattr(step_time, device, step_time._H100._replace(round_seconds=0))
     limits = {"max_num_seqs": 6, "max_num_batched_tokens": 100, "loops": loops}
     limits["speculative_config"] = speculation
-    llm = fake_llm(
-        kind, kv_cache_bytes=pages * TINY_PAGE_BYTES // (1 if kind == "llama" else 2), **limits
-    )
+    page_bytes = TINY_PAGE_BYTES // (2 if "amba" in kind else 1)
+    llm = fake_llm(kind, kv_cache_bytes=pages * page_bytes, **limits)
+    assert bool(core_of(llm)._capacity.windows) == (kind in ("gpt_oss", "mistral"))
     lengths = st.sampled_from([1, 2, 63, 64, 65, 70, 128, 129, 130, 170])
     prompts = st.builds(prompt_of, lengths, st.integers(0, 2), st.sampled_from([0, 64, 100, 128]))
     params = st.builds(

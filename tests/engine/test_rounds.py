@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 from flax import nnx
 
-from benchmarks.support.workloads import SHAPES
+from benchmarks.support.shapes import SHAPES
 from jax_infer import LLM, SamplingParams
 from jax_infer.engine.cache.step_time import StepTime
 from jax_infer.engine.runner.buckets import ProgramBuckets

@@ -76,6 +76,16 @@ def test_a_cached_prefix_that_ends_before_the_last_window_gives_the_cold_output(
     assert cached == [0, 64 if name == "mistral" else 0, 64]
 
 
+def test_windows_reuse_their_pages_and_fork():
+    model = pretrained(TINY / "gpt_oss")
+    limits = {"max_num_seqs": 2, "max_num_batched_tokens": 64, "kv_cache_bytes": 9 * 2**15}
+    llm = LLM(model, **limits)
+    assert core_of(llm)._capacity.windows.pages == 4
+    stories = STORY[:250], STORY[3:200], [*STORY[3:200], 1]
+    results = llm.generate(stories, [GREEDY(), GREEDY(n=2), GREEDY()])
+    assert assert_uncached(model, results) == [0, 0, 192]
+
+
 @pytest.mark.parametrize(("name", "draft"), [("qwen3_5_moe", "qwen3_5"), ("gpt_oss", "gemma4")])
 @pytest.mark.slow
 def test_wrong_drafts_change_no_token(name, draft):

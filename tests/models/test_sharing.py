@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 
 from jax_infer import LLM, SamplingParams
-from jax_infer.engine.cache import capacity
+from jax_infer.engine.cache import memory
 from jax_infer.engine.runner.caches import copy_blocks
 from jax_infer.models import Batch, DecodeCache, Llama, from_pretrained, next_logits
 from jax_infer.ops import KVCache
@@ -112,9 +112,9 @@ def test_the_caches_share_of_a_gpu(utilization, pages):
     weights.all = nnx.Param(np.zeros(10 * TINY_PAGE_BYTES, np.uint8))
     stats = {"bytes_limit": 100 * TINY_PAGE_BYTES, "bytes_in_use": 20 * TINY_PAGE_BYTES}
     devices = mock.Mock(**{"local.memory_stats.return_value": stats, "tp.size": 1})
-    assert capacity._budget(weights, devices, utilization) == pages * TINY_PAGE_BYTES
+    assert memory._budget(weights, devices, utilization) == pages * TINY_PAGE_BYTES
     with pytest.raises(ValueError, match=r"gpu_memory_utilization must be above 0\.10"):
-        capacity._budget(weights, devices, 0.05)
+        memory._budget(weights, devices, 0.05)
 
 
 @pytest.mark.parametrize(

@@ -172,7 +172,7 @@ class Scheduler:
     def _allocate_pages(self, plan: StepPlan) -> None:
         for sequence in self.cache.needs_page(self.running):
             # A victim whose pages are all shared frees none, so it can take several.
-            while sequence in self.running and not self.cache.add_page(sequence):
+            while sequence in self.running and not self.cache.add_pages([sequence]):
                 victim = next(reversed(self.running))
                 self.remove(victim)
                 self.add(victim)

@@ -61,6 +61,9 @@ class Sequence:
         self.num_draft_computed = 0  # positions that a draft's caches hold
         self.row = -1
         self.pages: list[int] = []
+        self.window_pages: list[int] = []  # for the layers with a sliding window
+        self.num_dropped_pages = 0  # so many of those lie before the window, and are given back
+        self.branch_position = 0  # where it leaves the prefixes that were cached when it started
         self.num_published_pages = 0
         self.state_slot = -1
         self.snapshot_positions: list[int] = []  # at which it has yet to publish a snapshot

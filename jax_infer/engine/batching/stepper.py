@@ -166,7 +166,10 @@ class Stepper:
     def _start_scheduling(self) -> None:
         capacity = self._capacity
         cache = CacheManager(
-            pages=capacity.num_pages, state_slots=capacity.num_state_slots, page_size=PAGE_SIZE
+            pages=capacity.num_pages,
+            state_slots=capacity.num_state_slots,
+            page_size=PAGE_SIZE,
+            windows=capacity.windows,
         )
         rows, tokens = capacity.row_buckets().sizes, capacity.token_buckets().sizes
         self.scheduler: Scheduler = Scheduler(cache, row_buckets=rows, token_buckets=tokens)

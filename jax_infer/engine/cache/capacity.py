@@ -4,21 +4,24 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Self
 
-import jax
 import numpy as np
-from flax import nnx
 
 from jax_infer.buckets import Buckets
+from jax_infer.engine.cache.memory import (
+    Memory,
+    WindowLimits,
+    pages_in_window,
+    share_out,
+    step_time_of,
+)
 from jax_infer.engine.cache.step_time import StepTime
 from jax_infer.engine.options import EngineOptions
-from jax_infer.engine.runner.model_info import layers_of
 from jax_infer.engine.speculative.drafters import Drafter
 from jax_infer.engine.speculative.limits import DraftLimits
 from jax_infer.layers.base import CacheSize
 from jax_infer.models.interface import Model
-from jax_infer.ops import KVCache
 from jax_infer.ops.attention.kv_cache import PAGE_SIZE, pages_for
 from jax_infer.ops.checks import integer, refuse
 from jax_infer.ops.implementation import choose, is_tested
@@ -54,6 +57,7 @@ class Capacity:
     on_cpu: bool
     step_time: StepTime | None = None  # if several decode steps may share a dispatch
     draft_limits: DraftLimits | None = None
+    windows: WindowLimits | None = None  # if layers with a sliding window have pages of their own
 
     @classmethod
     def plan(
@@ -69,7 +73,8 @@ class Capacity:
         )
         rows = min(options.max_num_seqs or (CPU_SEQS if on_cpu else ACCELERATOR_SEQS), step_tokens)
         held_as = np.dtype(np.float32 if state_dtype is None else state_dtype)
-        time_of = functools.partial(_step_time, devices=replicas[0], state_dtype=held_as)
+        one = CacheSize(1, 1, held_as, replicas[0].tp.size, longest - 1, 1)
+        time_of = functools.partial(step_time_of, devices=replicas[0], one=one)
         whole = time_of(model)  # a draft's caches take memory too, but no time in a plain step
         step_time = time_of(model.target) if isinstance(model, Drafter) else whole
         if not (step_time.page_bytes or options.max_model_len):
@@ -93,7 +98,10 @@ class Capacity:
         if options.kv_cache_bytes is None and options.gpu_memory_utilization is None:
             most_pages = max(rows * pages_for(usual_len), pages_for(longest))
         pages = min(memory.pages(slots), most_pages)
-        step_tokens = min(step_tokens, pages * PAGE_SIZE or rows * usual_len)
+        step_tokens, windows = min(step_tokens, pages * PAGE_SIZE or rows * usual_len), None
+        if whole.window and pages > pages_in_window(whole.window):
+            lengths = usual_len, longest, step_tokens
+            pages, windows = share_out(memory.for_pages(slots), whole, rows, most_pages, *lengths)
         draft_limits = None
         if options.speculation and isinstance(model, Drafter):
             times = step_time, None if model.draft is None else time_of(model.draft)
@@ -109,6 +117,7 @@ class Capacity:
             on_cpu=on_cpu,
             step_time=step_time if _can_loop(replicas[0], options) else None,
             draft_limits=draft_limits,
+            windows=windows,
         )
 
     def max_tokens(
@@ -136,7 +145,7 @@ class Capacity:
 
     def table_width(self, length: int) -> int:
         """Of the page table, for rows of so many tokens."""
-        return pages_for(length) if self.num_pages else 1
+        return pages_for(length) * (2 if self.windows else 1) if self.num_pages else 1
 
     def decode_steps(self, rows: int, pages: int = 0) -> int:
         """How many steps to launch at once for a bucket of rows that hold so many pages."""
@@ -168,78 +177,3 @@ def _can_loop(devices: Devices, options: EngineOptions) -> bool:
 def _sizes(small: tuple[int, ...], doubling_from: int, most: int) -> Buckets:
     doubling = Buckets.powers_of_two(min(doubling_from, most), most).sizes
     return Buckets(min(size, most) for size in (*small, *doubling))
-
-
-_CPU_BYTES = 2**30
-_LEAST_SHARE_FOR_PAGES = 8  # recurrent states leave at least 1/8 of the memory to the KV cache
-_SHARE_FOR_SCRATCH = 10  # gpu_memory_utilization leaves 1/10 of JAX's memory to a step's own arrays
-
-
-class Memory(NamedTuple):
-    """Bytes on each device, over all the layers. A model may have no pages, or no states."""
-
-    total: int
-    page: int
-    states: int  # of one request
-
-    @classmethod
-    def of(cls, model: Model, step: StepTime, devices: Devices, options: EngineOptions) -> Self:
-        page, states = step.page_bytes, step.state_bytes
-        if (total := options.kv_cache_bytes) is None:
-            budget = _budget(model, devices, options.gpu_memory_utilization)
-            total = min(devices.all_gather(max(budget, page + states)))
-        return cls(integer("kv_cache_bytes", total, low=page + states), page, states)
-
-    def state_slots(self, rows: int, pages_each: int) -> int:
-        """One for each row, as far as that leaves pages for the longest request.
-
-        Half of any memory after that goes to slots for snapshots, up to as many again.
-        """
-        if not self.states:
-            return 0
-        kept = max(
-            min(self.total // _LEAST_SHARE_FOR_PAGES, rows * pages_each * self.page),
-            pages_each * self.page,
-        )
-        most = max((self.total - kept) // self.states, 1)
-        return min(most, (most + rows) // 2, 2 * rows)
-
-    def pages(self, state_slots: int) -> int:
-        return (self.total - state_slots * self.states) // self.page if self.page else 0
-
-
-def _step_time(model: Any, devices: Devices, state_dtype: np.dtype) -> StepTime:
-    """With each device's bytes of the weights, of a page and of a request's states."""
-    page = states = 0
-    one = CacheSize(1, 1, state_dtype, devices.tp.size)
-    layers = layers_of(jax.eval_shape(lambda: model.create_caches(one)))
-    for cache in layers:
-        size = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(cache))
-        if isinstance(cache, KVCache):
-            page += size // devices.tp.size
-        else:
-            states += size // devices.tp.size
-    weights, on_cpu = _weight_bytes(model), devices.local.platform == "cpu"
-    if all(isinstance(getattr(model, n, None), nnx.Module) for n in ("embed_tokens", "lm_head")):
-        weights -= _weight_bytes(model.embed_tokens)  # untied, so a step reads only a few rows
-    return StepTime(len(layers), weights // devices.tp.size, page, states, on_cpu=on_cpu)
-
-
-def _weight_bytes(model: Any) -> int:
-    return sum(x.nbytes for x in jax.tree.leaves(nnx.state(model, nnx.Param)))
-
-
-def _budget(model: Any, devices: Devices, utilization: float | None) -> int:
-    """The bytes for the caches on each device, which has the weights already."""
-    if "bytes_limit" not in (stats := devices.local.memory_stats() or {}):
-        return _CPU_BYTES
-    limit = stats["bytes_limit"]
-    free = limit - stats["bytes_in_use"]
-    if utilization is None:
-        return int(free // 2)  # which leaves room for the step's own arrays, and for a trainer
-    weights = _weight_bytes(model) // devices.tp.size
-    if (budget := int(utilization * limit) - weights) <= 0:
-        raise refuse(
-            "gpu_memory_utilization", f"above {weights / limit:.2f}, for the weights", utilization
-        )
-    return int(min(budget, free - limit // _SHARE_FOR_SCRATCH))

@@ -10,15 +10,20 @@ that is partly filled. Together they are a snapshot, which a sequence publishes 
 
 Copies run before a step's forward pass. So a snapshot can be used from the step after the one that
 reaches it, whereas a whole page can be used in the very step that fills it.
+
+Layers with a sliding window have pages of their own. Of those, a prefix needs only its last window.
 """
 
+import collections
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from jax_infer.engine.batching.sequence import Sequence
 from jax_infer.engine.cache.keys import key_after, page_keys
+from jax_infer.engine.cache.memory import WindowLimits
 from jax_infer.engine.cache.pool import PAGES_REMEMBERED, Pool
+from jax_infer.engine.cache.windows import DROPPED, WindowPages
 
 
 @dataclasses.dataclass
@@ -26,6 +31,7 @@ class Copies:
     """Pairs of a source and a destination. A later copy may overwrite an earlier one's source."""
 
     pages: list[tuple[int, int]] = dataclasses.field(default_factory=list)
+    window_pages: list[tuple[int, int]] = dataclasses.field(default_factory=list)
     states: list[tuple[int, int]] = dataclasses.field(default_factory=list)
 
 
@@ -37,10 +43,33 @@ class Match(NamedTuple):
     should_wait: bool  # since a running sequence is about to reach a later snapshot
 
 
+class _Claim(NamedTuple):
+    """The pages that a sequence needs from one pool to start."""
+
+    pool: Pool
+    shared: list[bytes]  # the keys of the first ones
+    total: int
+
+    def leaves(self, spare: int) -> bool:
+        taken = self.pool.num_to_take(self.shared, self.total - len(self.shared))
+        return taken + spare <= self.pool.num_free
+
+    def take(self, partial: bytes | None, copies: list[tuple[int, int]]) -> list[int]:
+        """The first page of its own starts as a copy of the one under `partial`, if that is set."""
+        pages = [self.pool[key] for key in self.shared]
+        for page in pages:
+            self.pool.acquire(page)
+        pages.append(_allocate_copy(self.pool, partial, copies))
+        return pages + [self.pool.allocate() for _ in range(self.total - len(pages))]
+
+
 class CacheManager:
     """A model without attention has 0 pages, and one without recurrent layers 0 state slots."""
 
-    def __init__(self, *, pages: int, state_slots: int, page_size: int) -> None:
+    def __init__(
+        self, *, pages: int, state_slots: int, page_size: int, windows: WindowLimits | None = None
+    ) -> None:
+        self._windows = WindowPages(windows) if windows else None
         self._has_kv, self._has_states, self._page_size = pages > 0, state_slots > 0, page_size
         # Without a KV cache, the pages' keys still show where prompts branch.
         self._pages, self._states = Pool(pages or PAGES_REMEMBERED), Pool(state_slots)
@@ -67,66 +96,84 @@ class CacheManager:
         size, most, fork = self._page_size, sequence.most_cached, sequence.request.fork_position
         keys = self._hash_pages(sequence, sequence.length - 1)
         known = self._pages.count_known(keys)
-        # Without states any known page will do, so only the last one is a candidate.
-        pages = range(1, most // size + 1) if self._has_states else [min(known, most // size)]
+        # Without states or windows any known page will do, so only the last one is a candidate.
+        last = most // size if self._has_states else min(known, most // size)
+        pages = range(1, last + 1) if self._has_states or self._windows else [last]
         candidates = {page * size for page in pages} | ({fork} if fork <= most else set())
         should_wait = False
         for position in sorted(candidates - {0}, reverse=True):
             key = self._key_at(sequence, position)
             has_kv = position // size <= known and key in self._pages
+            if has_kv and self._windows:
+                needed = [key, *self._windows.keys_before(sequence, position)]
+                has_kv = all(key in self._windows.pool for key in needed)
             if (has_kv or not self._has_kv) and (key in self._states or not self._has_states):
                 return Match(position, known, should_wait)
             should_wait = should_wait or key in self._promised
         return Match(0, known, should_wait)
 
     def start(self, sequence: Sequence, match: Match, spare_pages: int, copies: Copies) -> bool:
-        """Give it room for all its tokens so far, unless that leaves fewer than `spare_pages`."""
+        """Give it room for its tokens so far, unless that leaves fewer than `spare_pages`."""
         position, size = match.num_cached, self._page_size
         key = self._key_at(sequence, position) if position else None
+        whole = _Claim(
+            self._pages, sequence.page_keys[: position // size], -(-sequence.length // size)
+        )
+        claims, partial = [whole] * self._has_kv, key if position % size else None
+        if windows := self._windows:
+            count = windows.num_to_hold(position, sequence.length)
+            claims.append(_Claim(windows.pool, windows.keys_before(sequence, position), count))
+        if not all(claim.leaves(spare_pages) for claim in claims):
+            return False
         if self._has_kv:
-            shared = [self._pages[key] for key in sequence.page_keys[: position // size]]
-            num_own = -(-sequence.length // size) - len(shared)
-            num_evictable = sum(not self._pages.is_held(page) for page in shared)
-            if num_own + num_evictable + spare_pages > self._pages.num_free:
-                return False
-            for page in shared:
-                self._pages.acquire(page)
-            sequence.pages = shared
-            if position % size:
-                sequence.pages.append(_allocate_copy(self._pages, key, copies.pages))
-                num_own -= 1
-            sequence.pages += [self._pages.allocate() for _ in range(num_own)]
+            sequence.pages = whole.take(partial, copies.pages)
+        if windows:
+            sequence.num_dropped_pages = windows.first_needed(position)
+            held = claims[-1].take(partial, copies.window_pages)
+            sequence.window_pages = [DROPPED] * sequence.num_dropped_pages + held
+            sequence.branch_position = match.num_known_pages * size
         if self._has_states:
             sequence.state_slot = _allocate_copy(self._states, key, copies.states)
         sequence.num_published_pages = position // size
         self._plan_snapshots(sequence, match)
         return True
 
-    def needs_page(self, sequences: Iterable[Sequence], steps: int = 1) -> list[Sequence]:
-        """Those whose pages lack room for so many steps."""
+    def needs_page(self, sequences: Collection[Sequence], steps: int = 1) -> list[Sequence]:
+        """Those whose pages lack room for so many steps. First, their windows move on."""
+        if windows := self._windows:
+            windows.slide(sequences)
         # The last token of a sequence is never fed back, so it needs no slot.
         return [
             s
             for s in (sequences if self._has_kv else ())
             if min(s.length + steps, s.max_length) - 1 > len(s.pages) * self._page_size
+            or (windows and len(s.window_pages) < len(s.pages))
         ]
 
-    def reserve(self, sequences: Iterable[Sequence], steps: int) -> list[Sequence] | None:
+    def reserve(self, sequences: Collection[Sequence], steps: int) -> list[Sequence] | None:
         """Add pages for so many decode steps, if enough are free. Returns those who got one."""
         lacking = self.needs_page(sequences, steps)
-        if len(lacking) > self._pages.num_free:
-            return None
-        for sequence in lacking:
-            self.add_page(sequence)
-        return lacking
+        return lacking if self.add_pages(lacking, steps) else None
 
-    def add_page(self, sequence: Sequence) -> bool:
-        if has_room := self._pages.num_free > 0:
-            sequence.pages.append(self._pages.allocate())
-        return has_room
+    def add_pages(self, sequences: list[Sequence], steps: int = 1) -> bool:
+        """All that these need for so many steps, or none."""
+        lacking: dict[Pool, list[list[int]]] = collections.defaultdict(list)
+        for s in sequences:
+            tokens = min(s.length + steps, s.max_length) - 1
+            lacking[self._pages] += [s.pages] * (-(-tokens // self._page_size) - len(s.pages))
+            if windows := self._windows:
+                lacking[windows.pool] += [s.window_pages] * windows.num_lacking(s, tokens)
+        if any(len(tables) > pool.num_free for pool, tables in lacking.items()):
+            return False
+        for pool, tables in lacking.items():
+            for pages in tables:
+                pages.append(pool.allocate())
+        return True
 
     def prefill(self, sequence: Sequence, stop: int) -> int:
         """Record that this step prefills up to `stop`. Returns that, or where it has to be cut."""
+        if self._windows:
+            stop = min(stop, len(sequence.window_pages) * self._page_size)
         if sequence.snapshot_positions and sequence.snapshot_positions[0] <= stop:
             self._at_snapshot[sequence] = None
             stop = sequence.snapshot_positions[0] if self._has_states else stop
@@ -160,6 +207,8 @@ class CacheManager:
             self._publish_pages(sequence, sequence.num_computed)
         for page in reversed(sequence.pages):  # so that a prefix outlasts what follows it
             self._pages.release(page)
+        if self._windows:
+            self._windows.release(sequence)
         if self._has_states:
             self._states.release(sequence.state_slot)
         sequence.pages, sequence.state_slot, sequence.snapshot_positions = [], -1, []
@@ -168,6 +217,8 @@ class CacheManager:
     def forget_prefixes(self) -> None:
         self._pages.forget_all()
         self._states.forget_all()
+        if self._windows:
+            self._windows.pool.forget_all()
 
     def check(self, running: Iterable[Sequence]) -> None:
         """Assert that these sequences hold all that is not free, and that no state is shared."""
@@ -175,6 +226,8 @@ class CacheManager:
         slots = [sequence.state_slot for sequence in running if self._has_states]
         self._pages.check([page for sequence in running for page in sequence.pages])
         self._states.check(slots)
+        if windows := self._windows:
+            windows.pool.check([page for sequence in running for page in windows.held(sequence)])
         assert len(set(slots)) == len(slots)
         assert self._at_snapshot.keys() <= set(running)
         assert self._promised <= {
@@ -199,7 +252,7 @@ class CacheManager:
         key = self._key_at(sequence, position := sequence.snapshot_positions.pop(0))
         self._promised.discard(key)
         if self._has_kv and position % self._page_size:
-            self._pages.publish(key, sequence.pages[position // self._page_size])
+            self._publish_page(key, sequence, position // self._page_size)
         if with_state:
             self._states.publish(key, sequence.state_slot)
 
@@ -209,10 +262,15 @@ class CacheManager:
             return
         for index, key in enumerate(self._hash_pages(sequence, stop)[first:], first):
             if self._has_kv:
-                self._pages.publish(key, sequence.pages[index])
+                self._publish_page(key, sequence, index)
             else:
                 self._pages.remember(key)
         sequence.num_published_pages = last
+
+    def _publish_page(self, key: bytes, sequence: Sequence, index: int) -> None:
+        self._pages.publish(key, sequence.pages[index])
+        if self._windows and index >= sequence.num_dropped_pages:
+            self._windows.pool.publish(key, sequence.window_pages[index])
 
     def _hash_pages(self, sequence: Sequence, stop: int) -> list[bytes]:
         """The keys of the whole pages before `stop`."""

@@ -40,9 +40,6 @@ class Pool:
         """How many of these come before the first that is not published."""
         return sum(1 for _ in itertools.takewhile(self._by_key.__contains__, keys))
 
-    def is_held(self, block: int) -> bool:
-        return self._references[block] > 0
-
     def allocate(self) -> int:
         if self._empty:
             block = self._empty.pop()
@@ -60,13 +57,18 @@ class Pool:
         self._references[block] += 1
         self._evictable.pop(block, None)
 
-    def release(self, block: int) -> None:
+    def num_to_take(self, shared: list[bytes], own: int) -> int:
+        """How many free blocks it takes to hold those under these keys, and `own` new ones."""
+        return own + sum(not self._references[self._by_key[key]] for key in shared)
+
+    def release(self, block: int, *, evict_first: bool = False) -> None:
         self.num_references -= 1
         self._references[block] -= 1
         if self._references[block]:
             return
         if block in self._keys:
             self._evictable[block] = None
+            self._evictable.move_to_end(block, last=not evict_first)
         else:
             self._empty.append(block)
 

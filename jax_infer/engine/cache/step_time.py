@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from jax_infer.ops.attention.kv_cache import pages_for
+
 
 class _Rates(NamedTuple):
     bytes_a_second: float
@@ -15,6 +17,7 @@ _H100, _CPU = _Rates(3e12, 6e14, 25e-6, 2e-4), _Rates(2.5e10, 1e11, 1e-4, 1e-3)
 # at most. A new request can wait for two: the one that is running, and the one queued behind it.
 _AIM_SECONDS, _MOST_SECONDS = 0.004, 0.005
 _MOST_STEPS = 8  # by which the host's share of a step is too small to matter
+_SHARE_OF_EXPERTS = 1 / 16  # that a token goes through. Published models have 1/8 to 1/32.
 
 
 class StepTime(NamedTuple):
@@ -25,6 +28,9 @@ class StepTime(NamedTuple):
     page_bytes: int
     state_bytes: int  # of one request
     on_cpu: bool = False
+    expert_bytes: int = 0  # the part of `weight_bytes` that lies in experts
+    window_page_bytes: int = 0  # the part of `page_bytes` in layers with a sliding window
+    window: int = 0  # the longest of those
 
     @property
     def rates(self) -> _Rates:
@@ -32,8 +38,12 @@ class StepTime(NamedTuple):
 
     def estimate(self, rows: int, pages: int) -> float:
         """Of a decode step."""
+        idle_experts = self.expert_bytes * (1 - _SHARE_OF_EXPERTS) ** rows
+        before_windows = max(pages - rows * pages_for(self.window), 0) * self.window_page_bytes
         moved = self.weight_bytes + pages * self.page_bytes + 2 * rows * self.state_bytes
-        operations = rows * self.weight_bytes  # two for each weight of two bytes
+        moved -= int(idle_experts) + before_windows
+        # There are two for each weight of two bytes that a token goes through.
+        operations = rows * (self.weight_bytes - self.expert_bytes * (1 - _SHARE_OF_EXPERTS))
         launches = max(self.layers, 1) * self.rates.layer_seconds
         return launches + moved / self.rates.bytes_a_second + operations / self.rates.flops
 

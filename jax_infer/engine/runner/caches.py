@@ -11,28 +11,31 @@ from jax import lax
 from jax_infer.engine.cache.capacity import Capacity
 from jax_infer.engine.runner.weights import Weights
 from jax_infer.layers.base import CacheSize
+from jax_infer.layers.batch import WindowKVCache
 from jax_infer.layers.recurrent.mixer import RecurrentStates
 from jax_infer.ops import KVCache
 from jax_infer.parallel.devices import Devices
 
-COPIES_AT_A_TIME = {
-    KVCache: 32,
-    RecurrentStates: 8,
-}  # each takes scratch memory, and states are large
+# Each takes scratch memory, and states are large.
+COPIES_AT_A_TIME = {KVCache: 32, WindowKVCache: 32, RecurrentStates: 8}
 
 # For each of a cache's arrays. Axes are counted from the end, since layers may be stacked.
-_HEAD_AXES = {KVCache: [-4], RecurrentStates: [-1, -3]}
-_BLOCK_AXES = {KVCache: [-5], RecurrentStates: [-3, -4]}
+_HEAD_AXES = {KVCache: [-4], WindowKVCache: [-4], RecurrentStates: [-1, -3]}
+_BLOCK_AXES = {KVCache: [-5], WindowKVCache: [-5], RecurrentStates: [-3, -4]}
 
 
 def kind_of(cache: KVCache | RecurrentStates) -> type:
-    return KVCache if isinstance(cache, KVCache) else RecurrentStates
+    return type(cache) if isinstance(cache, KVCache) else RecurrentStates
 
 
 def cache_types(weights: Weights, devices: Devices, capacity: Capacity) -> Any:
     """The model's pytree of caches, with a `ShapeDtypeStruct` for each array."""
     size = CacheSize(
-        capacity.num_pages, capacity.num_state_slots, capacity.state_dtype, devices.tp.size
+        capacity.num_pages,
+        capacity.num_state_slots,
+        capacity.state_dtype,
+        devices.tp.size,
+        *(capacity.windows or ())[:2],
     )
 
     def sharded(x: Any, axis: int) -> jax.ShapeDtypeStruct:
@@ -62,7 +65,7 @@ def copy_blocks(kind: type, caches: Any, pairs: jax.Array) -> Any:
         return flat.at[destinations.ravel()].set(blocks, mode="drop").reshape(x.shape)
 
     def in_layer(cache: Any) -> Any:
-        return _with_axes(copy, cache, _BLOCK_AXES) if isinstance(cache, kind) else cache
+        return _with_axes(copy, cache, _BLOCK_AXES) if kind_of(cache) is kind else cache
 
     return jax.tree.map(in_layer, caches, is_leaf=_is_cache)
 

@@ -86,6 +86,14 @@ class DeviceBatch:
             order[new], order[old] = old, -1
         return order
 
+    def place(self, sequence: Sequence) -> None:
+        """Record its pages and its state slot, for the inputs of the next steps."""
+        self.state_slots[sequence.row], table = sequence.state_slot, self.page_table[sequence.row]
+        if self._capacity.windows:
+            table[1::2][: len(sequence.window_pages)] = sequence.window_pages
+            table = table[::2]
+        table[: len(sequence.pages)] = sequence.pages
+
     def forward(self, key: ProgramKey, packed: np.ndarray) -> None:
         token_hidden = self._token_hidden if key.size.tokens else None
         arrays = self._weights.arrays, self.caches, self._carry, token_hidden

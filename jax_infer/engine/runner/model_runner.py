@@ -24,6 +24,7 @@ from jax_infer.engine.runner.weights import Weights
 from jax_infer.engine.speculative.inputs import RoundShape
 from jax_infer.engine.speculative.planner import RoundPlan
 from jax_infer.engine.speculative.round import PositionResults
+from jax_infer.layers.batch import WindowKVCache
 from jax_infer.layers.recurrent.mixer import RecurrentStates
 from jax_infer.ops import KVCache
 from jax_infer.ops.attention.paged_attention import gains_from_shared_prefixes
@@ -77,8 +78,7 @@ class ModelRunner:
             for rows in capacity.row_buckets().sizes
             if implementations.get("paged_attention", "xla") != "xla"
             and any(
-                isinstance(cache, KVCache)
-                and gains_from_shared_prefixes(rows, cache, devices.tp.size)
+                type(cache) is KVCache and gains_from_shared_prefixes(rows, cache, devices.tp.size)
                 for cache in layers
             )
         ]
@@ -172,9 +172,14 @@ class ModelRunner:
     def _update_places(self, plan: StepPlan) -> None:
         """Take over the plan's new pages and state slots, and fill those that start as copies."""
         for sequence in plan.changed:
-            self._batch.page_table[sequence.row, : len(sequence.pages)] = sequence.pages
-            self._batch.state_slots[sequence.row] = sequence.state_slot
-        for kind, pairs in ((KVCache, plan.copies.pages), (RecurrentStates, plan.copies.states)):
+            self._batch.place(sequence)
+        copies = {
+            KVCache: plan.copies.pages,
+            WindowKVCache: plan.copies.window_pages,
+            RecurrentStates: plan.copies.states,
+        }
+        for kind in self._cache_kinds:
+            pairs = copies[kind]
             for first in range(0, len(pairs), most := COPIES_AT_A_TIME[kind]):
                 self._batch.copy(kind, pairs[first : first + most])
 

@@ -61,9 +61,9 @@ class Programs:
         row_format: RowFormat,
     ) -> None:
         self.devices, self._model_of = devices, weights.model_of
-        self._execution = ExecutionConfig(tuple(implementations.items()), devices.tp)
-        self._draft_execution = ExecutionConfig(
-            tuple(of_draft(implementations).items()), devices.tp
+        self._execution, self._draft_execution = (
+            ExecutionConfig(tuple(own.items()), devices.tp, has_windows=bool(capacity.windows))
+            for own in (implementations, of_draft(implementations))
         )
         self._row_format, self._capacity, self._rows = row_format, capacity, capacity.max_num_seqs
         self._has_loops = capacity.decode_steps(1) > 1

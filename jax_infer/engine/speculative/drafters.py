@@ -84,7 +84,9 @@ class ModelDrafter(Drafter):
         self.vocab_size, self.draft_vocab_size = vocab_size, draft_vocab_size
 
     def create_caches(self, size: CacheSize) -> Caches:
-        return Caches(self.target.create_caches(size), self.draft.create_caches(size))
+        # A draft may lag far behind the target's windows, so it keeps all its pages.
+        own = self.draft.create_caches(dataclasses.replace(size, _longest_window=0))
+        return Caches(self.target.create_caches(size), own)
 
     def catch_up(
         self,

@@ -53,7 +53,7 @@ class KVCache:
         k = check.array("k", k, "tokens kv_heads head_dim", [self._pages.dtype])
         v = check.array("v", v, "tokens kv_heads head_dim", [self._pages.dtype])
         slots = check.indices("slots", slots, "tokens", low=-1, high=pages * PAGE - 1)
-        return type(self)(_write(self._pages, k, v, slots))
+        return dataclasses.replace(self, _pages=_write(self._pages, k, v, slots))
 
 
 @jax.jit

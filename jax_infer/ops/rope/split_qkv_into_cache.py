@@ -1,5 +1,6 @@
 """From an attention layer's projection to its queries, with its keys and values in the cache."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -79,4 +80,4 @@ def _split_into_cache(
     fused = functools.partial(kernel.split_into_pages, spec=spec)
     choice = choice if len(slots) else "xla"  # a grid cannot be empty
     q, pages = run(choice, xla, fused, (), (by_head(spec, *arrays), slots, cache._pages))
-    return q, KVCache(pages)
+    return q, dataclasses.replace(cache, _pages=pages)
