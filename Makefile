@@ -49,6 +49,7 @@ bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks.mamba2
 	$(BIN)/python -m benchmarks.bamba
 	$(BIN)/python -m benchmarks.experts
+	$(BIN)/python -m benchmarks.large_heads
 	$(BIN)/python -m benchmarks.families
 	$(BIN)/python -m benchmarks.generate
 	$(BIN)/python -m benchmarks.decode

@@ -7,8 +7,9 @@ from flax import nnx
 
 from benchmarks import serving
 from benchmarks.support import llama_1b, qwen3_06b, record, steps
+from benchmarks.support.shapes import SHAPES
 from benchmarks.support.timer import trace
-from benchmarks.support.workloads import LIMITS, SHAPES
+from benchmarks.support.workloads import LIMITS
 from jax_infer import LLM
 from jax_infer.models import Llama, Qwen3
 

@@ -10,7 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.support import record
-from benchmarks.support.cases import IMPLEMENTATIONS, Call, Case, both, close_to, normal
+from benchmarks.support.cases import (
+    IMPLEMENTATIONS,
+    Call,
+    Case,
+    both,
+    check_and_time,
+    close_to,
+    jitted,
+    normal,
+)
 from jax_infer import ops
 from jax_infer.ops.implementation import Implementation
 
@@ -38,6 +47,25 @@ def grouped(tokens: int) -> Iterator[Case]:
     )
 
 
+def _route(logits: jax.Array, **options: Any) -> tuple[jax.Array, Any]:
+    weights, ids = ops.select_experts(logits, TOP_K, **options)
+    groups = ops.group_by_expert(ids, EXPERTS, **options)
+    return weights, groups
+
+
+def routing(tokens: int) -> Case:
+    logits, numbers = normal(0, tokens, EXPERTS), np.arange(1.0, tokens + 1)[:, None]
+
+    def is_right(result: Any) -> bool:
+        weights, groups = result
+        return close_to(numbers)(groups.combine(groups.dispatch(numbers), weights))
+
+    variants: dict[str, Call] = {
+        n: functools.partial(jitted(_route, n), logits) for n in IMPLEMENTATIONS
+    }
+    return Case("routing", tokens, is_right, variants, cold=False)
+
+
 def states(slots: int) -> jax.Array:
     return normal(0, slots, HEADS, HEAD_DIM, HEAD_DIM)
 
@@ -45,7 +73,10 @@ def states(slots: int) -> jax.Array:
 def scanning(name: Implementation, sequences: int, lengths: Sequence[int] | None) -> Call:
     """A call that updates states of its own in place, in shuffled slots, and gives the outputs."""
     tokens = sequences if lengths is None else sum(lengths)
-    q, k = (normal(seed, tokens, KEY_HEADS, HEAD_DIM) * HEAD_DIM**-0.5 for seed in (1, 2))
+    q, k = (
+        normal(seed, tokens, KEY_HEADS, HEAD_DIM, dtype=jnp.bfloat16) / HEAD_DIM**0.5
+        for seed in (1, 2)
+    )
     v = normal(3, tokens, HEADS, HEAD_DIM, dtype=jnp.bfloat16)
     g, beta = (
         -jax.nn.softplus(normal(4, tokens, HEADS) - 2),
@@ -72,6 +103,7 @@ def delta(table: str, sequences: int, lengths: Sequence[int] | None = None) -> C
 def cases() -> Iterator[Case]:
     for tokens in (1, 16, 256, 8192):
         yield from grouped(tokens)
+        yield routing(tokens)
     for batch in (1, 32, 256):
         yield delta("delta_decode", batch)
         copy = {"a copy of the states": functools.partial(jax.jit(jnp.copy), pool := states(batch))}
@@ -80,13 +112,5 @@ def cases() -> Iterator[Case]:
         yield delta("delta_prefill", prompts, [8192 // prompts] * prompts)
 
 
-def measure() -> list[dict[str, Any]]:
-    rows: list[dict[str, Any]] = []
-    for case in cases():
-        case.check()
-        rows += case.time()
-    return rows
-
-
 if __name__ == "__main__":
-    record.run("experts", measure)
+    record.run("experts", lambda: check_and_time(cases()))

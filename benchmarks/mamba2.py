@@ -12,7 +12,16 @@ import numpy as np
 import torch
 
 from benchmarks.support import bamba_9b, record
-from benchmarks.support.cases import IMPLEMENTATIONS, Call, Case, both, close_to, in_torch, normal
+from benchmarks.support.cases import (
+    IMPLEMENTATIONS,
+    Call,
+    Case,
+    both,
+    check_and_time,
+    close_to,
+    in_torch,
+    normal,
+)
 from jax_infer import ops
 from jax_infer.ops.implementation import Implementation
 
@@ -107,11 +116,7 @@ def cases() -> Iterator[Case]:
 
 
 def measure() -> list[dict[str, Any]]:
-    rows: list[dict[str, Any]] = []
-    for case in cases():
-        case.check()
-        rows += case.time()
-    return [*rows, *wall_times(segments())]
+    return [*check_and_time(cases()), *wall_times(segments())]
 
 
 if __name__ == "__main__":

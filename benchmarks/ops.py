@@ -17,6 +17,7 @@ from benchmarks.support.cases import (
     Call,
     Case,
     both,
+    check_and_time,
     close_to,
     donating,
     histories,
@@ -141,12 +142,9 @@ WORKLOADS = {
 
 
 def measure() -> list[dict[str, Any]]:
-    rows: list[dict[str, Any]] = []
-    for workload, sizes in WORKLOADS.items():
-        for case in (case for size in sizes for case in workload(size)):
-            case.check()
-            rows += case.time()
-    return rows
+    return check_and_time(
+        case for workload, sizes in WORKLOADS.items() for size in sizes for case in workload(size)
+    )
 
 
 if __name__ == "__main__":

@@ -11,7 +11,16 @@ import torch
 from flashinfer import rope as flashinfer
 
 from benchmarks.support import record
-from benchmarks.support.cases import Call, Case, both, close_to, donating, in_torch, normal
+from benchmarks.support.cases import (
+    Call,
+    Case,
+    both,
+    check_and_time,
+    close_to,
+    donating,
+    in_torch,
+    normal,
+)
 from jax_infer import ops
 
 HEADS, KV_HEADS, POSITIONS = 32, 8, 8192
@@ -70,11 +79,7 @@ def fused(tokens: int) -> Iterator[Case]:
 
 
 def measure() -> list[dict[str, Any]]:
-    rows: list[dict[str, Any]] = []
-    for case in (case for work in (fused, rope) for n in (8, 256, 8192) for case in work(n)):
-        case.check()
-        rows += case.time()
-    return rows
+    return check_and_time(c for work in (fused, rope) for n in (8, 256, 8192) for c in work(n))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import numpy as np
 
 from benchmarks.support import engines
 from benchmarks.support.engines import Engine
-from benchmarks.support.workloads import SHAPES, Shape
+from benchmarks.support.shapes import SHAPES, Shape
 
 SHAPE, DRAFTS = SHAPES["8b"], 4
 FOR_ONE_REQUEST = SHAPE._replace(kv_cache_bytes=2**30)

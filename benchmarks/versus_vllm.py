@@ -1,7 +1,8 @@
 """The workloads through jax_infer and vLLM in one run, each beside the least time it could take.
 
-A shape's engines start side by side, and then take turns at the GPU. Choose shapes and workloads
-to spend less time: `python -m benchmarks.versus_vllm --shapes 1b --workloads single batch`.
+A shape's engines start side by side, and then take turns at the GPU. If they do not both fit, one
+runs after the other. Choose shapes and workloads to spend less time:
+`python -m benchmarks.versus_vllm --shapes 1b --workloads single batch`.
 """
 
 import argparse
@@ -17,7 +18,8 @@ from typing import Any
 
 from benchmarks.support import engines
 from benchmarks.support.engines import Engine
-from benchmarks.support.workloads import SHAPES, WORKLOADS, Ceilings, Shape, floor_seconds
+from benchmarks.support.shapes import SHAPES, Shape
+from benchmarks.support.workloads import WORKLOADS, Ceilings, floor_seconds
 
 _FEWEST_SHORT_RUNS, _MOST_RUNS = 3, 9
 
@@ -91,21 +93,35 @@ def compare(running: dict[str, Engine], workload: str, budget: float) -> dict[st
     for run in range(1, _MOST_RUNS + 1):
         for name in running:
             seconds[name].append(timed(name, run))
-        ours = seconds["jax_infer"]
-        if sum(ours) >= budget and (run >= _FEWEST_SHORT_RUNS or min(ours) >= budget):
+        first = next(iter(seconds.values()))
+        if sum(first) >= budget and (run >= _FEWEST_SHORT_RUNS or min(first) >= budget):
             break
     return seconds
 
 
+def timings(shape: Shape, args: argparse.Namespace) -> Iterator[dict[str, list[float]]]:
+    """For each workload, each engine's seconds."""
+    earlier: list[dict[str, list[float]]] = [{} for _ in args.workloads]
+    if not args.no_vllm and 2 * engines.needed_bytes(shape) > engines.gpu_bytes():
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            Engine(engines.start_vllm, shape, folder) as vllm,
+        ):
+            vllm.wait_until_started()
+            earlier = [compare({"vllm": vllm}, name, args.seconds) for name in args.workloads]
+        args = argparse.Namespace(**vars(args) | {"no_vllm": True})
+    with started(shape, args) as running:
+        for name, others in zip(args.workloads, earlier, strict=True):
+            yield compare(running, name, args.seconds) | others
+
+
 def measure(args: argparse.Namespace, ceilings: Ceilings) -> Iterator[dict[str, Any]]:
     for shape in map(SHAPES.__getitem__, args.shapes):
-        with started(shape, args) as running:
-            for name in args.workloads:
-                seconds = compare(running, name, args.seconds)
-                floor = round(floor_seconds(shape, WORKLOADS[name], ceilings), 4)
-                medians = (f"{e} {statistics.median(s):.3f} of {s}" for e, s in seconds.items())
-                print(shape.name, name, f"floor {floor:.3f}", *medians, sep="; ", flush=True)
-                yield {"shape": shape.name, "workload": name, "floor": floor} | seconds
+        for seconds, name in zip(timings(shape, args), args.workloads, strict=True):
+            floor = round(floor_seconds(shape, WORKLOADS[name], ceilings), 4)
+            medians = (f"{e} {statistics.median(s):.3f} of {s}" for e, s in seconds.items())
+            print(shape.name, name, f"floor {floor:.3f}", *medians, sep="; ", flush=True)
+            yield {"shape": shape.name, "workload": name, "floor": floor} | seconds
 
 
 def main() -> None:

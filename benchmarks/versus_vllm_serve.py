@@ -23,7 +23,8 @@ import numpy as np
 
 from benchmarks.support import engines
 from benchmarks.support.clients import Clients, Request
-from benchmarks.support.workloads import SHAPES, WORKLOADS, Shape
+from benchmarks.support.shapes import SHAPES, Shape
+from benchmarks.support.workloads import WORKLOADS
 
 MIXED = WORKLOADS["mixed"]
 _CLIENT_PROCESSES, _OFFLINE_RUNS = 4, 3

@@ -9,8 +9,9 @@ import pytest
 from benchmarks import versus_vllm
 from benchmarks.report import pages
 from benchmarks.support import clients, engines, steps
+from benchmarks.support.shapes import SHAPES, Shape
 from benchmarks.support.timer import Launch, Timing, per_call
-from benchmarks.support.workloads import SHAPES, WORKLOADS, Ceilings, Shape, floor_seconds
+from benchmarks.support.workloads import WORKLOADS, Ceilings, floor_seconds
 from jax_infer.server import serving
 from tests.support import TINY_LLAMA, read_json
 
@@ -41,7 +42,17 @@ def test_the_floors_at_an_h200s_rates(shape, workload, seconds):
     assert floor == pytest.approx(seconds, rel=0.02)
 
 
-@pytest.mark.parametrize(("shape", "billions"), [("1b", 1.24), ("8b", 8.19), ("bamba", 9.78)])
+@pytest.mark.parametrize(
+    ("shape", "billions"),
+    [
+        ("1b", 1.24),
+        ("8b", 8.19),
+        ("bamba", 9.78),
+        ("experts", 30.53),
+        ("delta", 8.95),
+        ("gemma", 11.77),
+    ],
+)
 def test_the_shapes_have_their_published_sizes(shape, billions):
     assert SHAPES[shape].weight_bytes / 2e9 == pytest.approx(billions, abs=0.01)
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -52,6 +52,14 @@ class Case:
                 row["cold_us"] = round(device_time(call, cold=True).microseconds, 2)
             print(*row.values(), sep=" | ", flush=True)
             yield row
+
+
+def check_and_time(cases: Iterable[Case]) -> list[dict[str, Any]]:
+    rows: list[dict[str, Any]] = []
+    for case in cases:
+        case.check()
+        rows += case.time()
+    return rows
 
 
 def close_to(expected: Any, tolerance: float = 1e-5) -> Callable[[Any], bool]:

@@ -15,12 +15,21 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from benchmarks.support.workloads import LIMITS, WITH_A_TOKENIZER, WORKLOADS, Shape
+import numpy as np
+
+from benchmarks.support.shapes import Shape
+from benchmarks.support.workloads import LIMITS, WITH_A_TOKENIZER, WORKLOADS
 
 # From prompts and each one's settings to results in vLLM's form.
 Generate: TypeAlias = Callable[[list[list[int]], list[dict[str, Any]]], Sequence[Any]]
 
-_ARCHITECTURES = {"llama": "Llama", "qwen3": "Qwen3", "bamba": "Bamba"}
+_ARCHITECTURES = {"llama": "Llama", "qwen3": "Qwen3", "bamba": "Bamba", "qwen3_moe": "Qwen3Moe"}
+_ARCHITECTURES |= {"qwen3_5_text": "Qwen3_5", "gemma3_text": "Gemma3"}
+_VLLM_WORKER = "benchmarks.support.vllm_worker.Extension"
+# A random model's hidden states grow alike, and would all choose the same few experts. Embeddings
+# that are this large swamp the layers' outputs, so a token's experts are a random function of it.
+EMBEDDING_STD, ROUTED_TOKENS = 2e4, 8192
+_MOST_IMBALANCE = 1.4
 _SCRATCH_BYTES, _HYBRID_SCRATCH_BYTES = 5 * 2**30, 7 * 2**30
 _HEAD_BYTES = 5 * 2**30  # for a head with its embedding, and the engine's copy of it
 _HUNG_AFTER_SECONDS = 90  # well above the longest workload
@@ -29,6 +38,11 @@ _HUNG_AFTER_SECONDS = 90  # well above the longest workload
 def gpu_bytes() -> int:
     query = "nvidia-smi", "--id=0", "--query-gpu=memory.total", "--format=csv,noheader,nounits"
     return int(subprocess.check_output(query)) * 2**20
+
+
+def needed_bytes(shape: Shape) -> int:
+    scratch = _HYBRID_SCRATCH_BYTES if shape.state_bytes else _SCRATCH_BYTES
+    return shape.weight_bytes + shape.kv_cache_bytes + scratch
 
 
 def head_config(shape: Shape) -> dict[str, Any]:
@@ -73,9 +87,7 @@ def jax_infer_llm(
     **options: Any,
 ) -> Any:
     """Warmed up, and with no more of the GPU than it needs. JAX must not have started yet."""
-    scratch = _HYBRID_SCRATCH_BYTES if shape.state_bytes else _SCRATCH_BYTES
-    needed = shape.weight_bytes + shape.kv_cache_bytes + scratch
-    needed += _HEAD_BYTES if speculation else 0
+    needed = needed_bytes(shape) + (_HEAD_BYTES if speculation else 0)
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true"
     os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{needed / gpu_bytes:.3f}"
     from flax import nnx
@@ -86,6 +98,8 @@ def jax_infer_llm(
     kind = getattr(models, _ARCHITECTURES[shape.config["model_type"]])
     longest = LIMITS["max_model_len"]
     model = kind(shape.config, rngs=nnx.Rngs(0), dtype="bfloat16", max_positions=longest)
+    if "num_experts" in shape.config:
+        _check_routing(_spread_routing(model))
     options |= {"kv_cache_bytes": shape.kv_cache_bytes, "compilation_cache": cache}
     if speculation:
         # Two flat distributions would often agree, by their shared noise. So the head is greedy.
@@ -95,6 +109,22 @@ def jax_infer_llm(
     llm = jax_infer.LLM(model, seed=0, **options, **LIMITS)
     llm.warmup(progress=False)
     return llm
+
+
+def _spread_routing(model: Any) -> list[list[int]]:
+    """Returns, for each layer, how many of some tokens each expert gets."""
+    from jax_infer import ops
+
+    model.embed_tokens.embedding[...] *= EMBEDDING_STD / model.config.initializer_range
+    x, top_k = model.embed_tokens.embedding[:ROUTED_TOKENS], model.config.num_experts_per_tok
+    logits = (layer.mlp.gate(layer.post_attention_layernorm(x)) for layer in model.layers)
+    return [np.bincount(np.ravel(ops.select_experts(own, top_k)[1])).tolist() for own in logits]
+
+
+def _check_routing(loads: list[list[int]]) -> None:
+    print(f"experts get {np.min(loads)} to {np.max(loads)} of {ROUTED_TOKENS} tokens", flush=True)
+    if np.max(loads) > _MOST_IMBALANCE * np.mean(loads):
+        raise AssertionError("the routing is not even")
 
 
 def generating(llm: Any, **always: Any) -> Generate:
@@ -116,17 +146,24 @@ def start_vllm(shape: Shape, folder: str, drafts: int | None = None) -> Generate
         (own / "config.json").write_text(json.dumps(config))
         return str(own)
 
-    speculation: dict[str, Any] = {}
+    more: dict[str, Any] = {}
     if drafts:
         head = {"method": "eagle3", "model": saved("eagle3", head_config(shape))}
-        speculation["speculative_config"] = head | {"num_speculative_tokens": drafts}
-        speculation["worker_extension_cls"] = "benchmarks.support.vllm_worker.Extension"
+        more["speculative_config"] = head | {"num_speculative_tokens": drafts}
+    if drafts or "num_experts" in shape.config:
+        more["worker_extension_cls"] = _VLLM_WORKER
+    if shape.config["model_type"] == "qwen3_5_text":
+        has_flashinfer = importlib.util.find_spec("flashinfer") is not None
+        more["gdn_prefill_backend"] = "flashinfer" if has_flashinfer else "triton"
+        more["language_model_only"] = True
     llm = vllm.LLM(
         saved("target" if drafts else "model", vllm_config(shape)),
         skip_tokenizer_init=True,
-        **speculation,
+        **more,
         **vllm_options(shape),
     )
+    if "num_experts" in shape.config:
+        _check_routing(llm.collective_rpc("spread_routing", args=(EMBEDDING_STD, ROUTED_TOKENS))[0])
 
     def generate(prompts: list[list[int]], settings: list[dict[str, Any]]) -> Sequence[Any]:
         params = [vllm.SamplingParams(detokenize=False, **own) for own in settings]
@@ -155,6 +192,11 @@ def vllm_options(shape: Shape) -> dict[str, Any]:
 def vllm_config(shape: Shape) -> dict[str, Any]:
     """vLLM has no Bamba. Granite's hybrid has the same layers, if it has no experts."""
     config: dict[str, Any] = shape.config | {"dtype": "bfloat16"}
+    if config["model_type"] == "qwen3_5_text":  # which it has only with a vision tower, left out
+        rope = {"rope_type": "default", "mrope_section": [11, 11, 10], "mrope_interleaved": True}
+        text = config | {"rope_parameters": rope | {"partial_rotary_factor": 0.25}}
+        architectures = ["Qwen3_5ForConditionalGeneration"]
+        return {"model_type": "qwen3_5", "architectures": architectures, "text_config": text}
     if config["model_type"] != "bamba":
         return config | {"architectures": [f"{_ARCHITECTURES[config['model_type']]}ForCausalLM"]}
     return config | {

@@ -6,58 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.support import bamba_9b, llama_1b, qwen3_8b
+from benchmarks.support.shapes import BYTES, Shape
 
 LIMITS: dict[str, Any] = {
     "max_model_len": 4096,
     "max_num_seqs": 256,
     "max_num_batched_tokens": 8192,
 }
-
-_BYTES = 2  # of a bfloat16
-
-
-class Shape(NamedTuple):
-    """A dense or hybrid model, which gets random bfloat16 weights."""
-
-    name: str
-    config: dict[str, Any]
-    kv_cache_bytes: int  # enough for every workload without preemption
-
-    @property
-    def attention_layers(self) -> Sequence[int]:
-        """The other layers have Mamba2."""
-        return list(self.config.get("attn_layer_indices", range(self.config["num_hidden_layers"])))
-
-    @property
-    def state_bytes(self) -> int:
-        """Of one request's Mamba2 states, in float32."""
-        c = self.config
-        if not (layers := c["num_hidden_layers"] - len(self.attention_layers)):
-            return 0
-        return int(4 * layers * c["mamba_n_heads"] * c["mamba_d_head"] * c["mamba_d_state"])
-
-    @property
-    def layer_parameters(self) -> int:
-        """In the matrices of all the layers."""
-        c, attention = self.config, len(self.attention_layers)
-        heads = 2 * (c["num_attention_heads"] + c["num_key_value_heads"])
-        widths = attention * heads * c["head_dim"]
-        widths += c["num_hidden_layers"] * 3 * c["intermediate_size"]
-        if self.state_bytes:
-            mixer = c["mamba_n_heads"] * (3 * c["mamba_d_head"] + 1)
-            mixer += 2 * c["mamba_n_groups"] * c["mamba_d_state"]
-            widths += (c["num_hidden_layers"] - attention) * mixer
-        return int(c["hidden_size"] * widths)
-
-    @property
-    def head_parameters(self) -> int:
-        return int(self.config["vocab_size"] * self.config["hidden_size"])
-
-    @property
-    def weight_bytes(self) -> int:
-        embeddings = 1 if self.config["tie_word_embeddings"] else 2
-        return _BYTES * (self.layer_parameters + embeddings * self.head_parameters)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,12 +58,6 @@ def _scaled(draws: np.ndarray, total: int, most: int) -> list[int]:
     return lengths.round().astype(int).tolist()
 
 
-SHAPES = {
-    "1b": Shape("Llama-3.2-1B", llama_1b.CONFIG, 6 * 2**30),
-    "8b": Shape("Qwen3-8B", qwen3_8b.CONFIG, 23 * 2**30),
-    "bamba": Shape("Bamba-9B", bamba_9b.CONFIG, 34 * 2**30),
-}
-
 _PENALTY = {"repetition_penalty": 1.05}
 _FILTERS = {"temperature": 0.8, "top_k": 50, "top_p": 0.9}
 _FILTERS |= {"frequency_penalty": 0.1, "presence_penalty": 0.1}
@@ -150,14 +99,16 @@ def _floor_of_turn(
     config, samples = shape.config, workload.samples
     new, decodes = np.array(workload.prompt_lengths), np.array(workload.output_lengths) - 1
     prompts = before + new
-    per_head = len(shape.attention_layers) * config["head_dim"]
-    attention = 2 * per_head * config["num_attention_heads"] * (prompts**2 - before**2).sum()
+    pairs = shape.keys_seen(prompts) - shape.keys_seen(before)
+    attention = 4 * config["head_dim"] * config["num_attention_heads"] * pairs
     prefill = (2 * shape.layer_parameters * new.sum() + attention) / ceilings.flops
 
     parameters, tokens = shape.layer_parameters + shape.head_parameters, samples * decodes.sum()
     steps = max(decodes.max(), tokens / LIMITS["max_num_seqs"])
-    weights = parameters * max(steps * _BYTES / ceilings.bytes, tokens * 2 / ceilings.flops)
-    cached_tokens = (decodes * (prompts + samples * (decodes + 1) / 2)).sum()
-    cache = cached_tokens * 2 * per_head * config["num_key_value_heads"] * _BYTES / ceilings.bytes
+    read = steps * (parameters + shape.other_experts(tokens / max(steps, 1))) * BYTES
+    weights = max(read / ceilings.bytes, parameters * tokens * 2 / ceilings.flops)
+    keys = shape.keys_seen(prompts + decodes) - shape.keys_seen(prompts)
+    keys += (samples - 1) * shape.keys_seen(decodes)
+    cache = keys * 2 * config["head_dim"] * config["num_key_value_heads"] * BYTES / ceilings.bytes
     states = tokens * 2 * shape.state_bytes / ceilings.bytes
     return float(prefill + weights + cache + states)
