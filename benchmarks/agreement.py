@@ -61,7 +61,7 @@ def compare(
     else:
         theirs = np.abs(random_model.forced_logprobs(references[dtype], results) - exact)
         row |= {"transformers_max_error": theirs.max(), "transformers_mean_error": theirs.mean()}
-        agrees = ours.max() <= 2 * theirs.max() and ours.mean() <= 2 * theirs.mean()
+        agrees = ours.max() < 2 * theirs.max() and ours.mean() < 2 * theirs.mean()
     wanted = [*kernels, *["fused_linear"] * (dtype == "bfloat16")]
     if missing := [kernel for kernel in wanted if not any(kernel in x.name for x in launches)]:
         raise AssertionError(f"the default path did not reach {missing} in {dtype}")

@@ -17,6 +17,8 @@ def agree(name: str) -> dict[str, Any]:
         references = {d: random_model.in_transformers(folder, d) for d in ("float32", "bfloat16")}
         row = agreement.compare(folder, "bfloat16", references, prompts, [*KERNELS, *kernels])
     print(name, row, flush=True)
+    if not row["agrees"]:
+        raise AssertionError(f"{name} does not agree with transformers")
     return {"shape": name} | row
 
 

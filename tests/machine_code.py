@@ -118,7 +118,7 @@ def calls(is_hopper):
     tokens = *[bf16(64, 1, 128)] * 2, bf16(64, 2, 128), *[f32(64, 2)] * 2
     yield ops.gated_delta_rule, *tokens, f32(4, 2, 128, 128), column
     yield having(ops.select_experts, top_k=8), f32(4, 128)
-    yield having(ops.group_by_expert, num_experts=128), table
+    yield lambda ids, x, **o: ops.group_by_expert(ids, 128, **o).dispatch(x), table, bf16(4, 2048)
     for rows in (8, 128) if is_hopper else ():
         yield (
             having(ops.grouped_matmul, gated=rows > 8),

@@ -17,7 +17,7 @@ TEMPLATES = {
     RESULTS.with_name("README.md"): Path(__file__).with_name("tables.template.md"),
 }
 
-OF_OPS = "sampling", "ops", "rope", "mamba2", "experts"
+OF_OPS = "sampling", "ops", "rope", "mamba2", "experts", "large_heads"
 OTHER_ROPES = {
     "rope_64": "64",
     "rope_80": "80",
@@ -31,6 +31,7 @@ LATENCIES = {
     "per_token_ms": "ms a token",
     "between_chunks_ms": "ms between chunks",
 }
+_CONTROLS = {"dtype": "dtype", "rope_base": "RoPE base"}
 PACKED_SCANS = {
     "one_prompt": "one prompt of 8,192 tokens",
     "32_prompts": "32 prompts of 256",
@@ -244,18 +245,19 @@ def side_by_side(tables: dict[str, list[dict[str, Any]]], lines: dict[str, str])
     )
 
 
-def agreement(rows: list[dict[str, Any]]) -> str:
+def agreement(rows: list[dict[str, Any]], labels: dict[str, str] = _CONTROLS) -> str:
+    """`labels` gives the first columns' headings, by their keys in a row."""
+
     def errors(row: dict[str, Any], prefix: str) -> str:
         if f"{prefix}max_error" not in row:
             return ""
         return f"{row[f'{prefix}max_error']:.2g} / {row[f'{prefix}mean_error']:.2g}"
 
     return table(
-        ["dtype", "RoPE base", "jax_infer, max / mean", "transformers, max / mean", "agrees"],
+        [*labels.values(), "jax_infer, max / mean", "transformers, max / mean", "agrees"],
         (
             [
-                r["dtype"],
-                r["rope_base"],
+                *(r[key] for key in labels),
                 errors(r, ""),
                 errors(r, "transformers_"),
                 "yes" if r["agrees"] else "no",
@@ -301,6 +303,7 @@ def page(template: Path) -> str:
         agreement=agreement(records["agreement"]["results"]),
         smollm2_agreement=agreement(records["smollm2"]["results"]),
         qwen3_agreement=agreement(qwen3["agreement"]),
+        families=agreement(records["families"]["results"], {"shape": "shape"}),
         top_p_mean=op_table(tables["top_p"], "warm_mean_us"),
         step_parts=table(["", "mean µs"], parts),
         other_ropes=op_table(other_ropes),

@@ -16,6 +16,8 @@ def _config(
     model_type: str, vocab: int, hidden: int, heads: tuple[int, int, int], **more: Any
 ) -> dict[str, Any]:
     keys = "num_attention_heads", "num_key_value_heads", "head_dim"
+    # With a tied head, a random Gemma repeats its last token for certain, and no error would show.
+    more.setdefault("tie_word_embeddings", False)
     sizes = {"vocab_size": vocab, "hidden_size": hidden} | dict(zip(keys, heads, strict=True))
     return {"model_type": model_type, "num_hidden_layers": 2} | sizes | more
 

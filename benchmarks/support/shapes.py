@@ -89,7 +89,7 @@ class Shape(NamedTuple):
 
 
 def _whole(name: str, kinds: list[str], kv_cache_gib: int, **changes: Any) -> Shape:
-    layers = {"num_hidden_layers": len(kinds), "layer_types": kinds, "tie_word_embeddings": False}
+    layers = {"num_hidden_layers": len(kinds), "layer_types": kinds}
     return Shape(name, FAMILIES[name].config | layers | changes, kv_cache_gib * 2**30)
 
 

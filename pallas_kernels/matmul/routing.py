@@ -1,6 +1,6 @@
-"""Choosing each token's experts, and sorting the tokens by expert, in one launch each.
+"""Choosing each token's experts, sorting the tokens by expert, and copying them to their rows.
 
-XLA takes over a dozen launches for the two, which is longer than one token's experts take.
+XLA takes over a dozen launches for the first two, which is longer than one token's experts take.
 """
 
 import functools
@@ -13,12 +13,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.common.launch import THREADS, Layout, Ref, launch
+from pallas_kernels.common.launch import THREADS, Layout, Ref, launch, load, row_layout, store
 from pallas_kernels.common.tile import Matrix, Tile
 
 MOST_EXPERTS, MOST_TOP_K = 512, 32
 _WARPS = 4
 _MOST_ROWS = 16  # of a tile of choices
+_DISPATCHED_ROWS = 4  # in a thread block, which loads them all before it stores any
+_WIDEST_ROW = 8192  # so that those fit in registers
 _TAKEN = jnp.iinfo(jnp.int32).min
 
 
@@ -163,3 +165,30 @@ def group_by_expert(
         interpret=interpret,
     )(ids.ravel())
     return experts, row_tokens, rows.reshape(ids.shape)
+
+
+def can_dispatch(width: int, rows: int) -> bool:
+    return 0 < width <= _WIDEST_ROW and width % THREADS == 0 and rows % _DISPATCHED_ROWS == 0
+
+
+def dispatch(x: jax.Array, tokens: jax.Array, *, interpret: bool) -> jax.Array:
+    """`x[tokens]`, with zeros for a token past the end. XLA's gather takes twice as long."""
+    layout = row_layout(width := x.shape[1], width, x.dtype)
+
+    def body(block: jax.Array, x_gmem: Ref, tokens_gmem: Ref, out_gmem: Ref) -> None:
+        places = [block * _DISPATCHED_ROWS + i for i in range(_DISPATCHED_ROWS)]
+        own = [tokens_gmem[place] for place in places]
+        rows = [load(x_gmem.at[jnp.minimum(token, len(x) - 1)], layout) for token in own]
+        for place, token, row in zip(places, own, rows, strict=True):
+            store(out_gmem.at[place], jnp.where(jnp.full(width, token) < len(x), row, 0))
+
+    rows: jax.Array = launch(
+        body,
+        name="dispatch_to_experts",
+        grid=(len(tokens) // _DISPATCHED_ROWS,),
+        out_type=jax.ShapeDtypeStruct((len(tokens), width), x.dtype),
+        infer_layouts=False,
+        barriers=False,
+        interpret=interpret,
+    )(x, tokens)
+    return rows

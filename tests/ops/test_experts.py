@@ -66,7 +66,7 @@ def test_a_router_that_gives_nan_still_chooses_distinct_experts(implementation):
     assert ids.tolist() == [[0, 1, 2]] * 3
 
 
-@pytest.mark.parametrize("sizes", [(100, 3, 2), *ROUTERS[1:]], ids=str)
+@pytest.mark.parametrize("sizes", [(65, 3, 2), *ROUTERS[1:]], ids=str)
 def test_each_choice_gets_a_row_in_a_tile_of_its_expert(implementation, sizes):
     tokens, experts, top_k = sizes
     ids = np.random.default_rng(0).integers(-2, experts + 2, (tokens, top_k))
@@ -76,7 +76,9 @@ def test_each_choice_gets_a_row_in_a_tile_of_its_expert(implementation, sizes):
         groups.tile_experts,
         group_by_expert(jnp.array(ids), experts, implementation="xla").tile_experts,
     )
-    rows = groups.dispatch(numbers := np.arange(1.0, tokens + 1)[:, None])
+    wide = groups.dispatch(np.tile(numbers := np.arange(1.0, tokens + 1)[:, None], 2048))
+    rows = wide[:, :1]
+    assert (wide == rows).all()
     labels = np.repeat(groups.tile_experts + 1, len(rows) // len(groups.tile_experts))[:, None]
     is_valid = (ids >= 0) & (ids < experts)
     assert np.count_nonzero(rows) == is_valid.sum()

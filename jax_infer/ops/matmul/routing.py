@@ -80,10 +80,13 @@ class ExpertGroups:
     tile_experts: Int32[Array, "tiles"]
     _tokens: Int32[Array, "rows"]  # for padding, the number of tokens
     _rows: Int32[Array, "tokens top_k"]  # for no expert, the number of rows
+    _choice: Choice = dataclasses.field(metadata={"static": True})
 
     def dispatch(self, x: Float[ArrayLike, "tokens inputs"]) -> Float[Array, "rows inputs"]:
         """Each row's token, and zeros where an expert's last tile is not full."""
-        return _take(Arguments(tokens=len(self._rows)).array("x", x, "tokens inputs"), self._tokens)
+        x = Arguments(tokens=len(self._rows)).array("x", x, "tokens inputs")
+        fits = kernel.can_dispatch(x.shape[1], len(self._tokens))
+        return _dispatch(x, self._tokens, self._choice if fits else "xla")
 
     def combine(
         self, y: Float[ArrayLike, "rows outputs"], weights: Float[ArrayLike, "tokens top_k"]
@@ -98,8 +101,11 @@ class ExpertGroups:
         return _combine(y, weights, self._rows)
 
 
-@jax.jit
-@whole_on_each_device
+@functools.partial(jax.jit, static_argnames="choice")
+def _dispatch(x: jax.Array, tokens: jax.Array, choice: Choice) -> jax.Array:
+    return run(choice, _take, kernel.dispatch, (), (x, tokens))
+
+
 def _take(x: jax.Array, index: jax.Array) -> jax.Array:
     return x.at[index].get(mode="fill", fill_value=0)
 
@@ -139,7 +145,8 @@ def group_by_expert(
         tile_rows = default_tile_rows(ids.size, num_experts)
     tile_rows = integer("tile_rows", tile_rows, low=1, high=4096)
     choice = choose("group_by_expert", implementation, limit=kernel_limit(num_experts, 1))
-    return ExpertGroups(*_group(ids, choice, num_experts=num_experts, tile_rows=tile_rows))
+    experts, tokens, rows = _group(ids, choice, num_experts=num_experts, tile_rows=tile_rows)
+    return ExpertGroups(experts, tokens, rows, choice)
 
 
 def default_tile_rows(choices: int, num_experts: int) -> int:
