@@ -109,13 +109,14 @@ class EngineCore:
         sequences = {*queued, *list(self._stepper.unfinished)}
         live = [s for s in sequences if not (s.is_retired or s.events.has_ended)]
         running = [sequence for sequence in live if sequence.row >= 0]
+        used_pages, total_pages = self._stepper.scheduler.cache.usage
         return Stats(
             compilations=self._runner.compiler.compilations,
             compile_seconds=self._runner.compiler.seconds,
             running=len(running),
             waiting=len(live) - len(running),
-            used_pages=len({page for sequence in running for page in sequence.pages}),
-            total_pages=self._capacity.num_pages,
+            used_pages=used_pages if running else 0,  # cancelled requests may still hold some
+            total_pages=total_pages,
             **dict(self._stepper.counts),
         )
 

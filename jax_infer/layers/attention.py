@@ -209,8 +209,10 @@ def _attend_to_cache(
 ) -> jax.Array:
     """Attention on one device's heads. The batch's keys and values are already in the cache."""
     if isinstance(cache, WindowKVCache) and (spec.sliding_window or math.inf) > cache.window:
-        expected = f"at most the {cache.window} of the layer whose cache it reads"
-        raise refuse("a layer's sliding_window", expected, spec.sliding_window)
+        raise ValueError(
+            f"a layer with sliding_window={spec.sliding_window} reads a cache that keeps only "
+            f"{cache.window} tokens: create a shared cache from the layer with the longest window"
+        )
     indices = cast(CacheIndices, batch._cache_indices_for(cache, ops.KVCache))
     execution = batch._execution
     limits = _limits(q.shape[2], q.shape[1] // cache._pages.shape[1], q.dtype)

@@ -23,6 +23,9 @@ class CacheSize:
     _longest_window: int = 0
     _window_pages: int = 0
 
+    def _with_windows(self, longest: int, *, pages: int) -> "CacheSize":
+        return dataclasses.replace(self, _longest_window=longest, _window_pages=pages)
+
 
 class Buffer(nnx.Variable):
     """A tensor of a checkpoint that is no parameter, so that no optimiser touches it."""

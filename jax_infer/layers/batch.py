@@ -1,7 +1,7 @@
 """What a model is given: one packed run of tokens."""
 
 import dataclasses
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +31,8 @@ class CacheIndices(NamedTuple):
     seq_lens: Int32[Array, "rows"]  # including this step's tokens, and 0 for an idle row
     state_slots: Int32[Array, "rows"]  # for each row's recurrent states, or -1
     resumes: Bool[Array, "rows"]  # False for a new sequence, whose recurrent states start at zero
-    of_windows: tuple[jax.Array, jax.Array] | None = None  # the first two, for a `WindowKVCache`
+    window_slots: Int32[Array, "tokens"] | None = None  # these two are for a `WindowKVCache`
+    window_table: Int32[Array, "rows max_pages"] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,8 +100,8 @@ class Batch:
             )
             raise ValueError(f"a layer's cache must be {wanted}, got {type(cache).__name__}")
         if isinstance(cache, WindowKVCache) and (indices := self._cache_indices):
-            assert indices.of_windows is not None
-            return indices._replace(slots=indices.of_windows[0], page_table=indices.of_windows[1])
+            slots, table = cast(Any, (indices.window_slots, indices.window_table))
+            return indices._replace(slots=slots, page_table=table)
         return self._cache_indices
 
 
@@ -123,8 +124,8 @@ def cached_batch(
         cached, total, using = seq_lens - query_lens, len(token_ids), execution.using("segment_ids")
         rows = ops.segment_ids(query_lens, total, implementation=using)
         positions = ops.segment_positions(query_lens, total, cached=cached, implementation=using)
-    whole, *windows = ((_slots(t, rows, positions), t) for t in _tables(page_table, execution))
-    indices = CacheIndices(*whole, seq_lens, state_slots, cached > 0, *windows)
+    pages = _page_indices(page_table, rows, positions, execution)
+    indices = CacheIndices(seq_lens=seq_lens, state_slots=state_slots, resumes=cached > 0, **pages)
     segments = jnp.where(positions < 0, -1, rows)
     return Batch(jnp.maximum(token_ids, 0), positions, segments, query_lens, indices, execution)
 
@@ -150,10 +151,12 @@ def padded_batch(
     rows, offsets = jnp.divmod(jnp.arange(token_ids.size, dtype=jnp.int32), width)
     is_token = offsets < counts[rows]
     positions = jnp.where(is_token, starts[rows] + offsets, -1)
-    tables = _tables(page_table, execution)
-    whole, *windows = ((_slots(table, rows, positions), table[rows]) for table in tables)
-    states = with_padding(state_slots, -1), with_padding(starts > 0, False)
-    indices = CacheIndices(*whole, positions + 1, *states, *windows)
+    indices = CacheIndices(
+        seq_lens=positions + 1,
+        state_slots=with_padding(state_slots, -1),
+        resumes=with_padding(starts > 0, False),
+        **_page_indices(page_table[rows], jnp.arange(len(rows)), positions, execution),
+    )
     return Batch(
         jnp.where(is_token, jnp.maximum(token_ids.ravel(), 0), 0),
         positions,
@@ -164,8 +167,15 @@ def padded_batch(
     )
 
 
-def _tables(page_table: jax.Array, execution: ExecutionConfig) -> list[jax.Array]:
-    return [page_table[:, ::2], page_table[:, 1::2]] if execution.has_windows else [page_table]
+def _page_indices(
+    table: jax.Array, rows: jax.Array, positions: jax.Array, execution: ExecutionConfig
+) -> dict[str, jax.Array]:
+    """Those fields of `CacheIndices`. With windows, the table's odd columns are their pages."""
+    if not execution.has_windows:
+        return {"slots": _slots(table, rows, positions), "page_table": table}
+    full, window = table[:, ::2], table[:, 1::2]
+    of_windows = {"window_slots": _slots(window, rows, positions), "window_table": window}
+    return {"slots": _slots(full, rows, positions), "page_table": full} | of_windows
 
 
 def _slots(page_table: jax.Array, rows: jax.Array, positions: jax.Array) -> jax.Array:

@@ -170,6 +170,7 @@ class Scheduler:
             plan.changed += grown
 
     def _allocate_pages(self, plan: StepPlan) -> None:
+        self.cache.slide_windows(self.running)
         for sequence in self.cache.needs_page(self.running):
             # A victim whose pages are all shared frees none, so it can take several.
             while sequence in self.running and not self.cache.add_pages([sequence]):

@@ -73,7 +73,8 @@ class Capacity:
         )
         rows = min(options.max_num_seqs or (CPU_SEQS if on_cpu else ACCELERATOR_SEQS), step_tokens)
         held_as = np.dtype(np.float32 if state_dtype is None else state_dtype)
-        one = CacheSize(1, 1, held_as, replicas[0].tp.size, longest - 1, 1)
+        # A window that is as long as any sequence never moves, and so counts as none.
+        one = CacheSize(1, 1, held_as, replicas[0].tp.size)._with_windows(longest - 1, pages=1)
         time_of = functools.partial(step_time_of, devices=replicas[0], one=one)
         whole = time_of(model)  # a draft's caches take memory too, but no time in a plain step
         step_time = time_of(model.target) if isinstance(model, Drafter) else whole
@@ -100,8 +101,14 @@ class Capacity:
         pages = min(memory.pages(slots), most_pages)
         step_tokens, windows = min(step_tokens, pages * PAGE_SIZE or rows * usual_len), None
         if whole.window and pages > pages_in_window(whole.window):
-            lengths = usual_len, longest, step_tokens
-            pages, windows = share_out(memory.for_pages(slots), whole, rows, most_pages, *lengths)
+            pages, windows = share_out(
+                memory.for_pages(slots),
+                whole,
+                most_pages=most_pages,
+                usual_len=min(usual_len, _USUAL_LEN),
+                longest=longest,
+                step_tokens=step_tokens,
+            )
         draft_limits = None
         if options.speculation and isinstance(model, Drafter):
             times = step_time, None if model.draft is None else time_of(model.draft)
@@ -144,7 +151,7 @@ class Capacity:
         return max_tokens
 
     def table_width(self, length: int) -> int:
-        """Of the page table, for rows of so many tokens."""
+        """Of the page table, for rows of so many tokens. With windows, it is two in one."""
         return pages_for(length) * (2 if self.windows else 1) if self.num_pages else 1
 
     def decode_steps(self, rows: int, pages: int = 0) -> int:

@@ -24,6 +24,7 @@ from jax_infer.engine.cache.keys import key_after, page_keys
 from jax_infer.engine.cache.memory import WindowLimits
 from jax_infer.engine.cache.pool import PAGES_REMEMBERED, Pool
 from jax_infer.engine.cache.windows import DROPPED, WindowPages
+from jax_infer.ops.attention.kv_cache import PAGE_SIZE
 
 
 @dataclasses.dataclass
@@ -50,7 +51,7 @@ class _Claim(NamedTuple):
     shared: list[bytes]  # the keys of the first ones
     total: int
 
-    def leaves(self, spare: int) -> bool:
+    def fits(self, spare: int) -> bool:
         taken = self.pool.num_to_take(self.shared, self.total - len(self.shared))
         return taken + spare <= self.pool.num_free
 
@@ -69,6 +70,7 @@ class CacheManager:
     def __init__(
         self, *, pages: int, state_slots: int, page_size: int, windows: WindowLimits | None = None
     ) -> None:
+        assert windows is None or page_size == PAGE_SIZE
         self._windows = WindowPages(windows) if windows else None
         self._has_kv, self._has_states, self._page_size = pages > 0, state_slots > 0, page_size
         # Without a KV cache, the pages' keys still show where prompts branch.
@@ -79,6 +81,13 @@ class CacheManager:
     @property
     def used_pages(self) -> int:
         return self._pages.size - self._pages.num_free
+
+    @property
+    def usage(self) -> tuple[int, int]:
+        """The used and the total pages of the fuller pool. Any thread may ask."""
+        pools = [self._pages, *([self._windows.pool] if self._windows else [])]
+        fuller = min(pools, key=lambda pool: (pool.num_free / pool.size, pool.size))
+        return (fuller.size - fuller.num_free, fuller.size) if self._has_kv else (0, 0)
 
     @property
     def draft_computed_pages(self) -> set[int]:
@@ -105,8 +114,7 @@ class CacheManager:
             key = self._key_at(sequence, position)
             has_kv = position // size <= known and key in self._pages
             if has_kv and self._windows:
-                needed = [key, *self._windows.keys_before(sequence, position)]
-                has_kv = all(key in self._windows.pool for key in needed)
+                has_kv = self._windows.has_prefix(sequence, position, key)
             if (has_kv or not self._has_kv) and (key in self._states or not self._has_states):
                 return Match(position, known, should_wait)
             should_wait = should_wait or key in self._promised
@@ -116,42 +124,32 @@ class CacheManager:
         """Give it room for its tokens so far, unless that leaves fewer than `spare_pages`."""
         position, size = match.num_cached, self._page_size
         key = self._key_at(sequence, position) if position else None
-        whole = _Claim(
-            self._pages, sequence.page_keys[: position // size], -(-sequence.length // size)
-        )
-        claims, partial = [whole] * self._has_kv, key if position % size else None
-        if windows := self._windows:
-            count = windows.num_to_hold(position, sequence.length)
-            claims.append(_Claim(windows.pool, windows.keys_before(sequence, position), count))
-        if not all(claim.leaves(spare_pages) for claim in claims):
+        if self._has_kv and not self._claim_pages(sequence, position, spare_pages, copies):
             return False
-        if self._has_kv:
-            sequence.pages = whole.take(partial, copies.pages)
-        if windows:
-            sequence.num_dropped_pages = windows.first_needed(position)
-            held = claims[-1].take(partial, copies.window_pages)
-            sequence.window_pages = [DROPPED] * sequence.num_dropped_pages + held
-            sequence.branch_position = match.num_known_pages * size
+        sequence.branch_position = match.num_known_pages * size
         if self._has_states:
             sequence.state_slot = _allocate_copy(self._states, key, copies.states)
         sequence.num_published_pages = position // size
         self._plan_snapshots(sequence, match)
         return True
 
-    def needs_page(self, sequences: Collection[Sequence], steps: int = 1) -> list[Sequence]:
-        """Those whose pages lack room for so many steps. First, their windows move on."""
-        if windows := self._windows:
-            windows.slide(sequences)
+    def slide_windows(self, sequences: Iterable[Sequence]) -> None:
+        if self._windows:
+            self._windows.slide(sequences)
+
+    def needs_page(self, sequences: Iterable[Sequence], steps: int = 1) -> list[Sequence]:
+        """Those whose pages lack room for so many steps."""
         # The last token of a sequence is never fed back, so it needs no slot.
         return [
             s
             for s in (sequences if self._has_kv else ())
             if min(s.length + steps, s.max_length) - 1 > len(s.pages) * self._page_size
-            or (windows and len(s.window_pages) < len(s.pages))
+            or (self._windows and len(s.window_pages) < len(s.pages))  # in a long prefill
         ]
 
     def reserve(self, sequences: Collection[Sequence], steps: int) -> list[Sequence] | None:
         """Add pages for so many decode steps, if enough are free. Returns those who got one."""
+        self.slide_windows(sequences)
         lacking = self.needs_page(sequences, steps)
         return lacking if self.add_pages(lacking, steps) else None
 
@@ -233,6 +231,26 @@ class CacheManager:
         assert self._promised <= {
             self._key_at(s, at) for s in running for at in s.snapshot_positions
         }
+
+    def _claim_pages(self, sequence: Sequence, position: int, spare: int, copies: Copies) -> bool:
+        """In both pools or in neither, for a sequence that starts at `position`."""
+        size = self._page_size
+        partial = self._key_at(sequence, position) if position % size else None
+        shared = sequence.page_keys[: position // size]
+        full = _Claim(self._pages, shared, -(-sequence.length // size))
+        if not full.fits(spare):
+            return False
+        if windows := self._windows:
+            count = windows.num_to_hold(position, sequence.length)
+            in_window = _Claim(windows.pool, windows.keys_before(sequence, position), count)
+            if not in_window.fits(spare):
+                return False
+            sequence.num_dropped_pages = dropped = windows.first_needed(position)
+            sequence.window_pages = [DROPPED] * dropped + in_window.take(
+                partial, copies.window_pages
+            )
+        sequence.pages = full.take(partial, copies.pages)
+        return True
 
     def _plan_snapshots(self, sequence: Sequence, match: Match) -> None:
         size, fork = self._page_size, sequence.request.fork_position

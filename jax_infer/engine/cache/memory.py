@@ -72,28 +72,25 @@ def pages_in_window(window: int) -> int:
 
 
 def share_out(
-    room: int,
-    step: StepTime,
-    rows: int,
-    most_pages: int,
-    usual_len: int,
-    longest: int,
-    step_tokens: int,
+    room: int, step: StepTime, *, most_pages: int, usual_len: int, longest: int, step_tokens: int
 ) -> tuple[int, WindowLimits]:
     """Divide `room` bytes into pages for the layers without a window, and for those with one.
 
-    Short sequences need as many of each, and long ones many more of the first. So their ratio is
-    the geometric mean of the two cases'.
+    Short sequences need as many of each, and one of `usual_len` many more of the first. So their
+    ratio is the geometric mean of those two cases'.
     """
-    in_window, window_page = pages_in_window(step.window), step.window_page_bytes
-    page, held = step.page_bytes - window_page, in_window + pages_for(step_tokens)
-    own = int(room / (window_page + page * max(pages_for(usual_len) / in_window, 1) ** 0.5))
-    # The windows give up to half of that, so that the longest request can run.
-    own = min(own, max((room - pages_for(longest) * page) // window_page, own // 2))
-    own = min(own, 2 * rows * in_window + held)  # as many again for cached prefixes
-    own = min(max(own, min(held, room // step.page_bytes)), most_pages)
-    others = min((room - own * window_page) // page, most_pages) if page else most_pages
-    return others, WindowLimits(step.window, own, min(held, own))
+    window_bytes, full_bytes = step.window_page_bytes, step.page_bytes - step.window_page_bytes
+    in_window = pages_in_window(step.window)
+    ratio = max(pages_for(usual_len) / in_window, 1) ** 0.5
+    fair = int(room / (window_bytes + ratio * full_bytes))
+    # The longest request's other pages come first, unless that would cost the windows over half.
+    beside_longest = max((room - pages_for(longest) * full_bytes) // window_bytes, fair // 2)
+    for_a_prefill = min(in_window + pages_for(step_tokens), room // step.page_bytes, most_pages)
+    window_pages = max(min(fair, beside_longest, most_pages), for_a_prefill)
+    left = room - window_pages * window_bytes
+    # If every layer has a window, the other pages take no memory, and only name prefixes.
+    full_pages = min(left // full_bytes, most_pages) if full_bytes else most_pages
+    return full_pages, WindowLimits(step.window, window_pages, most_held=for_a_prefill)
 
 
 def step_time_of(model: Any, devices: Devices, one: CacheSize) -> StepTime:

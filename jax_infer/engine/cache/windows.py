@@ -28,6 +28,12 @@ class WindowPages:
         """Of the whole pages that are needed to go on from `position`."""
         return sequence.page_keys[self.first_needed(position) : position // PAGE_SIZE]
 
+    def has_prefix(self, sequence: Sequence, position: int, key: bytes) -> bool:
+        """Whether it could go on from `position`, whose key that is."""
+        return key in self.pool and all(
+            k in self.pool for k in self.keys_before(sequence, position)
+        )
+
     def num_to_hold(self, position: int, length: int) -> int:
         """For a sequence that starts at `position`. Its prefill then reuses them as it goes."""
         return min(pages_for(length) - self.first_needed(position), self._limits.most_held)
@@ -47,6 +53,7 @@ class WindowPages:
                     self._drop_first(sequence)
 
     def release(self, sequence: Sequence) -> None:
+        self.slide([sequence])
         for page in reversed(self.held(sequence)):
             self.pool.release(page)
         sequence.window_pages, sequence.num_dropped_pages = [], 0
@@ -58,7 +65,8 @@ class WindowPages:
     def _drop_first(self, sequence: Sequence) -> None:
         """Most such pages are never asked for again, and must not evict those that may be."""
         index = sequence.num_dropped_pages
-        ends = sequence.branch_position, len(sequence.request.prompt) - 1
+        request = sequence.request
+        ends = sequence.branch_position, request.fork_position, len(request.prompt) - 1
         is_useful = any(self.first_needed(end) <= index <= end // PAGE_SIZE for end in ends)
         self.pool.release(sequence.window_pages[index], evict_first=not is_useful)
         sequence.window_pages[index] = DROPPED

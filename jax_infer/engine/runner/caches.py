@@ -31,12 +31,10 @@ def kind_of(cache: KVCache | RecurrentStates) -> type:
 def cache_types(weights: Weights, devices: Devices, capacity: Capacity) -> Any:
     """The model's pytree of caches, with a `ShapeDtypeStruct` for each array."""
     size = CacheSize(
-        capacity.num_pages,
-        capacity.num_state_slots,
-        capacity.state_dtype,
-        devices.tp.size,
-        *(capacity.windows or ())[:2],
+        capacity.num_pages, capacity.num_state_slots, capacity.state_dtype, devices.tp.size
     )
+    if windows := capacity.windows:
+        size = size._with_windows(windows.window, pages=windows.pages)
 
     def sharded(x: Any, axis: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=devices.along(axis % x.ndim))

@@ -85,7 +85,7 @@ class ModelDrafter(Drafter):
 
     def create_caches(self, size: CacheSize) -> Caches:
         # A draft may lag far behind the target's windows, so it keeps all its pages.
-        own = self.draft.create_caches(dataclasses.replace(size, _longest_window=0))
+        own = self.draft.create_caches(size._with_windows(0, pages=0))
         return Caches(self.target.create_caches(size), own)
 
     def catch_up(
