@@ -184,3 +184,18 @@ def gated(activation, projected):
     if activation == "silu":
         return gate / (1 + np.exp(-gate)) * up
     return gate / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))) * up
+
+
+def mxfp4(blocks, scales):
+    """As `[experts, inputs, outputs]`."""
+    sizes = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+    codes = np.stack([blocks % 16, blocks // 16], axis=-1).reshape(*scales.shape, 32)
+    values = np.array(sizes + [-size for size in sizes])[codes] * 2 ** (scales[..., None] - 127.0)
+    return values.reshape(*scales.shape[:2], -1).swapaxes(1, 2)
+
+
+def in_fp8(x, group_size):
+    """Rounded to FP8, where each group's largest entry is scaled to lie from 128 to 256."""
+    groups = wide(x).reshape(-1, group_size)
+    scales = 2 ** (np.floor(np.log2(abs(groups).max(axis=1, keepdims=True) + 1e-30)) - 7)
+    return (wide((groups / scales).astype("float8_e4m3fn")) * scales).reshape(x.shape)

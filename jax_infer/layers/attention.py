@@ -62,7 +62,7 @@ class Attention(Layer):
         kv_heads = max(self.num_kv_heads, size._devices)
         if (window := self.spec.sliding_window) and window <= size._longest_window:
             own = ops.KVCache.create(size._window_pages, kv_heads, self.head_dim, dtype=self.dtype)
-            return WindowKVCache(own._pages, window)
+            return WindowKVCache(own._pages, own._scales, window=window)
         return ops.KVCache.create(size._pages, kv_heads, self.head_dim, dtype=self.dtype)
 
     def __call__(

@@ -20,7 +20,7 @@ from jax_infer.parallel.tensor_parallel import TensorParallel
 class WindowKVCache(ops.KVCache):
     """The engine takes back the pages before a sequence's window, so they have their own table."""
 
-    window: int = dataclasses.field(metadata={"static": True})
+    window: int = dataclasses.field(metadata={"static": True}, kw_only=True)
 
 
 class CacheIndices(NamedTuple):

@@ -9,7 +9,9 @@ from jax_infer.ops.batch.move_rows import permute_rows, swap_rows
 from jax_infer.ops.batch.segment_ids import segment_ids, segment_positions
 from jax_infer.ops.matmul.fused_linear import fused_linear
 from jax_infer.ops.matmul.grouped_matmul import grouped_matmul
+from jax_infer.ops.matmul.quantized import Fp8Weights, Mxfp4Weights
 from jax_infer.ops.matmul.routing import ExpertGroups, group_by_expert, select_experts
+from jax_infer.ops.matmul.segmented_lora import segmented_lora
 from jax_infer.ops.recurrent.causal_conv import causal_conv
 from jax_infer.ops.recurrent.gated_delta_rule import gated_delta_rule
 from jax_infer.ops.recurrent.mamba2_scan import mamba2_scan
@@ -24,7 +26,9 @@ from jax_infer.ops.sampling.sample_tokens import sample_tokens
 
 __all__ = [
     "ExpertGroups",
+    "Fp8Weights",
     "KVCache",
+    "Mxfp4Weights",
     "apply_penalties",
     "apply_repetition_penalties",
     "apply_rope",
@@ -44,6 +48,7 @@ __all__ = [
     "sample_tokens",
     "segment_ids",
     "segment_positions",
+    "segmented_lora",
     "select_experts",
     "split_qkv_into_cache",
     "split_qkv_rmsnorm_rope",

@@ -176,7 +176,7 @@ class Arguments:
         if array.dtype not in dtypes:
             expected = " or ".join(np.dtype(dtype).name for dtype in dtypes)
             raise ValueError(f"{name} must have dtype {expected}, got {array.dtype}")
-        self._match(name, array.shape, axes)
+        self.match(name, array.shape, axes)
         return array
 
     def indices(
@@ -186,7 +186,7 @@ class Arguments:
         array = jnp.asarray(value) if _on_device(value) else on_host(name, value)
         if array.size and not jnp.issubdtype(array.dtype, jnp.integer):
             raise ValueError(f"{name} must hold integers, got dtype {array.dtype}")
-        self._match(name, array.shape, axes)
+        self.match(name, array.shape, axes)
         if isinstance(array, np.ndarray) and (outside := (array < low) | (array > high)).any():
             raise refuse(f"each of {name}", f"from {low} to {high}", array[outside][0].item())
         return array.astype(np.int32)
@@ -216,7 +216,7 @@ class Arguments:
             if not self.sizes[axis]:
                 raise ValueError(f"{name} must have a {axis} axis of at least 1, got 0")
 
-    def _match(self, name: str, shape: tuple[int, ...], axes: str) -> None:
+    def match(self, name: str, shape: tuple[int, ...], axes: str) -> None:
         names = axes.split()
         found = dict(zip(names, shape, strict=False))
         if len(shape) != len(names) or any(self.sizes.get(a, n) != n for a, n in found.items()):

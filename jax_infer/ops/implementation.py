@@ -65,6 +65,15 @@ def choose(
     return "pallas_on_gpu" if faster and not (obstacle or limit) else "xla"
 
 
+def check_interpreter(op: str, interpret: bool) -> None:
+    """For a kernel whose warpgroups wait for each other."""
+    if not chip.Chip.current().specialises_warps(interpret):
+        raise ValueError(
+            f"implementation='interpret' cannot run {op} on a mesh, under jax.enable_x64, "
+            "or with fewer than four CPU devices (JAX_NUM_CPU_DEVICES=4)"
+        )
+
+
 @functools.cache
 def _say_once(message: str) -> None:
     logging.getLogger("jax_infer").warning(message)

@@ -14,7 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.attention import large_heads, portable
+from pallas_kernels.attention import portable, transposed
 from pallas_kernels.attention.pages import (
     HEAD_DIMS,
     KEYS,
@@ -22,6 +22,7 @@ from pallas_kernels.attention.pages import (
     LOWEST,
     PAGE,
     VALUES,
+    Fp8Pages,
     PagedKV,
     PagePipeline,
     SinkReader,
@@ -55,22 +56,24 @@ FEWEST_PARTS, MOST_PARTS = 3, 32  # two parts gain less than it costs to merge t
 FEWEST_PAGES = 2  # in a part
 
 
-def limit(head_dim: int, group: int, dtype: jnp.dtype) -> str | None:
+def limit(head_dim: int, group: int, dtype: jnp.dtype, is_fp8: bool = False) -> str | None:
+    """`dtype` is that of the queries, and `is_fp8` is about the pages."""
     if head_dim not in HEAD_DIMS:
         return f"it takes head sizes {HEAD_DIMS}, not {head_dim}"
     if group > ROWS:
         return f"it takes up to {ROWS} queries a KV head, not {group}"
-    if head_dim > portable.LARGEST_HEAD and not _has_large_heads(head_dim, group, dtype):
+    if is_fp8 and head_dim > portable.LARGEST_HEAD:
+        return f"it takes FP8 pages with heads of up to {portable.LARGEST_HEAD}, not {head_dim}"
+    if (is_fp8 or head_dim > portable.LARGEST_HEAD) and not _can_transpose(group, dtype):
         return (
-            f"heads of {head_dim} need an H100 or H200, bfloat16 or float16, and at most "
-            f"{large_heads.MOST_QUERIES} queries a KV head"
+            "FP8 pages and heads of 512 need an H100 or H200, bfloat16 or float16, and at most "
+            f"{transposed.MOST_QUERIES} queries a KV head"
         )
     return None
 
 
-def _has_large_heads(head_dim: int, group: int, dtype: jnp.dtype) -> bool:
-    fits = head_dim > LARGEST_SMALL_HEAD and group <= large_heads.MOST_QUERIES
-    return fits and dtype != jnp.float32 and Chip.current().is_hopper
+def _can_transpose(group: int, dtype: jnp.dtype) -> bool:
+    return group <= transposed.MOST_QUERIES and dtype != jnp.float32 and Chip.current().is_hopper
 
 
 def decode_scratch(head_dim: int, dtype: jnp.dtype, q_barriers: tuple[int, ...] = ()) -> list[Any]:
@@ -273,7 +276,7 @@ def paged_attention(
     q: jax.Array,
     page_table: jax.Array,
     seq_lens: jax.Array,
-    pages: jax.Array,
+    pages: jax.Array | Fp8Pages,
     sinks: jax.Array | None,
     *,
     spec: AttentionSpec,
@@ -292,17 +295,20 @@ def paged_attention(
     most_pages = page_table.shape[1]
     if spec.sliding_window:
         most_pages = min(most_pages, spec.sliding_window // PAGE + 2)
-    parts = _count_parts(batch * kv_heads, head_dim, most_pages)
+    parts = _count_parts(batch * kv_heads, head_dim * pages.dtype.itemsize // 2, most_pages)
     each = batch, kv_heads, parts
     outs = [typed((*each, group, head_dim), q.dtype)]
     if parts > 1:
         outs = [typed(outs[0].shape, jnp.float32), typed((*each, ROWS), jnp.float32)]
     attend: Callable[..., None] = _attend_portably
     scratch = [portable.page_type(head_dim, q.dtype)]
-    if suits_pipeline(head_dim):
+    if suits_pipeline(head_dim) and not isinstance(pages, Fp8Pages):
         attend, scratch = _attend_on_hopper, decode_scratch(head_dim, q.dtype)
-    elif _has_large_heads(head_dim, group, q.dtype):
-        attend, scratch = large_heads.attend, [large_heads.Scratch.types(group, head_dim, q.dtype)]
+    elif _can_transpose(group, q.dtype):
+        attend, scratch = (
+            transposed.attend,
+            [transposed.Scratch.types(group, head_dim, pages.dtype)],
+        )
     (results,) = kernel(
         functools.partial(_tensor_core_body, attend=attend, spec=spec, interpret=interpret),
         grid=(batch, each[2], kv_heads),

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple, Protocol, Self, TypeAlias
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -58,9 +58,34 @@ def causal(scores: jax.Array, offset: jax.Array, spec: AttentionSpec) -> jax.Arr
     return scores
 
 
-def flat(pages: jax.Array) -> jax.Array:
-    """The cache with three axes. An asynchronous copy allows five, and tiling adds two."""
-    return pages.reshape(-1, 2 * PAGE, pages.shape[-1])
+class Fp8Pages(NamedTuple):
+    """In place of an array of pages. A key or a value is its entries times its scale.
+
+    The tensor cores sum FP8 only along rows, so a page's values are stored transposed. Their NaN
+    lies in their scale.
+    """
+
+    entries: Any  # [pages, kv_heads, 2, PAGE, head_dim]
+    scales: Any  # [pages, kv_heads, 2, PAGE]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.entries.shape)
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return jnp.dtype(self.entries.dtype)
+
+
+def flat(pages: Any) -> Any:
+    """The cache with three axes. An asynchronous copy allows five, and tiling adds two.
+
+    For `Fp8Pages`, it is that, another view for the values, and the scales.
+    """
+    if not isinstance(pages, Fp8Pages):
+        return pages.reshape(-1, 2 * PAGE, pages.shape[-1])
+    for_values = pages.entries.reshape(-1, 2 * pages.shape[-1], PAGE)
+    return flat(pages.entries), for_values, pages.scales.reshape(-1, 2 * PAGE)
 
 
 def clear_unfilled(values_smem: Ref, tokens: jax.Array) -> None:
@@ -115,10 +140,13 @@ class PagedKV(NamedTuple):
         return ceil_div(self.length, PAGE)
 
     def page(self, index: jax.Array) -> Ref:
-        index = index if self.skipped is None else index + self.skipped
-        page = self.table_gmem[jnp.minimum(index, self.table_gmem.shape[0] - 1)]
-        page = jnp.clip(page, 0, self.pages_gmem.shape[0] // self.kv_heads - 1)
-        return self.pages_gmem.at[page * self.kv_heads + self.kv_head]
+        return self.pages_gmem.at[self._place(index, self.pages_gmem)]
+
+    def fp8_page(self, index: jax.Array) -> tuple[Ref, Ref, Ref]:
+        """Its keys, its transposed values, and the scales of both."""
+        keys_gmem, values_gmem, scales_gmem = self.pages_gmem
+        place, head_dim = self._place(index, keys_gmem), keys_gmem.shape[-1]
+        return keys_gmem.at[place, KEYS], values_gmem.at[place, head_dim:], scales_gmem.at[place]
 
     def half_page(self, half: jax.Array) -> Ref:
         """Half 2i is the keys of page i, and the next one is its values."""
@@ -126,6 +154,12 @@ class PagedKV(NamedTuple):
 
     def tokens(self, index: jax.Array) -> jax.Array:
         return self.length - index * PAGE
+
+    def _place(self, index: jax.Array, flat_gmem: Ref) -> jax.Array:
+        index = index if self.skipped is None else index + self.skipped
+        page = self.table_gmem[jnp.minimum(index, self.table_gmem.shape[0] - 1)]
+        page = jnp.clip(page, 0, flat_gmem.shape[0] // self.kv_heads - 1)
+        return page * self.kv_heads + self.kv_head
 
 
 def without_older(scores: jax.Array, index: jax.Array, oldest: jax.Array | None) -> jax.Array:

@@ -38,7 +38,10 @@ def _coalesced() -> Layout:
     return plgpu.Layout.TILED(plgpu.Tiling(((16, 64), (4, 64), (8,))), (-5,), (-3, -2), -1)
 
 
-def page_type(head_dim: int, dtype: jnp.dtype) -> Ref:
+def page_type(head_dim: int, dtype: jnp.dtype, *, is_fp8: bool = False) -> Ref:
+    """FP8 is widened on its way there, and its values stay transposed."""
+    if is_fp8:
+        return swizzled((PAGE, head_dim), dtype), swizzled((head_dim, PAGE), dtype)
     return swizzled((2 * PAGE, head_dim), dtype)
 
 
@@ -57,28 +60,59 @@ def attend(
     With the `position` of the first query, the others follow it, and none sees a later key.
     """
     head_dim, scale = q.shape[1], spec.scale * math.log2(math.e)
+    keys_smem = page_smem[0] if (is_fp8 := isinstance(page_smem, tuple)) else page_smem
+    add_values = _add_transposed_values if is_fp8 else _add_values
 
     def visit(index: jax.Array, old: Softmax) -> Softmax:
-        tokens, page_smem[...] = pages.tokens(index), load(pages.page(index), _coalesced())
-        clear_unfilled(page_smem.at[VALUES], tokens)
-        scores = full((ROWS, PAGE), 0.0)
+        tokens, scores = pages.tokens(index), full((ROWS, PAGE), 0.0)
+        if is_fp8:
+            _widen_page(pages.fp8_page(index), tokens, *page_smem)
+        else:
+            page_smem[...] = load(pages.page(index), _coalesced())
+            clear_unfilled(page_smem.at[VALUES], tokens)
         for start in range(0, head_dim, _DEPTH):
-            keys_smem = page_smem.at[KEYS, pl.ds(start, _DEPTH)].transpose((1, 0))
-            scores = _mma(scores, q[:, start : start + _DEPTH], keys_smem, interpret)
+            own_smem = keys_smem.at[KEYS, pl.ds(start, _DEPTH)].transpose((1, 0))
+            scores = _mma(scores, q[:, start : start + _DEPTH], own_smem, interpret)
         if position is None:
             scores = jnp.where(iota((ROWS, PAGE), 1) < tokens, capped(scores, spec), -jnp.inf)
             scores = without_older(scores, index, pages.oldest)
         else:
             scores = causal(capped(scores, spec), position - index * PAGE, spec)
         new, decay, weights = old.weigh(scores, scale)
-        out, rows = old.out * across(decay, head_dim), _DEPTH * _DEPTH // head_dim
-        for start in range(0, PAGE, rows):
-            values_smem = page_smem.at[pl.ds(VALUES.start + start, rows)]
-            own = weights[:, start : start + rows].astype(q.dtype)
-            out = _mma(out, own, values_smem, interpret)
-        return new._replace(out=out)
+        out = old.out * across(decay, head_dim)
+        return new._replace(out=add_values(out, weights.astype(q.dtype), page_smem, interpret))
 
     return lax.fori_loop(first, pages.num_pages, visit, Softmax.empty(head_dim))
+
+
+def _add_values(out: jax.Array, weights: jax.Array, page_smem: Ref, interpret: bool) -> jax.Array:
+    for start in range(0, PAGE, rows := _DEPTH * _DEPTH // out.shape[1]):
+        values_smem = page_smem.at[pl.ds(VALUES.start + start, rows)]
+        out = _mma(out, weights[:, start : start + rows], values_smem, interpret)
+    return out
+
+
+def _add_transposed_values(
+    out: jax.Array, weights: jax.Array, page_smem: Ref, interpret: bool
+) -> jax.Array:
+    spans = [slice(start, start + _DEPTH) for start in range(0, out.shape[1], _DEPTH)]
+    parts = [
+        _mma(out[:, s], weights, page_smem[1].at[s].transpose((1, 0)), interpret) for s in spans
+    ]
+    return jnp.concatenate(parts, axis=1)
+
+
+def _widen_page(page_gmem: tuple[Ref, ...], tokens: jax.Array, *page_smem: Ref) -> None:
+    """That is exact, since the scales are powers of two."""
+    *halves_gmem, scales_gmem = page_gmem
+    for axis, (half_gmem, half_smem) in enumerate(zip(halves_gmem, page_smem, strict=True)):
+        scales = load(scales_gmem.at[pl.ds(axis * PAGE, PAGE)], _coalesced().reduce(1 - axis))
+        scales = plgpu.layout_cast(
+            lax.broadcast_in_dim(scales, half_gmem.shape, (axis,)), _coalesced()
+        )
+        token = plgpu.broadcasted_iota(jnp.int32, half_gmem.shape, axis, layout=_coalesced())
+        entries = load(half_gmem, _coalesced()).astype(jnp.float32)
+        half_smem[...] = (entries * jnp.where(token < tokens, scales, 0.0)).astype(half_smem.dtype)
 
 
 def _mma(total: jax.Array, a: jax.Array, b_smem: Ref, interpret: bool) -> jax.Array:

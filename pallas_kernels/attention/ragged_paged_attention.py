@@ -15,16 +15,16 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention import paged_attention, portable
-from pallas_kernels.attention.pages import PAGE, PagedKV, flat
+from pallas_kernels.attention.pages import PAGE, Fp8Pages, PagedKV, flat
 from pallas_kernels.attention.spec import AttentionSpec
 from pallas_kernels.common.launch import Ref, launch, load, store, when
 from pallas_kernels.common.tensor_cores import ROWS, full, iota
 
 
-def limit(head_dim: int, group: int, dtype: jnp.dtype) -> str | None:
+def limit(head_dim: int, group: int, dtype: jnp.dtype, is_fp8: bool = False) -> str | None:
     if dtype == jnp.float32:
         return "it takes bfloat16 and float16, since the tensor cores would round float32"
-    return paged_attention.limit(head_dim, group, dtype)
+    return paged_attention.limit(head_dim, group, dtype, is_fp8)
 
 
 class RaggedBatch(NamedTuple):
@@ -56,7 +56,7 @@ def _body(
     kv_heads: int,
     **options: Any,
 ) -> None:
-    head_dim = page_smem.shape[1]
+    head_dim = jax.tree.leaves(page_smem)[0].shape[1]
     tile = q_gmem.shape[0] // ROWS - 1 - index  # later queries see more keys, so they go first
     top, kv_head = tile * ROWS, lax.div(head, jnp.int32(q_gmem.shape[1] // head_dim // kv_heads))
     place = pl.ds(top, ROWS), pl.ds(head * head_dim, head_dim)
@@ -97,7 +97,7 @@ def first_and_stop(is_visited: jax.Array) -> tuple[jax.Array, jax.Array]:
 def ragged_paged_attention(
     q: jax.Array,
     sequences: RaggedBatch,
-    pages: jax.Array,
+    pages: jax.Array | Fp8Pages,
     sinks: jax.Array | None,
     *,
     spec: AttentionSpec,
@@ -112,7 +112,7 @@ def ragged_paged_attention(
         name="ragged_paged_attention",
         grid=(tiles, kv_heads * group),
         out_type=jax.ShapeDtypeStruct(rows.shape, q.dtype),
-        scratch=[portable.page_type(head_dim, q.dtype)],
+        scratch=[portable.page_type(head_dim, q.dtype, is_fp8=isinstance(pages, Fp8Pages))],
         approx_math=True,
         infer_layouts=False,
         interpret=interpret,

@@ -118,7 +118,8 @@ def synchronise(interpret: bool) -> None:
 
 def swizzled(shape: tuple[int, ...], dtype: jnp.dtype, depth: int = 64) -> Ref:
     """Shared memory for the tensor cores, whose products then sum a multiple of `depth` terms."""
-    transforms = plgpu.TilingTransform((8, depth)), plgpu.SwizzleTransform(2 * depth)  # type: ignore[abstract]
+    line = jnp.dtype(dtype).itemsize * depth  # in bytes
+    transforms = plgpu.TilingTransform((8, depth)), plgpu.SwizzleTransform(line)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 

@@ -135,6 +135,25 @@ def interleave(a: Fragments, b: Fragments, layout: Any) -> Fragments:
     return _like(a, np.frompyfunc(merge, 2, 1)(a.registers, b.registers), layout)
 
 
+def widen_fp4(words: Fragments) -> Fragments:
+    """From 8 columns of 16 bits, to 8 columns of bfloat16 for each of their four nibbles in turn.
+
+    A nibble's sign, and its other three bits, are moved to where bfloat16 has those. That gives its
+    value times 2**-126. A register has two words, and the multiplication makes both shifts at once.
+    """
+    pairs = ir.VectorType.get([2], ir.BF16Type.get())
+
+    def nibble(register: Value, index: int) -> Value:
+        both = mgpu.utils.bitcast(register, _int(0).type)
+        both, shift = arith.shrui(both, _int(8 * (index // 2))), 4 * (index % 2)
+        own = arith.muli(arith.andi(both, _int(0x000F000F << shift)), _int(0x1040 >> shift))
+        return mgpu.utils.bitcast(arith.andi(own, _int(0x81C081C0 - 2**32)), pairs)
+
+    parts = [np.frompyfunc(lambda x, i=i: nibble(x, i), 1, 1)(words.registers) for i in range(4)]
+    registers = np.concatenate(parts, axis=1)
+    return mgpu.FragmentedArray(_registers=registers, _layout=words.layout, _is_signed=None)
+
+
 def relabel(x: Fragments, layout: Any) -> Fragments:
     """`x` in another layout that has the same entries in the same order of registers."""
     return _like(x, x.registers.reshape(layout.registers_shape(x.shape)), layout)

@@ -25,6 +25,11 @@ def few_rows() -> Layout:
     return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
 
 
+def spread(vector: jax.Array, shape: tuple[int, ...], axis: int) -> jax.Array:
+    """Repeat a vector that lies along one axis, in the layout `few_rows`."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), few_rows())
+
+
 def store_transposed(to_smem: Ref, tile: jax.Array) -> None:
     """`to_smem[...] = tile.T`, for a float32 tile."""
     tile = plgpu.layout_cast(tile, plgpu.Layout.WGMMA_TRANSPOSED)
@@ -86,9 +91,10 @@ def sum_of_products(
         return accumulator[...], other
 
     shape = products[0][0].shape[0], products[0][1].shape[1]
-    if interpret and (start is not None or not hasattr(products[0][0], "transforms")):
-        # The interpreter has no `wgmma` for operands in registers.
-        parts = (jnp.dot(a[...], b[...], preferred_element_type=jnp.float32) for a, b in products)
+    in_registers = start is not None or not hasattr(products[0][0], "transforms")
+    if interpret and (in_registers or products[0][1].dtype.itemsize == 1):
+        # The interpreter has no `wgmma` for operands in registers, nor for FP8.
+        parts = (jnp.dot(*(x[...].astype(jnp.float32) for x in pair)) for pair in products)
         total = sum(parts, jnp.zeros(shape, jnp.float32) if start is None else start)
         plgpu.commit_smem()  # which orders those reads before later copies, as `wgmma` would be
         other = meanwhile() if meanwhile else None

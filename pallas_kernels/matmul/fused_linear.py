@@ -11,6 +11,7 @@ A tensor-core product has 64 rows but as few as 8 columns, so a block computes `
 import functools
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -31,7 +32,7 @@ from pallas_kernels.common.launch import (
     swizzled,
     when,
 )
-from pallas_kernels.common.tensor_cores import few_rows, store_transposed
+from pallas_kernels.common.tensor_cores import few_rows, spread, store_transposed
 from pallas_kernels.matmul.gates import GateActivation, gated
 
 TOKENS, WIDTH = 8, 64  # the smallest tile of the input, and of the result
@@ -62,7 +63,7 @@ def limit(inputs: int, outputs: int, dtype: jnp.dtype) -> str | None:
 class LinearInputs(NamedTuple):
     x: Any
     residual: Any  # this and the last two may be None
-    weights: Any
+    weights: Any  # an array, or quantised weights
     bias: Any
     norm_weight: Any
 
@@ -75,6 +76,7 @@ class LinearSpec(NamedTuple):
     constant_weights: bool = False
     activation: GateActivation = "silu"
     norm_offset: float = 0.0  # is added to the norm's weight
+    quantizes_input: bool = False  # for FP8 weights
 
     @property
     def parts(self) -> int:
@@ -136,15 +138,11 @@ class Scratch(NamedTuple):
     padding: Ref = None  # never used
 
 
-def _spread(vector: jax.Array, shape: tuple[int, ...], axis: int) -> jax.Array:
-    return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), few_rows())
-
-
 def _for_each_token(row: Ref, tokens: int) -> jax.Array:
-    return _spread(load(row, few_rows().reduce(0)).astype(jnp.float32), (tokens, *row.shape), 1)
+    return spread(load(row, few_rows().reduce(0)).astype(jnp.float32), (tokens, *row.shape), 1)
 
 
-class _Block:
+class Block:
     """One thread block's work."""
 
     def __init__(
@@ -173,8 +171,7 @@ class _Block:
         if not self.interpret:
             plgpu.griddepcontrol_wait()
         first_steps(self.fetch_tokens if self.spec.constant_weights else self.fetch)
-        accumulator = plgpu.ACC((self.tiling.columns, self.tiling.tokens), jnp.float32)
-        pl.run_scoped(self.multiply, *[accumulator] * self.spec.parts)
+        self.multiply()
         self.sync_cluster()
         tiles = self.tiling.tokens // TOKENS * (self.tiling.columns // WIDTH)
         pl.loop(self.split, tiles, step=self.tiling.splits)(self.finish)
@@ -183,6 +180,9 @@ class _Block:
     def stage(self, step: jax.Array) -> jax.Array:
         return lax.rem(step - self.first, jnp.int32(self.tiling.stages))
 
+    def columns_of(self, part: int) -> Any:
+        return pl.ds(part * self.out_gmem.shape[1] + self.column, self.tiling.columns)
+
     def fetch(self, step: jax.Array) -> None:
         self.fetch_weights(step)
         self.fetch_tokens(step)
@@ -190,8 +190,7 @@ class _Block:
     def fetch_weights(self, step: jax.Array) -> None:
         smem, stage, depth = self.smem, self.stage(step), self.tiling.depth
         for part in range(self.spec.parts):
-            columns = pl.ds(part * self.out_gmem.shape[1] + self.column, self.tiling.columns)
-            tile_gmem = self.gmem.weights.at[pl.ds(step * depth, depth), columns]
+            tile_gmem = self.gmem.weights.at[pl.ds(step * depth, depth), self.columns_of(part)]
             plgpu.copy_gmem_to_smem(
                 tile_gmem, smem.weights.at[stage, part], smem.barriers.at[stage]
             )
@@ -204,36 +203,54 @@ class _Block:
         if gmem.norm_weight is not None:
             copy(gmem.norm_weight.at[span], smem.norm_weight.at[stage])
 
-    def multiply(self, *accumulators: Ref) -> None:
-        """The norm's weight is applied here, and its division to the result."""
+    def multiply(self) -> None:
+        """Leave this block's share of the products in `sums`."""
+
+        def accumulate(*accumulators: Ref) -> None:
+            def one_step(stage: jax.Array, x: jax.Array | None, _: None) -> None:
+                x_smem = self.smem.x.at[stage]
+                if x is not None:
+                    store(x_smem, x.astype(x_smem.dtype))
+                    plgpu.commit_smem()
+                for part, accumulator in enumerate(accumulators):
+                    weights_smem = self.smem.weights.at[stage, part]
+                    plgpu.wgmma(accumulator, _transposed(weights_smem), _transposed(x_smem))
+                plgpu.wgmma_wait(0)
+
+            self.for_each_step(one_step, None, reads_tokens=self.gmem.norm_weight is not None)
+            for part, accumulator in enumerate(accumulators):
+                store_transposed(self.smem.sums.at[part], accumulator[...])
+
+        accumulator = plgpu.ACC((self.tiling.columns, self.tiling.tokens), jnp.float32)
+        pl.run_scoped(accumulate, *[accumulator] * self.spec.parts)
+
+    def for_each_step(self, work: Callable[..., Any], start: Any, *, reads_tokens: bool) -> Any:
+        """`work` gets a stage, its tokens in float32 if they are read, and its own last result.
+
+        The norm's weight is applied to the tokens here, and its division to the result.
+        """
         smem, stages = self.smem, self.tiling.stages
 
-        def one_step(step: jax.Array, squares: jax.Array) -> jax.Array:
-            x_smem = smem.x.at[stage := self.stage(step)]
+        def one_step(step: jax.Array, carry: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+            (squares, result), stage = carry, self.stage(step)
             if not self.interpret:  # the next kernel may start once this has asked for everything
                 is_all_fetched = step == jnp.maximum(self.stop - stages, self.first)
                 when(is_all_fetched)(plgpu.griddepcontrol_launch_dependents)
             plgpu.barrier_wait(smem.barriers.at[stage])
-            if self.gmem.norm_weight is not None:
-                x = load(x_smem, few_rows()).astype(jnp.float32)
+            x = load(smem.x.at[stage], few_rows()).astype(jnp.float32) if reads_tokens else None
+            if x is not None and self.gmem.norm_weight is not None:
+                for first in range(0, x.shape[1], WIDTH):
+                    squares += (x * x)[:, first : first + WIDTH]
                 weight = _for_each_token(smem.norm_weight.at[stage], len(x))
-                weight = weight + self.spec.norm_offset if self.spec.norm_offset else weight
-                store(x_smem, (x * weight).astype(x_smem.dtype))
-                plgpu.commit_smem()
-                for start in range(0, x.shape[1], WIDTH):
-                    squares += (x * x)[:, start : start + WIDTH]
-            for part, accumulator in enumerate(accumulators):
-                plgpu.wgmma(
-                    accumulator, _transposed(smem.weights.at[stage, part]), _transposed(x_smem)
-                )
-            plgpu.wgmma_wait(0)
+                x *= weight + self.spec.norm_offset if self.spec.norm_offset else weight
+            result = work(stage, x, result)
             when(step + stages < self.stop)(lambda: self.fetch(step + stages))
-            return squares
+            return squares, result
 
         zeros = plgpu.layout_cast(jnp.zeros(smem.squares.shape, jnp.float32), few_rows())
-        store(smem.squares, lax.fori_loop(self.first, self.stop, one_step, zeros))
-        for part, accumulator in enumerate(accumulators):
-            store_transposed(smem.sums.at[part], accumulator[...])
+        squares, result = lax.fori_loop(self.first, self.stop, one_step, (zeros, start))
+        store(smem.squares, squares)
+        return result
 
     def finish(self, tile: jax.Array) -> None:
         """Write one of the result's smallest tiles."""
@@ -245,7 +262,7 @@ class _Block:
         parts = [self.total(self.smem.sums.at[i, rows, columns]) for i in range(self.spec.parts)]
         if gmem.norm_weight is not None:
             mean = self.total(self.smem.squares.at[rows]).sum(axis=1) * (1 / gmem.x.shape[1])
-            scale = _spread(lax.rsqrt(mean + self.spec.eps), (TOKENS, WIDTH), 0)
+            scale = spread(lax.rsqrt(mean + self.spec.eps), (TOKENS, WIDTH), 0)
             parts = [part * scale for part in parts]
         if gmem.bias is not None:
             for i in range(len(parts)):
@@ -273,26 +290,45 @@ def _transposed(ref: Ref) -> Ref:
 
 
 def fused_linear(inputs: LinearInputs, *, spec: LinearSpec, interpret: bool) -> jax.Array:
-    (tokens, width), dtype = inputs.x.shape, inputs.x.dtype
-    outputs = inputs.weights.shape[1] // spec.parts
+    (tokens, width), outputs = inputs.x.shape, inputs.weights.shape[1] // spec.parts
     tiling = Tiling.choose(tokens, width, outputs, spec.parts)
     if interpret:  # which cannot read another block's shared memory
         tiling = tiling._replace(splits=1)
+    weights = swizzled((tiling.stages, spec.parts, tiling.depth, tiling.columns), inputs.x.dtype)
+    options: Any = {"spec": spec, "tiling": tiling, "interpret": interpret}
+    return launch_blocks(Block, inputs, outputs, weights, name="fused_linear", **options)
+
+
+def launch_blocks(
+    block: type[Block],
+    inputs: LinearInputs,
+    outputs: int,
+    weights_scratch: Any,
+    *,
+    name: str,
+    spec: LinearSpec,
+    tiling: Tiling,
+    interpret: bool,
+) -> jax.Array:
+    tokens, dtype = len(inputs.x), inputs.x.dtype
 
     def padded(x: jax.Array | None) -> jax.Array | None:
         return None if x is None else jnp.pad(x, ((0, -tokens % tiling.tokens), (0, 0)))
 
     inputs = inputs._replace(x=padded(inputs.x), residual=padded(inputs.residual))
-    copies = spec.parts + 1 + (inputs.norm_weight is not None)
+    copies = (
+        spec.parts * len(jax.tree.leaves(inputs.weights)) + 1 + (inputs.norm_weight is not None)
+    )
     scratch = Scratch(
         x=swizzled((tiling.stages, tiling.tokens, tiling.depth), dtype),
-        weights=swizzled((tiling.stages, spec.parts, tiling.depth, tiling.columns), dtype),
+        weights=weights_scratch,
         norm_weight=plgpu.SMEM((tiling.stages, tiling.depth), dtype),
         barriers=plgpu.Barrier(num_arrivals=copies, num_barriers=tiling.stages),
         sums=plgpu.SMEM((spec.parts, tiling.tokens, tiling.columns), jnp.float32),
         squares=plgpu.SMEM((tiling.tokens, WIDTH), jnp.float32),
     )
-    used = sum(math.prod(x.shape) * x.dtype.itemsize for x in scratch if hasattr(x, "shape"))
+    buffers = (x for x in jax.tree.leaves(scratch) if hasattr(x, "shape"))
+    used = sum(math.prod(x.shape) * x.dtype.itemsize for x in buffers)
     # Blocks start wherever there is room while the last kernel ends. With over half of the shared
     # memory each, no two land on one multiprocessor.
     if tiling.splits < _LARGE_CLUSTER and used < _HALF_OF_SHARED_MEMORY:
@@ -300,8 +336,8 @@ def fused_linear(inputs: LinearInputs, *, spec: LinearSpec, interpret: bool) -> 
             padding=plgpu.SMEM(((_HALF_OF_SHARED_MEMORY - used) // 4,), jnp.int32)
         )
     out = launch(
-        lambda *refs: _Block(*refs, spec=spec, tiling=tiling, interpret=interpret).run(),
-        name="fused_linear",
+        lambda *refs: block(*refs, spec=spec, tiling=tiling, interpret=interpret).run(),
+        name=name,
         grid=(len(inputs.x) // tiling.tokens, outputs // tiling.columns),
         cluster=tiling.splits,
         waits_itself=True,

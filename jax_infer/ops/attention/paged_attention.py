@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from jax_infer.ops.attention.kv_cache import PAGE_SIZE, KVCache
+from jax_infer.ops.attention.kv_cache import PAGE_SIZE, KVCache, is_fp8, read_pages
 from jax_infer.ops.attention.softmax import (
     Chunk,
     attend_in_chunks,
@@ -63,7 +63,9 @@ def paged_attention(
     """
     check = Arguments()
     q, pages, table, seq_lens = checked(check, q, "batch", cache, page_table, seq_lens)
-    limit = kernel_limit(q.shape[2], group_size(q.shape[1], pages.shape[1]), q.dtype)
+    limit = kernel_limit(
+        q.shape[2], group_size(q.shape[1], pages.shape[1]), q.dtype, is_fp8(pages.dtype)
+    )
     choice = choose("paged_attention", implementation, limit=limit)
     spec = attention_spec(q.shape[2], scale, sliding_window, logits_soft_cap)
     check_pages(table, seq_lens, 1, spec)
@@ -77,18 +79,20 @@ def paged_attention(
 def gains_from_shared_prefixes(rows: int, cache: KVCache, devices: int) -> bool:
     """Whether so many rows can be bundled, with the cache's KV heads divided among `devices`."""
     *_, kv_heads, _, _, head_dim = cache._pages.shape
-    return can_bundle((rows, kv_heads // devices, 1, head_dim), cache._pages.dtype)
+    return cache._scales is None and can_bundle(
+        (rows, kv_heads // devices, 1, head_dim), cache._pages.dtype
+    )
 
 
 def checked(
     check: Arguments, q: Any, q_axis: str, cache: Any, page_table: Any, seq_lens: Any
-) -> tuple[Any, jax.Array, Any, Any]:
+) -> tuple[Any, Any, Any, Any]:
     """Check the arguments. Returns the queries, the cache's pages, the table and the lengths."""
     if not isinstance(cache, KVCache):
         raise refuse("cache", "a KVCache", cache)
-    pages = cache._pages
+    pages = cache._stored
     num_pages, _, _, page_size, check.sizes["head_dim"] = pages.shape
-    q = check.array("q", q, f"{q_axis} heads head_dim", [pages.dtype])
+    q = check.array("q", q, f"{q_axis} heads head_dim", cache._dtypes)
     table = check.indices("page_table", page_table, "batch max_pages", low=-1, high=num_pages - 1)
     check.nonempty("page_table", "max_pages")
     seq_lens = check.indices("seq_lens", seq_lens, "batch", low=0, high=table.shape[1] * page_size)
@@ -124,7 +128,9 @@ def _paged_attention(
 ) -> jax.Array:
     (batch, heads, head_dim), kv_heads = q.shape, pages.shape[1]
     grouped = q.reshape(batch, kv_heads, heads // kv_heads, head_dim)
-    may_bundle = shared_prefixes and sinks is None and not spec.sliding_window
+    may_bundle = (
+        shared_prefixes and sinks is None and not (spec.sliding_window or is_fp8(pages.dtype))
+    )
     on_gpu = _bundled_if_possible if may_bundle else kernel.paged_attention
     xla, pallas = (functools.partial(f, spec=spec) for f in (_xla, on_gpu))
     return run(choice, xla, pallas, (grouped, table, seq_lens), (pages, sinks)).reshape(q.shape)
@@ -159,11 +165,11 @@ def attend_to_pages(
     visible = jnp.minimum(visible, table.shape[1] * PAGE_SIZE)
     if window := spec.sliding_window:
         table, visible = _from_the_window_on(table, visible, window)
-    table = jnp.pad(jnp.clip(table, 0, len(pages) - 1), ((0, 0), (0, -table.shape[1] % step)))
+    table = jnp.pad(jnp.clip(table, 0, pages.shape[0] - 1), ((0, 0), (0, -table.shape[1] % step)))
 
     def read(index: jax.Array) -> Chunk:
-        chunk = pages[lax.dynamic_slice_in_dim(table, index * step, step, axis=1)]
-        k, v = (lax.collapse(chunk[:, :, :, part].swapaxes(1, 2), 2, 4) for part in (0, 1))
+        ids = lax.dynamic_slice_in_dim(table, index * step, step, axis=1)
+        k, v = (lax.collapse(x.swapaxes(1, 2), 2, 4) for x in read_pages(pages, ids, q.dtype))
         key = index * tokens + jnp.arange(tokens, dtype=jnp.int32)
         # The page's previous owner may have left a NaN here, and 0 * NaN is NaN.
         live = key[None] < visible.max(axis=1, keepdims=True)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from jax_infer.ops.attention.kv_cache import PAGE_SIZE, KVCache
+from jax_infer.ops.attention.kv_cache import PAGE_SIZE, KVCache, is_fp8
 from jax_infer.ops.attention.paged_attention import (
     _paged_attention,
     attend_to_pages,
@@ -69,7 +69,9 @@ def ragged_paged_attention(
             f"query_lens must be at most seq_lens, got {counts[longer][0]} "
             f"and {seq_lens[longer][0]}"
         )
-    limit = kernel_limit(q.shape[2], group_size(q.shape[1], pages.shape[1]), q.dtype)
+    limit = kernel_limit(
+        q.shape[2], group_size(q.shape[1], pages.shape[1]), q.dtype, is_fp8(pages.dtype)
+    )
     choice = choose("ragged_paged_attention", implementation, limit=limit)
     spec = attention_spec(q.shape[2], scale, sliding_window, logits_soft_cap)
     check_pages(table, seq_lens, counts if spec.sliding_window else 0, spec)
@@ -108,10 +110,12 @@ def _ragged_paged_attention(
     return out.at[jnp.where(single, starts, tokens)].set(decoded, mode="drop")
 
 
-def _kernel(q: jax.Array, *arrays: Any, spec: AttentionSpec, interpret: bool) -> jax.Array:
-    specialises = Chip.current().specialises_warps(interpret)
+def _kernel(
+    q: jax.Array, sequences: RaggedBatch, pages: Any, sinks: Any, **options: Any
+) -> jax.Array:
+    specialises = Chip.current().specialises_warps(options["interpret"]) and not is_fp8(pages.dtype)
     attend = specialised_attention if specialises else kernel.ragged_paged_attention
-    return attend(q, *arrays, spec=spec, interpret=interpret)
+    return attend(q, sequences, pages, sinks, **options)
 
 
 def _xla(q: jax.Array, sequences: RaggedBatch, *shared: Any, spec: AttentionSpec) -> jax.Array:

@@ -1,6 +1,7 @@
 """A linear layer with the norm before it, and the gated activation and the residual after it."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, cast, get_args
 
 import jax
@@ -9,19 +10,30 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from jax_infer.ops.checks import NOT_NEGATIVE, Arguments, flag, refuse
-from jax_infer.ops.implementation import Choice, Implementation, choose, run
+from jax_infer.ops.implementation import Choice, Implementation, check_interpreter, choose, run
+from jax_infer.ops.matmul.quantized import (
+    Fp8Weights,
+    checked_weights,
+    format_limit,
+    product,
+    quantizes_input,
+)
 from pallas_kernels.common.chip import Chip
 from pallas_kernels.matmul import fused_linear as kernel
 from pallas_kernels.matmul import gated_matmul
+from pallas_kernels.matmul.expert_tiles import GroupedSpec
+from pallas_kernels.matmul.fp8_linear import fp8_linear
+from pallas_kernels.matmul.fp8_matmul import fp8_matmul
 from pallas_kernels.matmul.fused_linear import LinearInputs, LinearSpec
 from pallas_kernels.matmul.gates import GateActivation, gated_in_xla
+from pallas_kernels.matmul.grouped_matmul import TILE_ROWS
 
 kernel_limit = kernel.limit
 
 
 def fused_linear(
     x: Float[ArrayLike, "tokens inputs"],
-    weights: Float[ArrayLike, "inputs columns"],
+    weights: Float[ArrayLike, "inputs columns"] | Fp8Weights,
     *,
     bias: Float[ArrayLike, "columns"] | None = None,
     norm_weight: Float[ArrayLike, "inputs"] | None = None,
@@ -29,6 +41,7 @@ def fused_linear(
     gated: bool = False,
     activation: GateActivation = "silu",
     residual: Float[ArrayLike, "tokens outputs"] | None = None,
+    quantize_input: bool = False,
     implementation: Implementation | None = None,
 ) -> Float[Array, "tokens outputs"]:
     """`residual + activation(rms_norm(x) @ weights + bias)`, where all but the product is optional.
@@ -36,6 +49,10 @@ def fused_linear(
     With `norm_weight`, a row `x` becomes `x / sqrt(mean(x**2) + eps) * norm_weight`. If `gated`,
     the result is the `activation` of the first half of the columns, times the second half. All the
     arrays have one dtype, to which the product's input is rounded. The other arguments are static.
+
+    The weights may be `Fp8Weights`. With `quantize_input`, the product's input is then rounded to
+    FP8 too, with a scale for each token and each of the weights' groups, which for many tokens is
+    faster.
 
     >>> x, weights = jnp.array([[3.0, -3.0]]), jnp.array([[1.0], [0.5]])
     >>> fused_linear(x, weights, norm_weight=jnp.ones(2), eps=0, residual=jnp.array([[10.0]]))
@@ -45,7 +62,8 @@ def fused_linear(
     spec = spec._replace(activation=checked_activation(activation))
     x = check.array("x", x, "tokens inputs")
     dtype = x.dtype
-    weights = check.array("weights", weights, "inputs columns", [dtype])
+    weights = checked_weights(check, weights, "inputs columns", dtype)
+    spec = spec._replace(quantizes_input=quantizes_input(quantize_input, weights))
     check.nonempty("weights", "inputs", "columns")
     check.sizes["outputs"] = output_width(weights.shape[1], spec.parts)
 
@@ -74,16 +92,23 @@ def checked_activation(activation: Any) -> GateActivation:
     return cast(GateActivation, activation)
 
 
+def weights_limit(weights: Any, parts: int, dtype: Any) -> str | None:
+    """Why no kernel can take these weights, with so many columns for each output."""
+    inputs, columns = weights.shape[-2:]
+    return kernel_limit(inputs, columns // parts, dtype) or format_limit(weights, dtype)
+
+
 def is_faster(inputs: LinearInputs, spec: LinearSpec) -> bool:
-    """Whether a kernel beats XLA at these shapes, which `kernel_limit` has to admit."""
+    """Whether a kernel beats XLA at these shapes, which `weights_limit` has to admit."""
+    if isinstance(weights := inputs.weights, Fp8Weights):  # cuBLAS has only this one case
+        return not (spec.quantizes_input and len(weights._scales) == 1)
     return kernel.is_faster(inputs, spec) or gated_matmul.is_faster(inputs, spec)
 
 
 def run_unchecked(
     inputs: LinearInputs, spec: LinearSpec, implementation: Implementation | None
 ) -> jax.Array:
-    width, columns = inputs.weights.shape
-    limit = kernel_limit(width, columns // spec.parts, inputs.x.dtype)
+    limit = weights_limit(inputs.weights, spec.parts, inputs.x.dtype)
     faster = not limit and is_faster(inputs, spec)
     choice = choose("fused_linear", implementation, limit=limit, faster=faster)
     result: jax.Array = _fused_linear(inputs, spec, choice)
@@ -93,10 +118,13 @@ def run_unchecked(
 @functools.partial(jax.jit, static_argnames=("spec", "choice"))
 def _fused_linear(inputs: LinearInputs, spec: LinearSpec, choice: Choice) -> jax.Array:
     def xla(*arrays: Any) -> jax.Array:
-        return _xla(LinearInputs(*arrays), spec)
+        multiply = functools.partial(product, quantizes_input=spec.quantizes_input)
+        return _around(multiply, LinearInputs(*arrays), spec)
 
     def fused(*arrays: Any, interpret: bool) -> jax.Array:
         own = LinearInputs(*arrays)  # whose number of tokens a mesh or `vmap` may have changed
+        if isinstance(own.weights, Fp8Weights):
+            return _fp8_kernels(own, spec, interpret)
         is_large = gated_matmul.can_run(own, spec) and Chip.current().specialises_warps(interpret)
         launch = gated_matmul.gated_matmul if is_large else kernel.fused_linear
         return launch(own, spec=spec, interpret=interpret)
@@ -104,18 +132,39 @@ def _fused_linear(inputs: LinearInputs, spec: LinearSpec, choice: Choice) -> jax
     return run(choice, xla, fused, inputs[:2], inputs[2:])
 
 
-def _xla(inputs: LinearInputs, spec: LinearSpec) -> jax.Array:
-    x, residual, weights, bias, norm_weight = inputs
+def _fp8_kernels(inputs: LinearInputs, spec: LinearSpec, interpret: bool) -> jax.Array:
+    """Many tokens take the experts' kernel, with one expert."""
+    tokens, arrays = len(inputs.x), (inputs.weights._values, inputs.weights._scales)
+    if tokens <= kernel.MOST_TOKENS and not spec.quantizes_input:
+        return fp8_linear(inputs._replace(weights=arrays), spec=spec, interpret=interpret)
+    check_interpreter("fused_linear", interpret)
+    activation = spec.activation if spec.gated and inputs.bias is None else None
+    grouped = GroupedSpec(activation, quantizes_input=spec.quantizes_input)
+
+    def multiply(x: jax.Array, _: Any) -> jax.Array:
+        rows = next((n for n in TILE_ROWS if n >= tokens), TILE_ROWS[-1])
+        x = jnp.pad(x, ((0, -tokens % rows), (0, 0)))
+        operands = *(array[None] for array in arrays), jnp.zeros(len(x) // rows, jnp.int32)
+        out = fp8_matmul(x, *operands, spec=grouped, interpret=interpret)
+        return out[:tokens].astype(jnp.float32)
+
+    return _around(multiply, inputs, spec._replace(gated=spec.gated and not activation))
+
+
+def _around(
+    multiply: Callable[..., jax.Array], inputs: LinearInputs, spec: LinearSpec
+) -> jax.Array:
+    """All but the product, in XLA."""
+    (x, residual, weights, bias, norm_weight), dtype = inputs, inputs.x.dtype
     if norm_weight is not None:
         x = x.astype(jnp.float32)
         scale = lax.rsqrt(jnp.mean(x * x, axis=1, keepdims=True) + spec.eps)
-        weight = norm_weight.astype(jnp.float32)[None] + spec.norm_offset
-        x = (x * scale * weight).astype(weights.dtype)
-    out = jnp.dot(x, weights, preferred_element_type=jnp.float32)
+        x = (x * scale * (norm_weight.astype(jnp.float32)[None] + spec.norm_offset)).astype(dtype)
+    out = multiply(x, weights)
     if bias is not None:
         out += bias.astype(jnp.float32)[None]
     if spec.gated:
         out = gated_in_xla(spec.activation, out)
     if residual is not None:
         out += residual.astype(jnp.float32)
-    return out.astype(weights.dtype)
+    return out.astype(dtype)

@@ -49,7 +49,7 @@ def split_qkv_into_cache(
         raise refuse("cache", "a KVCache", cache)
     pages, kv_heads, _, _, head_dim = cache._pages.shape
     check = Arguments(head_dim=head_dim)
-    qkv = check.array("qkv", qkv, "tokens width", [cache._pages.dtype])
+    qkv = check.array("qkv", qkv, "tokens width", cache._dtypes)
     heads, rest = divmod(qkv.shape[1] - 2 * kv_heads * head_dim, head_dim)
     if heads < 1 or rest:
         raise ValueError(
@@ -77,6 +77,12 @@ def _split_into_cache(
         q, k, v = split_and_rotate(inputs, spec)
         return q, KVCache(pages).write(k, v, slots)._pages
 
+    if cache._scales is not None:  # the kernel does not quantise, so XLA writes what it gives
+        parts = (functools.partial(f, spec=spec) for f in (split_and_rotate, kernel.split))
+        q, k, v = run(
+            choice if len(slots) else "xla", next(parts), next(parts), (), (by_head(spec, *arrays),)
+        )
+        return q, cache.write(k, v, slots)
     fused = functools.partial(kernel.split_into_pages, spec=spec)
     choice = choice if len(slots) else "xla"  # a grid cannot be empty
     q, pages = run(choice, xla, fused, (), (by_head(spec, *arrays), slots, cache._pages))
