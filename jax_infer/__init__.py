@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from jax_infer.engine import (
         LLM,
         CompletionOutput,
+        LoRARequest,
         RequestOutput,
         TextPrompt,
         TokensPrompt,
@@ -34,7 +35,7 @@ else:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         of_engine = "LLM", "CompletionOutput", "RequestOutput", "TextPrompt", "TokensPrompt"
-        homes = dict.fromkeys((*of_engine, "as_completed"), "engine")
+        homes = dict.fromkeys((*of_engine, "LoRARequest", "as_completed"), "engine")
         home = (homes | {"Buckets": "buckets", "ops": "ops"}).get(name, "sampling")
         module = importlib.import_module(f"{__name__}.{home}")
         globals()[name] = module if name == home else getattr(module, name)
@@ -52,6 +53,7 @@ __all__ = [
     "CompletionOutput",
     "FinishReason",
     "Limits",
+    "LoRARequest",
     "RequestOutput",
     "SampleOutput",
     "SamplingParams",

@@ -37,8 +37,8 @@ _VLLM_KEYWORDS = {
     "loop over the handle of LLM.submit": "output_kind",
     "use release_cache(), which needs no option": "enable_sleep_mode",
     "use update_weights(), which needs no option": "weight_transfer_config worker_extension_cls",
-    "merge the adapter, or train with nnx.LoRA and use update_weights()": "enable_lora "
-    "lora_request max_loras max_lora_rank",
+    "leave it out, since the host keeps four adapters for each of max_loras": "max_cpu_loras",
+    "leave it out, since each key and value gets its scale as it comes": "calculate_kv_scales",
     "give a checkpoint, or build a class of jax_infer.models": "load_format hf_overrides",
     "run `hf auth login`, or set HF_TOKEN": "hf_token",
     "set HF_HOME": "download_dir",

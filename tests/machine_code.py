@@ -39,9 +39,12 @@ HOPPERS_ALONE = {
     "bundled_attention": "its pages come by the tensor memory accelerator and go into wgmma",
     "chunked_delta_rule": "it takes both factors of wgmma from shared memory",
     "chunked_scan": "it does too",
+    "fp8_linear": "it needs wgmma in FP8",
+    "fp8_matmul": "it does too",
     "fused_linear": "it needs wgmma, clusters and the tensor memory accelerator",
     "gated_matmul": "it needs the same",
     "grouped_matmul": "it needs wgmma and the tensor memory accelerator",
+    "mxfp4_matmul": "it does too",
 }
 # What a thread block may have, by CUDA's programming guide.
 SHARED_KIB = {(8, 0): 163, (8, 9): 99, (9, 0): 227, (10, 0): 227}
@@ -78,9 +81,9 @@ def describe(major, minor):
 
 def calls(is_hopper):
     """Each op, with arguments that reach its kernels."""
-    f32, bf16, i32, i8 = (
+    f32, bf16, fp8, i32, i8, u8 = (
         lambda *shape, dtype=dtype: jax.ShapeDtypeStruct(shape, dtype)
-        for dtype in ("float32", "bfloat16", "int32", "int8")
+        for dtype in ("float32", "bfloat16", "float8_e4m3fn", "int32", "int8", "uint8")
     )
 
     def cache(head_dim, dtype="bfloat16"):
@@ -128,6 +131,14 @@ def calls(is_hopper):
         )
     for rows in (8, 256) if is_hopper else ():
         yield having(ops.fused_linear, gated=True), bf16(rows, 512), bf16(512, 1024)
+    if is_hopper:
+        by_block = ops.Fp8Weights(fp8(768, 512), f32(4, 768), 128)
+        yield ops.fused_linear, bf16(8, 512), by_block
+        yield having(ops.fused_linear, quantize_input=True), bf16(256, 512), by_block
+        experts = jax.eval_shape(ops.Mxfp4Weights.create, u8(3, 768, 16, 16), u8(3, 768, 16))
+        yield ops.grouped_matmul, bf16(32, 512), experts, column
+    in_fp8 = cache(128, "float8_e4m3fn")
+    yield ops.ragged_paged_attention, bf16(256, 32, 128), in_fp8, table, column, column
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import os
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -29,7 +30,14 @@ _POINTER = b"version https://git-lfs"
 class Checkpoint:
     """A folder, or a hub model whose weights are downloaded only once they are asked for."""
 
-    def __init__(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
+    def __init__(
+        self,
+        source: str | os.PathLike[str],
+        revision: str | None = None,
+        *,
+        files: Sequence[str] = _SMALL_FILES,
+    ) -> None:
+        """From the hub, `files` are downloaded at once."""
         if revision is not None and not (isinstance(revision, str) and revision):
             raise refuse("revision", "the name of a branch, a tag or a commit", revision)
         self.name = os.fspath(source)
@@ -41,7 +49,7 @@ class Checkpoint:
                 raise NotADirectoryError(f"{self.name} is a file: give the checkpoint's folder")
             if not isinstance(source, str) or not hub.NAME.fullmatch(source):
                 raise FileNotFoundError(f"there is no folder {self.name!r}")
-            self.folder = hub.download(source, revision, _SMALL_FILES, progress=False)
+            self.folder = hub.download(source, revision, [*files], progress=False)
         elif revision is not None:
             raise ValueError(f"a revision is for a model on the hub, and {self.name} is a folder")
 
@@ -100,14 +108,14 @@ class Checkpoint:
         with self.reading(INDEX):
             weight_map = _weight_map(index) if self.has(INDEX) else {}
         shards = sorted(set(weight_map.values()))
-        if shards and self._fetch(shards):
+        if shards and self.fetch(shards):
             if self.has(WHOLE) and WHOLE not in shards:
                 self.warn(f"reading the shards that {INDEX} names, and not {WHOLE}")
             return shards, weight_map
         # transformers leaves the old index behind when it saves one file in place of shards.
-        if not any(map(self.has, shards)) and self._fetch([WHOLE]):
+        if not any(map(self.has, shards)) and self.fetch([WHOLE]):
             return [WHOLE], {}
-        if or_pickled and not shards and self._fetch([PICKLED]):
+        if or_pickled and not shards and self.fetch([PICKLED]):
             return [PICKLED], {}
         name = f"{self.name}, on the hub or as far as it is cached," if self._on_hub else self.name
         if shards:
@@ -129,7 +137,7 @@ class Checkpoint:
             if opened.read(len(_POINTER)) == _POINTER:
                 raise ValueError("this is only a Git LFS pointer: run `git lfs pull`")
 
-    def _fetch(self, files: list[str]) -> bool:
+    def fetch(self, files: list[str]) -> bool:
         """Whether all the files are on disk, after downloading those that are not."""
         if self._on_hub and not all(map(self.has, files)):
             # From the config's commit, even if its branch has moved since.

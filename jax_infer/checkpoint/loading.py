@@ -10,11 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jax_infer.checkpoint.quantized import (
+    SCALES,
+    VALUES,
+    Quantization,
+    QuantizedTensors,
+    is_unused_scale,
+    mxfp4_types,
+)
 from jax_infer.checkpoint.tensors import Tensors
 from jax_infer.layers.activations import ACTIVATIONS
 from jax_infer.layers.base import Buffer
 from jax_infer.layers.experts import Experts
 from jax_infer.layers.linear import Linear
+from jax_infer.layers.quantized import Fp8Param, Matrix, Mxfp4Param, QuantizedParam, matrices_of
+from jax_infer.ops.matmul.quantized import FP8
 from jax_infer.parallel import layout
 from jax_infer.parallel.tensor_parallel import TensorParallel
 
@@ -67,18 +77,30 @@ def is_of_a_layer(name: str) -> bool:
 
 def fill(
     model: nnx.Module,
-    tensors: Tensors,
+    stored: Tensors,
     stored_name: Callable[[str], str],
     tp: TensorParallel,
     should_be_used: Callable[[str], bool] = is_of_a_layer,
+    *,
+    quantization: Quantization = Quantization(),  # noqa: B008 (it is frozen)
+    to_fp8: bool = False,
 ) -> None:
-    """Every tensor is checked before any is read, and the host holds one parameter's at a time."""
-    sources = stored_parameters(model, stored_name, lambda n: f"{n}.0.down_proj.weight" in tensors)
+    """Every tensor is checked before any is read, and the host holds one parameter's at a time.
+
+    `quantization` is the checkpoint's. With `to_fp8`, each other matrix is quantised as it comes.
+    """
+    sources = stored_parameters(model, stored_name, lambda n: f"{n}.0.down_proj.weight" in stored)
+    tensors, matrices = QuantizedTensors(stored, quantization), matrices_of(model)
+    for path, matrix in matrices.items():
+        if own := _keep_quantized(matrix, sources[path], tensors):
+            del sources[path]
+            sources |= {f"{path}.{name}": source for name, source in own.items()}
     for source in sources.values():
         for name, shape in source.shapes.items():
             tensors.check(name, shape)
-    used = {name for source in sources.values() for name in source.shapes}
-    _warn_of_unused(tensors, used, set(filter(should_be_used, tensors)))
+    used = {n for s in sources.values() for name in s.shapes for n in tensors.stored_names(name)}
+    expected = {name for name in stored if should_be_used(name) and not is_unused_scale(name)}
+    _warn_of_unused(stored, used, expected)
     sharded_axes = layout.sharded_axes_of(model, tp)
     for path, source in sources.items():
         parameter, names, swapped = source
@@ -89,6 +111,41 @@ def fill(
             parts = [tensors.read(name) for name in names]
             value = _join(parts, parameter.shape, parameter.dtype, swapped)
         parameter.set_value(value.block_until_ready())
+        if to_fp8 and path in matrices:
+            matrices[path].to_fp8()
+            parameter.set_value(None)  # which `sources` would otherwise keep on the device
+
+
+def _keep_quantized(
+    matrix: Matrix, source: _Source, tensors: QuantizedTensors
+) -> dict[str, _Source]:
+    """If all its tensors are quantised, give the layer room for them. Returns their sources.
+
+    A fused projection of which only some parts are FP8 is dequantised instead.
+    """
+    (*experts, inputs, outputs), (first, *_) = matrix.value.shape, source.shapes
+    parameter: QuantizedParam
+    if experts and tensors.is_mxfp4(first):
+        types = mxfp4_types(matrix.value.shape)
+        matrix.replace(parameter := Mxfp4Param(*(jax.ShapeDtypeStruct(*own) for own in types)))
+        return {
+            "values": _Source(parameter.values, {first + VALUES: types[0][0]}),
+            "scales": _Source(parameter.scales, {first + SCALES: types[1][0]}),
+        }
+    if source.swapped == (0, 0) or not all(map(tensors.is_fp8, source.shapes)):
+        return {}
+    groups = -(-inputs // (group_size := tensors.group_size(inputs)))
+    values = jax.ShapeDtypeStruct((*experts, outputs, inputs), FP8)
+    scales = jax.ShapeDtypeStruct((*experts, groups, outputs), jnp.float32)
+    parameter = Fp8Param(values, scales, group_size, tensors.quantization.allows_fp8_inputs)
+    matrix.replace(parameter)
+    of_scales = {name + SCALES: (*shape[:-1], groups) for name, shape in source.shapes.items()}
+    return {
+        "values": _Source(
+            parameter.values, {n + VALUES: shape for n, shape in source.shapes.items()}
+        ),
+        "scales": _Source(parameter.scales, of_scales, source.swapped),
+    }
 
 
 def _sources(module: nnx.Module, name: str) -> Iterator[_Source]:
@@ -147,7 +204,7 @@ def _join(parts: list[np.ndarray], shape: Any, dtype: np.dtype, swapped: Any) ->
     return whole.reshape(_swap(shape, swapped)).swapaxes(*swapped)
 
 
-def _read_span(tensors: Tensors, source: _Source, axis: int, span: slice) -> np.ndarray:
+def _read_span(tensors: QuantizedTensors, source: _Source, axis: int, span: slice) -> np.ndarray:
     """Part of a parameter, along one of its axes. It is whole experts, or within one tensor."""
     (parameter, shapes, swapped), names = source, list(source.shapes)
     if len(shapes[names[0]]) < len(parameter.shape):

@@ -96,7 +96,7 @@ def _companions(folder: Path) -> set[Path]:
 
 
 @contextlib.contextmanager
-def replacing(folder: Path) -> Iterator[Path]:
+def replacing(folder: Path, *, keeps_weights: bool = False) -> Iterator[Path]:
     """A place to write new files. They then take the place of the checkpoint in `folder`.
 
     Its other files stay. The old checkpoint is moved aside before any new file is moved in, so even
@@ -111,6 +111,7 @@ def replacing(folder: Path) -> Iterator[Path]:
         yield new
         written = [path.relative_to(new) for path in new.rglob("*") if path.is_file()]
         stale = {Path(path.name) for path in folder.iterdir() if _WEIGHTS.fullmatch(path.name)}
+        stale = set() if keeps_weights else stale  # an adapter may lie beside a model
         stale |= {name for name in written if (folder / name).exists()}
         planned = [(folder / name, old / name) for name in sorted(stale, key=_config_first)]
         planned += [
@@ -131,4 +132,4 @@ def replacing(folder: Path) -> Iterator[Path]:
 
 def _config_first(name: Path) -> bool:
     """Nothing loads without config.json, so it is the first to go and the last to come."""
-    return name.name != "config.json"
+    return name.name not in ("config.json", "adapter_config.json")

@@ -1,10 +1,14 @@
 """A checkpoint's tensors, read one at a time from its safetensors files."""
 
 import contextlib
+import functools
+import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
@@ -12,6 +16,7 @@ from jax_infer.checkpoint.files import INDEX, PICKLED, Checkpoint
 from jax_infer.checkpoint.torch_file import TorchFile
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
+FP8_ENTRY = "F8_E4M3"
 
 
 class Tensors:
@@ -36,6 +41,7 @@ class Tensors:
                 else:  # a mapped file would stay in this process's memory as it is read
                     shard = safe_open(checkpoint.folder / file, "numpy", backend="pread")
                 self._shards[file] = closing.enter_context(shard)
+        self._offsets = functools.cache(_header)
         self._held = {file: set(shard.keys()) for file, shard in self._shards.items()}
         self._list = INDEX if index else files[0]
         files_by_name = index or dict.fromkeys(self._held[self._list], self._list)
@@ -50,29 +56,46 @@ class Tensors:
         return filter(self.__contains__, self._files)
 
     def size(self, name: str) -> int:
-        return math.prod(self._entry(name).get_shape())
+        return math.prod(self.shape(name))
 
-    def check(self, name: str, shape: tuple[int, ...]) -> None:
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._entry(name).get_shape())
+
+    def dtype(self, name: str) -> str:
+        """As safetensors names it."""
+        return str(self._entry(name).get_dtype())
+
+    def check(
+        self, name: str, shape: tuple[int, ...] | None, dtypes: Sequence[str] = _FLOATS
+    ) -> None:
         """Look at the tensor's entry, without reading its values."""
         with self._reading(self._files.get(name, self._list)):
             if name not in self:
                 raise ValueError(f"the tensor {name} is missing")
             entry = self._entry(name)
-            if (dtype := entry.get_dtype()) not in _FLOATS:
-                raise ValueError(
-                    f"{name} must hold floats of 16 bits or more, got {dtype}: "
-                    "quantised checkpoints are not supported"
-                )
-            if tuple(entry.get_shape()) != shape:
+            if (dtype := entry.get_dtype()) not in dtypes:
+                expected = "floats of 16 bits or more" if dtypes == _FLOATS else " or ".join(dtypes)
+                raise ValueError(f"{name} must hold {expected} by config.json, got {dtype}")
+            if shape is not None and tuple(entry.get_shape()) != shape:
                 raise ValueError(
                     f"{name} must have shape {list(shape)} by config.json, got {entry.get_shape()}"
                 )
 
     def read(self, name: str, *index: slice) -> np.ndarray:
         with self._reading(file := self._files[name]):
+            if self.dtype(name) == FP8_ENTRY:
+                return self._read_fp8(name)[index]
             if index:
                 return self._entry(name)[index]
             return self._shards[file].get_tensor(self._stored_names[name])
+
+    def _read_fp8(self, name: str) -> np.ndarray:
+        """safetensors has checked the file, but cannot give NumPy this type."""
+        file = self._files[name]
+        start, offsets = self._offsets(self.checkpoint.folder / file)
+        first = start + offsets[self._stored_names[name]]["data_offsets"][0]
+        data = np.fromfile(self.checkpoint.folder / file, np.uint8, self.size(name), offset=first)
+        return data.view(jnp.float8_e4m3fn).reshape(self.shape(name))
 
     def _entry(self, name: str) -> Any:
         return self._shards[self._files[name]].get_slice(self._stored_names[name])
@@ -85,6 +108,13 @@ class Tensors:
             except SafetensorError as error:
                 self.checkpoint.refuse_pointer(file)
                 raise ValueError(f"truncated, or not safetensors: {error}") from None
+
+
+def _header(path: Path) -> tuple[int, Any]:
+    """Where a safetensors file's data starts, and its tensors' entries."""
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        return 8 + length, json.loads(file.read(length))
 
 
 HEAD = "lm_head"
@@ -104,12 +134,16 @@ _BESIDE_THE_TEXT_MODEL = {"vision_tower", "visual", "multi_modal_projector", "em
 _BESIDE_THE_TEXT_MODEL |= {"vision_embedder", "audio_tower", "embed_audio", "mtp"}
 
 
+def is_beside_the_text_model(name: str) -> bool:
+    return not _BESIDE_THE_TEXT_MODEL.isdisjoint(name.split("."))
+
+
 def usual_names(stored: Iterable[str], root: str) -> dict[str, str]:
     """Each tensor's stored name, by its usual one. `root` usually comes before `.layers.0.`."""
     names: dict[str, str] = {}
     for name in sorted(stored, key=len):  # a name without wrappers comes before its copies
         parts = name.replace(".modules_to_save.default", "").split(".")
-        if _BESIDE_THE_TEXT_MODEL.intersection(parts):
+        if is_beside_the_text_model(name):
             continue
         if any(part.startswith("lora_") for part in parts):
             raise ValueError(f"{name} is part of a LoRA adapter: merge that into the weights first")

@@ -108,8 +108,21 @@ def _add_serve_flags(parser: argparse.ArgumentParser) -> None:
     add("--tool-call-parser", choices=list(TOOL_PARSERS), help="default: by the chat template")
     add("--max-body-bytes", type=int, metavar="N", help="of a request; default: 16 MiB")
     add("--max-queued", type=int, metavar="N", help="outputs, running or waiting; default: 8192")
+    text = "LoRA adapters, each to serve under its own model name"
+    several: dict[str, Any] = {"nargs": "+", "action": "extend"}
+    add("--lora-modules", type=_named_path, metavar="NAME=PATH", help=text, **several)
+    add("--enable-lora", action="store_true", help="as in vLLM; --lora-modules implies it")
+    add("--max-lora-rank", type=int, default=16, metavar="N", help="of any adapter; default: 16")
+    add("--max-loras", type=int, default=4, metavar="N", help="adapters in a step; default: 4")
     text = "start at once, and compile while the first requests wait"
     add("--no-warmup", dest="warmup", action="store_false", help=text)
+
+
+def _named_path(text: str) -> tuple[str, str]:
+    name, _, path = text.partition("=")
+    if not (name and path):
+        raise argparse.ArgumentTypeError(f"expected NAME=PATH, got {text!r}")
+    return name, path
 
 
 def _add_conversation_flags(parser: argparse.ArgumentParser) -> None:

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -19,7 +20,10 @@ from jax_infer.ops.implementation import default_device
 
 
 def start(
-    args: argparse.Namespace, outputs: int = ACCELERATOR_SEQS, commit: str | None = None
+    args: argparse.Namespace,
+    outputs: int = ACCELERATOR_SEQS,
+    commit: str | None = None,
+    **more: Any,
 ) -> LLM:
     """An engine with rows for `outputs` outputs. A batch job gives `commit` to pin the revision."""
     on_cpu = default_device().platform == "cpu"
@@ -33,7 +37,7 @@ def start(
     options["speculative_config"] = args.speculative_config
     if args.max_num_seqs is None:
         options["max_num_seqs"] = min(max(outputs, fewest), most)
-    return LLM(args.model, tensor_parallel_size=args.devices, **options)
+    return LLM(args.model, tensor_parallel_size=args.devices, **options, **more)
 
 
 @contextlib.contextmanager

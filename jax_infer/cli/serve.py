@@ -14,10 +14,14 @@ def run(args: argparse.Namespace) -> None:
     except ModuleNotFoundError as error:
         raise RuntimeError(f'{error}: install the extra "jax-infer[serve]"') from None
     flags = {field.name: getattr(args, field.name) for field in dataclasses.fields(ServerOptions)}
+    flags["lora_modules"] = modules = dict(args.lora_modules or ())
+    if len(modules) < len(args.lora_modules or ()):
+        raise ValueError("two of --lora-modules have the same name")
     given = {name: value for name, value in flags.items() if value is not None}
     options = ServerOptions(**{"served_model_name": args.model} | given)
+    adapters = {"max_lora_rank": args.max_lora_rank, "max_loras": args.max_loras}
     with listening.listen(args.host, args.port, options) as listener:  # before any download
-        llm = engine.start(args)
+        llm = engine.start(args, enable_lora=bool(modules), **adapters)
         server = listening.server_for(llm, options)
         if args.warmup:
             llm.warmup()

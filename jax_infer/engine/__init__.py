@@ -1,5 +1,6 @@
 """`LLM`, and what it returns."""
 
+from jax_infer.engine.adapters import LoRARequest
 from jax_infer.engine.handle import RequestHandle, Stream, as_completed
 from jax_infer.engine.llm import LLM
 from jax_infer.engine.outputs import (
@@ -17,6 +18,7 @@ __all__ = [
     "LLM",
     "CompletionOutput",
     "CompletionUpdate",
+    "LoRARequest",
     "Logprob",
     "RequestHandle",
     "RequestOutput",

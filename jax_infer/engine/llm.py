@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jax_infer.engine import defaults
+from jax_infer.engine.adapters import AdapterLibrary, LoRARequest
 from jax_infer.engine.cache.capacity import Capacity
 from jax_infer.engine.compilation.jax_cache import use_cache
 from jax_infer.engine.handle import RequestHandle, Stream, as_completed, cancel_all, submit
@@ -41,6 +42,7 @@ from jax_infer.text.user_tokenizer import UserTokenizer
 
 Prompt: TypeAlias = str | Sequence[int] | TextPrompt | TokensPrompt
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
+Adapters: TypeAlias = LoRARequest | Sequence[LoRARequest | None] | None
 
 _PROGRESS_AFTER_SECONDS = 2
 
@@ -80,6 +82,11 @@ class LLM:
         speculative_config: Guess several tokens and check them in one step, with the same output:
             `{"method": "ngram"}`, or a "model" and the "method" "draft_model" or "eagle3".
             docs/speculation.md lists the other keys.
+        quantization: "fp8" rounds the layers' 16-bit matrices to FP8, now and in `update_weights`.
+        kv_cache_dtype: "fp8" holds nearly twice as many tokens, with rounded keys and values.
+        enable_lora: Lets each request have a LoRA adapter, by `lora_request`.
+        max_lora_rank: The highest rank of any adapter.
+        max_loras: How many different adapters can run at once. Requests for others wait.
     """
 
     @explaining_keywords
@@ -105,6 +112,11 @@ class LLM:
         data_parallel_size: int = 1,
         tensor_parallel_size: int = 1,
         speculative_config: Mapping[str, Any] | None = None,
+        quantization: str | None = None,
+        kv_cache_dtype: str = "auto",
+        enable_lora: bool = False,
+        max_lora_rank: int = 16,
+        max_loras: int = 4,
     ) -> None:
         speculation = None
         if speculative_config is not None:
@@ -128,6 +140,11 @@ class LLM:
             data_parallel_size=data_parallel_size,
             tensor_parallel_size=tensor_parallel_size,
             speculation=speculation,
+            quantization=quantization,
+            kv_cache_dtype=kv_cache_dtype,
+            enable_lora=enable_lora,
+            max_lora_rank=max_lora_rank,
+            max_loras=max_loras,
         )
         folder = None if compilation_cache is None else use_cache(compilation_cache)
         replicas = [with_draft(replica, options) for replica in load_replicas(model, options)]
@@ -148,6 +165,7 @@ class LLM:
         self._builder = RequestBuilder(
             capacity, row_format, self._tokenizer, caches_prefixes=enable_prefix_caching
         )
+        self._adapters = AdapterLibrary(first.adapters, capacity.adapter_slots)
 
         seed = secrets.randbits(64) if options.seed is None else options.seed
         self._replicas = Replicas.start(
@@ -203,9 +221,12 @@ class LLM:
         params: SamplingParams | None = None,
         *,
         chat_template_kwargs: Variables = None,
+        lora_request: LoRARequest | None = None,
     ) -> RequestHandle:
         """Check a text, a list of token ids or a conversation, and queue it, without waiting."""
-        (handle,) = self._submit(self._one_request(prompt, params, chat_template_kwargs))
+        (handle,) = self._submit(
+            self._one_request(prompt, params, chat_template_kwargs), lora_request
+        )
         return handle
 
     @explaining_keywords
@@ -215,6 +236,7 @@ class LLM:
         params: Params = None,
         *,
         chat_template_kwargs: Variables = None,
+        lora_request: Adapters = None,
     ) -> list[RequestHandle]:
         """As `submit` for each, except that all are checked first and then queued together.
 
@@ -223,7 +245,9 @@ class LLM:
         if isinstance(prompts, str | Mapping):
             raise refuse("prompts", "a list of prompts", prompts)
         length("prompts", prompts, "a list of prompts")
-        return self._submit(self._requests(_as_list(prompts), params, chat_template_kwargs))
+        return self._submit(
+            self._requests(_as_list(prompts), params, chat_template_kwargs), lora_request
+        )
 
     @explaining_keywords
     def check(
@@ -232,9 +256,11 @@ class LLM:
         params: SamplingParams | None = None,
         *,
         chat_template_kwargs: Variables = None,
+        lora_request: LoRARequest | None = None,
     ) -> list[int]:
         """The prompt's token ids, or the `ValueError` that `submit` would raise. Nothing runs."""
         (request,) = self._one_request(prompt, params, chat_template_kwargs)
+        self._adapters.one_each(lora_request, 1)
         return list(request.prompt.tolist())
 
     @explaining_keywords
@@ -246,16 +272,17 @@ class LLM:
         progress: bool = True,
         sampling_params: Params = None,
         use_tqdm: bool = True,
+        lora_request: Adapters = None,
     ) -> list[RequestOutput]:
         """Continue each prompt, a text or a list of token ids. Results come in the same order.
 
-        `params` is one `SamplingParams` or one a prompt. Every prompt is checked before any work
-        starts. With `progress`, long work shows a bar if standard error is a terminal.
-        `sampling_params` and `use_tqdm` are vLLM's names for those two.
+        `params` is one `SamplingParams` or one a prompt, and so is `lora_request`. Every prompt is
+        checked before any work starts. With `progress`, long work shows a bar if standard error is
+        a terminal. `sampling_params` and `use_tqdm` are vLLM's names for `params` and `progress`.
         """
         params = _either(params, sampling_params)
         requests = self._requests(_one_or_more("prompts", prompts), params, None)
-        return _results(self._submit(requests), progress and use_tqdm)
+        return _results(self._submit(requests, lora_request), progress and use_tqdm)
 
     @explaining_keywords
     def chat(
@@ -271,6 +298,7 @@ class LLM:
         continue_final_message: bool | None = None,
         sampling_params: Params = None,
         use_tqdm: bool = True,
+        lora_request: Adapters = None,
     ) -> list[RequestOutput]:
         """Answer a conversation, or each of a list of them, through the model's chat template.
 
@@ -296,7 +324,7 @@ class LLM:
         requests = self._requests(
             conversations, params, variables, are_chats=True, template=chat_template
         )
-        return _results(self._submit(requests), progress and use_tqdm)
+        return _results(self._submit(requests, lora_request), progress and use_tqdm)
 
     @explaining_keywords
     def score(
@@ -306,6 +334,7 @@ class LLM:
         *,
         chat_template_kwargs: Variables = None,
         progress: bool = True,
+        lora_request: Adapters = None,
     ) -> list[Score]:
         """How likely each continuation is after its context. One context may serve them all.
 
@@ -315,7 +344,7 @@ class LLM:
         before = _one_or_more("contexts", contexts)
         after = _one_or_more("continuations", continuations)
         requests = self._builder.build_for_scoring(before, after, chat_template_kwargs)
-        return list(map(score_of, _results(self._submit(requests), progress)))
+        return list(map(score_of, _results(self._submit(requests, lora_request), progress)))
 
     @explaining_keywords
     def stream(
@@ -324,6 +353,7 @@ class LLM:
         params: SamplingParams | None = None,
         *,
         chat_template_kwargs: Variables = None,
+        lora_request: LoRARequest | None = None,
     ) -> Stream:
         """Continue one prompt, or answer one conversation, a piece of text at a time.
 
@@ -334,7 +364,11 @@ class LLM:
             raise ValueError("this model has no tokenizer.json, and a stream of text needs one")
         if isinstance(params, SamplingParams) and params.n > 1:
             raise refuse("n", "1 for a stream, which is one text", params.n)
-        return Stream(self.submit(prompt, params, chat_template_kwargs=chat_template_kwargs))
+        return Stream(
+            self.submit(
+                prompt, params, chat_template_kwargs=chat_template_kwargs, lora_request=lora_request
+            )
+        )
 
     def warmup(self, *, progress: bool = True) -> None:
         """Compile every program now, so that no later call compiles any.
@@ -393,7 +427,9 @@ class LLM:
             params = [chat if is_conversation(prompt) else plain for prompt in prompts]
         return self._builder.build(prompts, one_each(params, len(prompts)), variables, **options)
 
-    def _submit(self, requests: list[Request]) -> list[RequestHandle]:
+    def _submit(self, requests: list[Request], lora_request: Adapters) -> list[RequestHandle]:
+        adapters = self._adapters.one_each(lora_request, len(requests))
+        requests = list(map(Request.with_adapter, requests, adapters))
         return submit(requests, self._replicas, self._tokenizer)
 
 

@@ -16,6 +16,8 @@ from jax_infer.engine.cache.capacity import model_len
 from jax_infer.engine.options import EngineOptions
 from jax_infer.engine.runner.model_info import ModelInfo, model_info_of
 from jax_infer.engine.runner.weights import Weights
+from jax_infer.layers.quantized import matrices_of
+from jax_infer.models.adapters import AdapterLayout, add_slots
 from jax_infer.models.decoder import Decoder, check_vocabulary
 from jax_infer.models.eagle3 import is_head
 from jax_infer.models.pretrained import read_model, wanted_dtype
@@ -24,6 +26,7 @@ from jax_infer.ops.implementation import default_device
 from jax_infer.ops.rope.scalings import Lengths
 from jax_infer.parallel.devices import Devices
 from jax_infer.parallel.layout import check_divides
+from jax_infer.parallel.tensor_parallel import TensorParallel
 from jax_infer.text.tokenizer import Tokenizer
 
 
@@ -42,10 +45,13 @@ class Loaded:
     checkpoint: Checkpoint | None = None
     generation_config: dict[str, Any] = dataclasses.field(default_factory=dict)
     draft: Draft | None = None
+    adapters: AdapterLayout | None = None
 
     def place_weights(self) -> Weights:
         with self.devices.scope():
             weights = Weights(self.model, self.devices, is_laid_out=self.checkpoint is not None)
+            if self.adapters:  # which compiles what loading an adapter takes
+                weights.load_adapter(0, self.adapters.arrays({}))
             if self.draft:
                 weights.add_draft(*self.draft)
             return weights
@@ -68,10 +74,25 @@ class Loaded:
 def load_replicas(source: Any, options: EngineOptions) -> list[Loaded]:
     replicas, revision = [], options.revision
     for mesh, device in _placements(options):
-        replicas.append(load(source, options.dtype, options.max_model_len, revision, mesh, device))
+        place, to_fp8 = (revision, mesh, device), options.quantization is not None
+        loaded = load(source, options.dtype, options.max_model_len, *place, to_fp8=to_fp8)
+        replicas.append(_with_adapter_slots(loaded, options) if options.enable_lora else loaded)
         if checkpoint := replicas[0].checkpoint:  # in case a branch moves meanwhile
             revision = checkpoint.commit
     return replicas
+
+
+def _with_adapter_slots(loaded: Loaded, options: EngineOptions) -> Loaded:
+    _check_built_in("enable_lora", loaded.model)
+    tp = loaded.devices.tp if loaded.checkpoint else TensorParallel()
+    with jax.set_mesh(None), jax.default_device(loaded.devices.local):
+        layout = add_slots(loaded.model, options.max_loras, options.max_lora_rank, tp)
+    return dataclasses.replace(loaded, adapters=layout)
+
+
+def _check_built_in(option: str, model: Any) -> None:
+    if not isinstance(model, Decoder):
+        raise ValueError(f"{option} needs a checkpoint, or one of the families in jax_infer.models")
 
 
 def _placements(options: EngineOptions) -> list[tuple[Mesh | None, Any]]:
@@ -97,6 +118,8 @@ def load(
     revision: str | None = None,
     mesh: Mesh | None = None,
     device: Any = None,
+    *,
+    to_fp8: bool = False,
 ) -> Loaded:
     """Without a mesh or a device, a built model stays where it is."""
     wanted = wanted_dtype(dtype)
@@ -113,6 +136,10 @@ def load(
             info = model_info_of(model)
         if wanted is not None and wanted != info.dtype:
             raise refuse("dtype", f"'auto' or the model's own, {info.dtype}", wanted.name)
+        if to_fp8:
+            _check_built_in("quantization", model)
+            for matrix in matrices_of(model).values():
+                matrix.to_fp8()
         lengths = Lengths(info.max_positions, info.max_positions)
         return Loaded(model, info, devices, model_len(max_model_len, lengths))
     if not isinstance(source, str | os.PathLike):
@@ -127,7 +154,7 @@ def load(
 
     length = functools.partial(model_len, max_model_len)
     with jax.set_mesh(None), jax.default_device(devices.local):
-        model = read_model(checkpoint, wanted, length, devices.tp)
+        model = read_model(checkpoint, wanted, length, devices.tp, to_fp8=to_fp8)
     generation = checkpoint.json(GENERATION)
     return Loaded(model, model_info_of(model), devices, model.max_positions, checkpoint, generation)
 

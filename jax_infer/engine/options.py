@@ -15,6 +15,8 @@ from jax_infer.sampling import Limits
 from jax_infer.sampling.limits import checked_limits
 
 _DTYPES = "float32", "bfloat16", "float16"
+_KV_CACHE_DTYPES = "auto", "fp8", "fp8_e4m3"
+_MOST_LORA_RANK, _MOST_LORAS = 512, 256
 
 
 def _flag(text: str, default: Any = None, *, affects_results: bool = False, **parsing: Any) -> Any:
@@ -43,6 +45,12 @@ class EngineOptions:
     state_dtype: DTypeLike | None = _flag(
         "of recurrent states; default: float32", choices=_DTYPES, affects_results=True
     )
+    kv_cache_dtype: str = _flag(
+        "default: the model's dtype", "auto", choices=_KV_CACHE_DTYPES, affects_results=True
+    )
+    quantization: str | None = _flag(
+        "quantise 16-bit weights as they load", choices=["fp8"], affects_results=True
+    )
     max_model_len: int | None = _count(
         "most tokens of prompt and output together", affects_results=True
     )
@@ -64,6 +72,9 @@ class EngineOptions:
     compilation_cache: str | os.PathLike[str] | None = _flag(
         "keep compiled programs here; default: jax_infer in your cache folder", metavar="FOLDER"
     )
+    enable_lora: bool = False
+    max_lora_rank: int = 16
+    max_loras: int = 4
     tokenizer: str | os.PathLike[str] | None = None
     tensor_parallel_size: int = 1
     mesh: Mesh | None = None
@@ -87,6 +98,14 @@ class EngineOptions:
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, check(name, value))
         flag("enable_prefix_caching", self.enable_prefix_caching)
+        flag("enable_lora", self.enable_lora)
+        integer("max_lora_rank", self.max_lora_rank, low=1, high=_MOST_LORA_RANK)
+        integer("max_loras", self.max_loras, low=1, high=_MOST_LORAS)
+        if self.quantization not in (None, "fp8"):
+            expected = "'fp8', or None as for a checkpoint that is quantised already"
+            raise refuse("quantization", expected, self.quantization)
+        if self.kv_cache_dtype not in _KV_CACHE_DTYPES:
+            raise refuse("kv_cache_dtype", "'auto' or 'fp8'", self.kv_cache_dtype)
         for name in ("data_parallel_size", "tensor_parallel_size"):
             if integer(name, size := getattr(self, name), low=1) > 1 and self.mesh is not None:
                 raise refuse(name, "1 beside a mesh, which is one replica's devices", size)

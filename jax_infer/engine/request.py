@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 
+from jax_infer.engine.adapters import Adapter
 from jax_infer.engine.cache.capacity import Capacity
 from jax_infer.ops import checks
 from jax_infer.ops.checks import length, prefixed, refuse
@@ -60,6 +61,14 @@ class Request:
     fork_position: int = 0  # other sequences are likely to share exactly this many tokens
     scored: ScoredTokens | None = None
     matchers: Sequence[Matcher] = ()  # for each output, at the start of its grammar
+    adapter: Adapter | None = None
+
+    def with_adapter(self, adapter: Adapter | None) -> "Request":
+        """It then shares cached prefixes only with requests whose adapter has the same weights."""
+        if adapter is None:
+            return self
+        salt = self.salt and hashlib.sha256(self.salt + adapter.key).digest()
+        return dataclasses.replace(self, adapter=adapter, salt=salt)
 
 
 class _Encoded(NamedTuple):

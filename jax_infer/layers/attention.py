@@ -60,10 +60,11 @@ class Attention(Layer):
 
     def create_cache(self, size: CacheSize) -> ops.KVCache:
         kv_heads = max(self.num_kv_heads, size._devices)
+        dtype = self.dtype if size._kv_dtype is None else size._kv_dtype
         if (window := self.spec.sliding_window) and window <= size._longest_window:
-            own = ops.KVCache.create(size._window_pages, kv_heads, self.head_dim, dtype=self.dtype)
+            own = ops.KVCache.create(size._window_pages, kv_heads, self.head_dim, dtype=dtype)
             return WindowKVCache(own._pages, own._scales, window=window)
-        return ops.KVCache.create(size._pages, kv_heads, self.head_dim, dtype=self.dtype)
+        return ops.KVCache.create(size._pages, kv_heads, self.head_dim, dtype=dtype)
 
     def __call__(
         self,
@@ -128,9 +129,9 @@ class Attention(Layer):
         q, k, v = jax.lax.split(qkv.reshape(len(qkv), -1, self.head_dim), counts, axis=1)
         return self(*rope(q, k, batch), v, batch, cache, **sinks_keyword(sinks))
 
-    def _kernels(self) -> Iterable[Kernel]:
+    def _kernels(self, has_fp8_cache: bool = False) -> Iterable[Kernel]:
         group = self.num_heads // self.num_kv_heads
-        for op, limit in _limits(self.head_dim, group, self.dtype).items():
+        for op, limit in _limits(self.head_dim, group, self.dtype, has_fp8_cache).items():
             yield Kernel(op, limit, is_per_layer=True)
 
     def _units(self) -> tuple[Units, Units]:
@@ -143,10 +144,10 @@ def sinks_keyword(sinks: jax.Array | None) -> dict[str, Any]:
     return {} if sinks is None else {"sinks": sinks}
 
 
-def _limits(head_dim: int, group: int, dtype: jnp.dtype) -> dict[str, str | None]:
+def _limits(head_dim: int, group: int, dtype: jnp.dtype, is_fp8: bool) -> dict[str, str | None]:
     return {
-        "paged_attention": decode_limit(head_dim, group, dtype),
-        "ragged_paged_attention": ragged_limit(head_dim, group, dtype),
+        "paged_attention": decode_limit(head_dim, group, dtype, is_fp8),
+        "ragged_paged_attention": ragged_limit(head_dim, group, dtype, is_fp8),
     }
 
 
@@ -215,7 +216,8 @@ def _attend_to_cache(
         )
     indices = cast(CacheIndices, batch._cache_indices_for(cache, ops.KVCache))
     execution = batch._execution
-    limits = _limits(q.shape[2], q.shape[1] // cache._pages.shape[1], q.dtype)
+    group, is_fp8 = q.shape[1] // cache._pages.shape[1], cache._scales is not None
+    limits = _limits(q.shape[2], group, q.dtype, is_fp8)
     using = {op: execution.using(op, limit) for op, limit in limits.items()}
     paged, options = (q, cache, indices.page_table, indices.seq_lens), spec._asdict()
     options["sinks"] = sinks

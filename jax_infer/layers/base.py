@@ -22,6 +22,7 @@ class CacheSize:
     # A layer whose sliding window is at most so long has this other number of pages.
     _longest_window: int = 0
     _window_pages: int = 0
+    _kv_dtype: DTypeLike | None = None  # in place of each layer's own
 
     def _with_windows(self, longest: int, *, pages: int) -> "CacheSize":
         return dataclasses.replace(self, _longest_window=longest, _window_pages=pages)
@@ -41,4 +42,8 @@ class Kernel(NamedTuple):
 
 class Layer(Shardable):
     def _kernels(self) -> Iterable[Kernel]:
+        return ()
+
+    def _matrices(self) -> Iterable[str]:
+        """Its parameters that may be quantised."""
         return ()

@@ -71,6 +71,7 @@ class Batch:
     _execution: ExecutionConfig = dataclasses.field(
         default=ExecutionConfig(), metadata={"static": True}
     )
+    _adapter_slots: Int32[Array, "rows"] | None = None  # -1 for a row without an adapter
 
     @classmethod
     def pack(

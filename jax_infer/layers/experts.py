@@ -15,6 +15,7 @@ from jax_infer import ops
 from jax_infer.layers.activations import ACTIVATIONS
 from jax_infer.layers.base import Kernel, Layer
 from jax_infer.layers.batch import Batch, check_batch
+from jax_infer.layers.quantized import QuantizedParam, sharded_axes, takes_fp8_inputs
 from jax_infer.ops.checks import Arguments, flag, float_dtype, integer, refuse
 from jax_infer.ops.matmul import routing
 from jax_infer.ops.matmul.grouped_matmul import (
@@ -23,6 +24,7 @@ from jax_infer.ops.matmul.grouped_matmul import (
     kernel_limit,
     run_unchecked,
 )
+from jax_infer.ops.matmul.quantized import format_limit
 from jax_infer.parallel.layout import ShardedAxes
 from jax_infer.parallel.tensor_parallel import REPLICATED, ShardedAxis, Units
 
@@ -101,25 +103,32 @@ class Experts(Layer):
         )
         ids = jnp.where(batch.positions[:, None] < 0, -1, ids)  # so that padding reads no expert
         products = (self.up_proj, self.up_proj_bias), (self.down_proj, self.down_proj_bias)
-        arrays = [
-            [None if p is None else p[...].astype(self.dtype) for p in product]
-            for product in products
-        ]
+        arrays = [[self._value(parameter) for parameter in product] for product in products]
         mix = functools.partial(self._on_one_device, batch._execution)
         sharded = batch._execution.tp.shard_map(mix, in_axes=(REPLICATED, 0))
         return sharded((x.astype(self.dtype), weights, ids), arrays)
 
+    def _value(self, parameter: Any) -> Any:
+        if isinstance(parameter, QuantizedParam):
+            return parameter[...]
+        return None if parameter is None else parameter[...].astype(self.dtype)
+
     def _on_one_device(self, execution: Any, tokens: Any, products: Any) -> jax.Array:
         (x, weights, ids), (up, down), mesh = tokens, products, execution.tp.mesh
         if mesh is not None:  # the other devices' experts fall out of range
-            ids -= lax.axis_index(mesh.axis_names) * len(up[0])
+            ids -= lax.axis_index(mesh.axis_names) * up[0].shape[0]
         tile_rows = routing.default_tile_rows(ids.size, self.num_experts)
-        using = execution.using("group_by_expert", routing.kernel_limit(len(up[0]), 1))
-        groups = ops.group_by_expert(ids, len(up[0]), tile_rows=tile_rows, implementation=using)
+        using = execution.using("group_by_expert", routing.kernel_limit(up[0].shape[0], 1))
+        groups = ops.group_by_expert(ids, up[0].shape[0], tile_rows=tile_rows, implementation=using)
         using = execution.using("grouped_matmul", self._kernel_limit())
+        in_fp8 = using not in (None, "xla") and all(
+            takes_fp8_inputs(parameter, ids.size // self.num_experts)
+            for parameter in (self.up_proj, self.down_proj)
+        )
 
         def multiply(rows: jax.Array, kernel: jax.Array, bias: Any, gate: Any = None) -> jax.Array:
-            spec = GroupedSpec(gate, clears_unused=False)  # `combine` reads no unused tile
+            # `combine` reads no unused tile.
+            spec = GroupedSpec(gate, clears_unused=False, quantizes_input=in_fp8)
             out = run_unchecked(rows, kernel, groups.tile_experts, spec, using)
             return (
                 out if bias is None else out + jnp.repeat(bias[groups.tile_experts], tile_rows, 0)
@@ -133,19 +142,26 @@ class Experts(Layer):
         return out if mesh is None else lax.psum(out, mesh.axis_names)
 
     def _kernel_limit(self) -> str | None:
-        return kernel_limit(self.hidden_size, self.width, self.dtype)
+        limit = kernel_limit(self.hidden_size, self.width, self.dtype)
+        for parameter in (self.up_proj, self.down_proj):
+            if isinstance(parameter, QuantizedParam):
+                limit = limit or format_limit(parameter[...], self.dtype)
+        return limit
 
     def _kernels(self) -> Iterable[Kernel]:
         yield Kernel("grouped_matmul", self._kernel_limit(), is_per_layer=True)
         for op in ("select_experts", "group_by_expert"):
             yield Kernel(op, routing.kernel_limit(self.num_experts, 1), is_per_layer=True)
 
+    def _matrices(self) -> Iterable[str]:
+        return "up_proj", "down_proj"
+
     def _sharded_axes(self) -> ShardedAxes:
         experts = (Units("experts", self.num_experts),)
         kernel, bias = ShardedAxis(-3, experts), ShardedAxis(-2, experts)
         return {
-            "up_proj": kernel,
-            "down_proj": kernel,
+            "up_proj": sharded_axes(self.up_proj, kernel),
+            "down_proj": sharded_axes(self.down_proj, kernel),
             "up_proj_bias": bias,
             "down_proj_bias": bias,
         }

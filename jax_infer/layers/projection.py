@@ -1,5 +1,6 @@
 """Calling a linear layer together with its norm, activation and residual, so that they can fuse."""
 
+import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
@@ -9,10 +10,12 @@ from flax.nnx.nn.dtypes import promote_dtype
 from jax import lax
 from jaxtyping import Array, Float
 
+from jax_infer import ops
 from jax_infer.layers.activations import ACTIVATIONS
 from jax_infer.layers.batch import Batch, check_batch
 from jax_infer.layers.linear import Linear
 from jax_infer.layers.norms import NORM_OFFSETS
+from jax_infer.layers.quantized import Fp8Param, takes_fp8_inputs
 from jax_infer.ops.checks import FLOATS, flag, refuse
 from jax_infer.ops.matmul.fused_linear import (
     GateActivation,
@@ -20,8 +23,8 @@ from jax_infer.ops.matmul.fused_linear import (
     LinearSpec,
     checked_activation,
     is_faster,
-    kernel_limit,
     run_unchecked,
+    weights_limit,
 )
 from jax_infer.parallel.tensor_parallel import TensorParallel
 
@@ -48,6 +51,12 @@ def project(
     spec = LinearSpec(0.0, flag("gated", gated), activation=checked_activation(activation))
     if norm is not None and not callable(norm):
         raise refuse("norm", "a module, such as an nnx.RMSNorm", type(norm).__name__)
+    if isinstance(layer, Linear) and layer.adapters and batch._adapter_slots is not None:
+        x = x if norm is None else norm(x)
+        factors = layer.adapters.a[...], layer.adapters.b[...]
+        added = ops.segmented_lora(x, *factors, batch.segment_ids, batch._adapter_slots)
+        both = project(layer, x, dataclasses.replace(batch, _adapter_slots=None), residual=added)
+        return add_residual(residual, ACTIVATIONS[activation](both) if gated else both)
     if not is_plain_norm(norm, x) and norm is not None:
         x, norm = norm(x), None
     if (out := _fused(layer, x, batch, norm, spec, residual)) is not None:
@@ -82,21 +91,25 @@ def _fused(
     using = execution.using("fused_linear")
     if batch._cache_indices is None or using == "xla" or not _suits_kernel(layer, gated):
         return None
-    weights = _value(layer, "kernel")
-    (width, columns), dtype = weights.shape[-2:], weights.dtype
-    if (x.shape[1:], x.dtype, weights.ndim) != ((width,), dtype, 2):
+    is_fp8 = isinstance(layer.kernel, Fp8Param)
+    weights = layer.kernel[...] if is_fp8 else _value(layer, "kernel")
+    (width, columns), dtype = weights.shape[-2:], _dtype(layer)
+    if (x.shape[1:], x.dtype, len(weights.shape)) != ((width,), dtype, 2):
         return None
     out_type = (len(x), columns // 2 if gated else columns), dtype
     fused = (
         residual if residual is not None and (residual.shape, residual.dtype) == out_type else None
     )
     inputs = LinearInputs(x, fused, weights, _value(layer, "bias"), _value(norm, "scale"))
-    spec = spec._replace(constant_weights=id(weights) in execution.constant_ids)
+    spec = spec._replace(
+        constant_weights=execution.constant_ids.issuperset(map(id, jax.tree.leaves(weights))),
+        quantizes_input=using is not None and takes_fp8_inputs(layer.kernel, len(x)),
+    )
     if norm is not None:
         spec = spec._replace(eps=norm.epsilon, norm_offset=NORM_OFFSETS[type(norm)])
-    if not is_faster(inputs, spec):
+    if not (is_fp8 or is_faster(inputs, spec)):
         return None
-    out = run_unchecked(inputs, spec, using)
+    out = run_unchecked(inputs, spec, using if is_faster(inputs, spec) else "xla")
     return add_residual(residual, out) if fused is None else out
 
 
@@ -106,10 +119,16 @@ def _suits_kernel(layer: Any, gated: bool = False) -> bool:
         return False
     if (layer.dot_general, layer.promote_dtype) != (lax.dot_general, promote_dtype):
         return False
-    (inputs, columns), dtype = layer.kernel.shape[-2:], layer.kernel.dtype
+    weights = layer.kernel[...] if isinstance(layer.kernel, Fp8Param) else layer.kernel
+    dtype = _dtype(layer)
     dtypes = layer.dtype, layer.preferred_element_type, getattr(layer.bias, "dtype", None)
     is_plain = all(own is None or dtype == own for own in dtypes)
-    return is_plain and not kernel_limit(inputs, columns // 2 if gated else columns, dtype)
+    return is_plain and not weights_limit(weights, 1 + gated, dtype)
+
+
+def _dtype(layer: Any) -> Any:
+    """That it computes in."""
+    return layer.param_dtype if isinstance(layer.kernel, Fp8Param) else layer.kernel.dtype
 
 
 def is_plain_norm(norm: Any, x: jax.Array) -> bool:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Self, get_args
 
 import pydantic
 
+from jax_infer.checkpoint import quantized
 from jax_infer.checkpoint.files import INDEX, WHOLE
 from jax_infer.layers.recurrent.mamba2 import checked_dt_limits
 from jax_infer.layers.recurrent.mixer import MAX_CONV_WIDTH
@@ -34,9 +35,8 @@ _ALIASES: dict[str, tuple[str, dict[str, Any]]] = {
         },
     ),
 }
-_QUANTISATION_KEYS = ("quantization_config", "quantization", "compression_config")
 # A multimodal config gives these beside its `text_config`, and they win.
-_OUTER_KEYS = "dtype", "torch_dtype", "eos_token_id", "tie_word_embeddings", *_QUANTISATION_KEYS
+_OUTER_KEYS = "dtype", "torch_dtype", "eos_token_id", "tie_word_embeddings", *quantized.KEYS
 
 
 def checked_by(check: Callable[..., Any], **bounds: Any) -> Any:
@@ -135,7 +135,7 @@ class DecoderConfig(pydantic.BaseModel, frozen=True, extra="allow"):
     def stored(self) -> dict[str, Any]:
         """What a saved model's config.json holds: every key that was given, read here or not."""
         family = {"model_type": self.MODEL_TYPE, "architectures": [self.ARCHITECTURE]}
-        of_the_old_files = "transformers_weights", "auto_map"
+        of_the_old_files = "transformers_weights", "auto_map", *quantized.KEYS
         return {k: v for k, v in self._given.items() if k not in of_the_old_files} | family
 
     @property
@@ -387,6 +387,4 @@ def _check_supported(config: Mapping[str, Any], family: type[DecoderConfig]) -> 
         raise refuse("hidden_act", "'silu'", activation)
     if (file := config.get("transformers_weights") or WHOLE) not in (WHOLE, INDEX):
         raise refuse("transformers_weights", f"{WHOLE!r} or {INDEX!r}", file)
-    for key in _QUANTISATION_KEYS:
-        if config.get(key):
-            raise ValueError(f"quantised checkpoints ({key}) are not supported")
+    quantized.Quantization.parse(config)

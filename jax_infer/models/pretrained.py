@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 
 from jax_infer.checkpoint.files import GENERATION, Checkpoint
 from jax_infer.checkpoint.loading import fill, is_of_a_layer
+from jax_infer.checkpoint.quantized import Quantization
 from jax_infer.checkpoint.tensors import HEAD, Tensors
 from jax_infer.layers.rotary import RotaryTable
 from jax_infer.models.config import eos_token_ids, text_config
@@ -62,6 +63,8 @@ def read_model(
     dtype: np.dtype | None,
     max_positions: Callable[[Lengths], int | None],
     tp: TensorParallel,
+    *,
+    to_fp8: bool = False,
 ) -> Decoder:
     """`max_positions` is called before any weight is downloaded, so it may refuse the config."""
     config = checkpoint.json("config.json", required=True)
@@ -92,6 +95,8 @@ def read_model(
             lambda path: outside.get(path) or stored_name(model, path),
             tp,
             lambda name: is_of_a_layer(name) and not name.endswith(family._may_be_unused),
+            quantization=Quantization.parse(config),
+            to_fp8=to_fp8,
         )
     model.eos_token_ids += more_eos
     return model
@@ -143,6 +148,8 @@ def _stores_another_head(model: Decoder, tensors: Tensors, embedding: str) -> bo
 
 def native_dtype(config: dict[str, Any]) -> np.dtype:
     stored = config.get("dtype") or config.get("torch_dtype")
+    if stored is None and Quantization.parse(config).method:  # as for gpt-oss
+        stored = "bfloat16"
     if default_device().platform == "cpu" or stored in (None, "float64"):
         return np.dtype(np.float32)
     return float_dtype("dtype", stored)

@@ -1,41 +1,54 @@
 """A built-in model as a checkpoint in transformers' format."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from flax import nnx
+from safetensors.numpy import save
 
-from jax_infer.checkpoint import saving
+from jax_infer.checkpoint import adapter, saving
 from jax_infer.checkpoint.files import GENERATION, Checkpoint
 from jax_infer.checkpoint.loading import stored_parameters
 from jax_infer.checkpoint.tensors import HEAD
+from jax_infer.layers.quantized import QuantizedParam
 from jax_infer.models.decoder import Decoder, check_vocabulary
 from jax_infer.models.pretrained import stored_name, without_weights
 from jax_infer.models.registry import family_of
-from jax_infer.ops.checks import refuse
+from jax_infer.ops.checks import flag, refuse
+
+_Adapters: TypeAlias = list[tuple[nnx.Variable, nnx.Variable]]  # the two factors of each LoRA
 
 
 def save_pretrained(
-    model: Decoder, folder: str | os.PathLike[str], *, source: str | os.PathLike[str] | None = None
+    model: Decoder,
+    folder: str | os.PathLike[str],
+    *,
+    source: str | os.PathLike[str] | None = None,
+    as_adapter: bool = False,
 ) -> None:
     """Write a folder that `LLM` and transformers load, in the model's dtype.
 
-    Fused projections are taken apart, and any `nnx.LoRA` around a projection is merged into it. A
-    checkpoint in `folder` is replaced only once the new one is whole. Other files there stay.
+    Fused projections are taken apart, and any `nnx.LoRA` around a projection is merged into it.
+    Quantised weights are dequantised. A checkpoint in `folder` is replaced only once the new one is
+    whole. Other files there stay.
 
     Args:
         model: One of `jax_infer.models`. It is not changed.
         folder: Made if it is missing.
         source: A hub name or a folder, whose tokenizer, chat templates and generation_config.json
             are copied, over any that `folder` has. Usually this is what the model was loaded from.
+        as_adapter: Write only the `nnx.LoRA`s, as a PEFT adapter. `source` is named as its base.
     """
     if not isinstance(model, Decoder):
         raise refuse("model", "one of the families in jax_infer.models", type(model).__name__)
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
         raise refuse("folder", "a path", folder)
+    if flag("as_adapter", as_adapter):
+        return _save_adapter(model, Path(folder).expanduser(), source)
     check_vocabulary(model)
     origin = None if source is None else Checkpoint(source).folder
     config = model.config.stored | {
@@ -62,9 +75,42 @@ def _check_only_text_is_replaced(folder: Path) -> None:
         )
 
 
+def _save_adapter(model: Decoder, folder: Path, base: str | os.PathLike[str] | None) -> None:
+    """The parts of a fused projection share its first factor. Stacked LoRAs add up their ranks."""
+    tensors, ranks = {}, {}
+    for source, _, adapters in _parameters(model, model.config.stored):
+        if not adapters:
+            continue
+        a, b = (
+            np.concatenate([np.asarray(pair[i][...]) for pair in adapters], axis=1 - i)
+            for i in (0, 1)
+        )
+        ends = np.cumsum([shape[0] for shape in source.shapes.values()])
+        for name, own in zip(source.shapes, np.split(b.T, ends[:-1]), strict=True):
+            ranks[module := name.removesuffix(".weight")] = len(b)
+            for factor, matrix in (("A", a.T), ("B", own)):
+                tensors[f"{adapter.PREFIX}{module}.lora_{factor}.weight"] = matrix.copy()
+    if not ranks:
+        raise ValueError("as_adapter needs a model with an nnx.LoRA around some projection")
+    rank = max(ranks.values())
+    others = {re.escape(module): own for module, own in ranks.items() if own != rank}
+    config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "target_modules": sorted(ranks)}
+    sizes = {"r": rank, "lora_alpha": rank, "rank_pattern": others, "alpha_pattern": others}
+    named = {"base_model_name_or_path": base and os.fspath(base)}
+    with saving.replacing(folder, keeps_weights=True) as new:
+        saving.write_json(new / adapter.CONFIG, config | sizes | named)
+        (new / adapter.WEIGHTS).write_bytes(save(tensors, metadata={"format": "pt"}))
+
+
 def _tensors(model: Decoder, config: dict[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
+    for source, base, adapters in _parameters(model, config):
+        value = base[...].dequantize(model.dtype) if isinstance(base, QuantizedParam) else base[...]
+        yield from source.tensors(_merged(np.asarray(value), adapters))
+
+
+def _parameters(model: Decoder, config: dict[str, Any]) -> Iterator[tuple[Any, Any, _Adapters]]:
     """A plain model of the same config says which tensors there are, and where their values lie."""
-    family = family_of(config)
+    family, config = family_of(config), config | {"tie_word_embeddings": model.lm_head is None}
     plain = without_weights(lambda c, rngs: family(c, rngs=rngs, max_positions=2), config)
     sources = stored_parameters(
         plain,
@@ -83,10 +129,10 @@ def _tensors(model: Decoder, config: dict[str, Any]) -> Iterator[tuple[str, np.n
         (base, adapters), like = parts[path], source.parameter
         if base.shape != like.shape:
             raise refuse(f"the shape of {path}", f"{list(like.shape)}, by the config", base.shape)
-        yield from source.tensors(_merged(base, adapters))
+        yield source, base, adapters
 
 
-def _parts(model: Any, path: str) -> tuple[nnx.Variable, list[tuple[nnx.Variable, nnx.Variable]]]:
+def _parts(model: Any, path: str) -> tuple[Any, _Adapters]:
     """The parameter at a plain model's path, and the LoRA matrices that add to it."""
     node, adapters = model, []
     for name in path.split("."):
@@ -100,7 +146,7 @@ def _parts(model: Any, path: str) -> tuple[nnx.Variable, list[tuple[nnx.Variable
         if not all(_computes_as(lora, nnx.LoRA) for lora in loras):
             node = None
         node = node[int(name)] if name.isdecimal() else getattr(node, name, None)
-    if not isinstance(node, nnx.Variable):
+    if not isinstance(node, nnx.Variable | QuantizedParam):
         raise ValueError(
             f"{path} is missing, or in a module other than a plain nnx.LoRA: merge that first"
         )
@@ -112,9 +158,8 @@ def _computes_as(module: Any, kind: type) -> bool:
     return isinstance(module, kind) and type(module).__call__ is kind.__call__
 
 
-def _merged(base: nnx.Variable, adapters: list[tuple[nnx.Variable, nnx.Variable]]) -> np.ndarray:
+def _merged(value: np.ndarray, adapters: _Adapters) -> np.ndarray:
     """Added up in float32, and rounded once."""
-    value = np.asarray(base[...])
     if not adapters:
         return value
     pairs = ([np.asarray(matrix[...]).astype(np.float32) for matrix in pair] for pair in adapters)

@@ -1,7 +1,7 @@
 """How a model's arrays are sharded over a mesh."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, TypeAlias
 
 import jax
@@ -13,7 +13,8 @@ from jax import lax
 from jax_infer.parallel.tensor_parallel import REPLICATED, ShardedAxis, TensorParallel, Units
 
 # By attribute: a parameter's sharded axis, or those of the parameters of one of Flax's modules.
-ShardedAxes: TypeAlias = dict[str, ShardedAxis | dict[str, ShardedAxis]]
+# None there is one that stays whole.
+ShardedAxes: TypeAlias = dict[str, ShardedAxis | Mapping[str, ShardedAxis | None]]
 
 
 class Shardable(nnx.Module):
@@ -53,15 +54,15 @@ def _shardable_modules(model: nnx.Module) -> dict[tuple[Any, ...], Shardable]:
 
 
 def _by_parameter(
-    part: Any, axes: ShardedAxis | dict[str, ShardedAxis], path: tuple[Any, ...]
+    part: Any, axes: ShardedAxis | Mapping[str, ShardedAxis | None], path: tuple[Any, ...]
 ) -> dict[int, ShardedAxis]:
     if isinstance(axes, ShardedAxis):
         return {id(part): axes}
     found = {id(getattr(part, key, None)): sharded for key, sharded in axes.items()}
     variables = {id(node) for _, node in nnx.iter_graph(part) if isinstance(node, nnx.Variable)}
-    if variables - found.keys() and any(sharded.rearranges for sharded in axes.values()):
+    if variables - found.keys() and any(own and own.rearranges for own in axes.values()):
         raise _cannot_shard(path, part)
-    return {key: sharded for key, sharded in found.items() if key in variables}
+    return {key: sharded for key, sharded in found.items() if sharded and key in variables}
 
 
 def _cannot_shard(path: tuple[Any, ...], module: Any) -> ValueError:

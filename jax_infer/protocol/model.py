@@ -18,8 +18,9 @@ class ServedModel:
         self._plain_defaults = for_plain_prompts(defaults)
         self._reply_format = ReplyFormat(llm.get_tokenizer(), tool_call_parser)
 
-    def call(self, body: ChatBody | CompletionBody) -> Call:
-        """Any thread may ask. A fault in the body is a `ValueError`."""
+    def call(self, body: ChatBody | CompletionBody, name: str | None = None) -> Call:
+        """Any thread may ask. A fault in the body is a `ValueError`. `name` is an adapter's."""
+        name = name or self._name
         if isinstance(body, ChatBody):
-            return ChatCall(self._llm, self._name, self._defaults, body, self._reply_format)
-        return CompletionCall(self._llm, self._name, self._plain_defaults, body)
+            return ChatCall(self._llm, name, self._defaults, body, self._reply_format)
+        return CompletionCall(self._llm, name, self._plain_defaults, body)

@@ -54,18 +54,19 @@ def create_app(llm: LLM, options: ServerOptions | None = None) -> FastAPI:
     post("/tokenize", TokenizeBody, lambda b, _: asyncio.to_thread(_tokenize, llm, b))
     post("/detokenize", DetokenizeBody, lambda b, _: asyncio.to_thread(_detokenize, llm, b))
 
-    model = {"id": options.served_model_name, "object": "model", "created": started}
+    model = {"object": "model", "created": started}
     model |= {"owned_by": "jax_infer", "max_model_len": llm.max_model_len}
+    by_name = {name: {"id": name} | model for name in service.model_names}
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [model]})
+        return json_response({"object": "list", "data": [*by_name.values()]})
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
-        if name != options.served_model_name:
+        if name not in by_name:
             raise HTTPException(404)
-        return json_response(model)
+        return json_response(by_name[name])
 
     @app.get("/health")
     async def health() -> Response:

@@ -1,7 +1,8 @@
 """The server's options and limits."""
 
 import dataclasses
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 
 from jax_infer.ops.checks import flag, integer, refuse, text
 from jax_infer.text.replies import TOOL_PARSERS
@@ -20,6 +21,7 @@ class ServerOptions:
             the calls that the chat template writes.
         max_body_bytes: Of a request. A larger one gets 413.
         max_queued: The most outputs that may be running or waiting. Further requests get 429.
+        lora_modules: The folder or hub name of each LoRA adapter, by what clients give as `model`.
     """
 
     served_model_name: str = "default"
@@ -29,6 +31,7 @@ class ServerOptions:
     tool_call_parser: str | None = None
     max_body_bytes: int = 16 * 2**20
     max_queued: int = 8192
+    lora_modules: Mapping[str, str | os.PathLike[str]] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         text("served_model_name", self.served_model_name)
@@ -41,6 +44,9 @@ class ServerOptions:
             raise refuse("tool_call_parser", f"one of {list(TOOL_PARSERS)}", self.tool_call_parser)
         integer("max_body_bytes", self.max_body_bytes, low=1)
         integer("max_queued", self.max_queued, low=1)
+        modules = self.lora_modules
+        if not isinstance(modules, Mapping) or self.served_model_name in modules:
+            raise refuse("lora_modules", "folders by names other than the model's", modules)
 
     @property
     def answers_other_machines(self) -> bool:

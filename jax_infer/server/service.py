@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 from fastapi import Response
 
-from jax_infer.engine import LLM, RequestHandle, RequestOutput
+from jax_infer.engine import LLM, LoRARequest, RequestHandle, RequestOutput
 from jax_infer.engine.handle import cancel_all
 from jax_infer.protocol.bodies import Body, ChatBody, CompletionBody
 from jax_infer.protocol.calls import Call
 from jax_infer.protocol.errors import ApiError, Json, blaming_the_client
 from jax_infer.protocol.model import ServedModel
+from jax_infer.sampling import SamplingParams
 from jax_infer.server.metrics import Metrics
 from jax_infer.server.options import ServerOptions
 from jax_infer.server.responses import event_stream, json_response
@@ -34,12 +35,17 @@ class Service:
         self.metrics, self._llm, self._options, self._queued = Metrics(llm), llm, options, 0
         name, parser = options.served_model_name, options.tool_call_parser
         self._model = ServedModel(llm, name, llm.default_params, parser)
+        modules = enumerate(options.lora_modules.items(), 1)
+        self._adapters = {name: LoRARequest(name, index, path) for index, (name, path) in modules}
+        for adapter in self._adapters.values():  # a faulty one keeps the server from starting
+            llm.check([0], SamplingParams(max_tokens=1), lora_request=adapter)
+        self.model_names = [options.served_model_name, *self._adapters]
         self._threads = ThreadPoolExecutor(_THREADS, "jax_infer submit")
         self._num_paused = 0  # streams that sleep in `_pause`
 
     def check_model(self, body: Body) -> None:
-        if body.model not in (None, own := self._options.served_model_name):
-            message = f"this server has only the model {own!r}"
+        if body.model not in (None, *self.model_names):
+            message = f"this server has only the model {' and '.join(map(repr, self.model_names))}"
             raise ApiError(404, message, param="model", code="model_not_found")
 
     async def answer(
@@ -58,8 +64,10 @@ class Service:
 
     def _start(self, body: ChatBody | CompletionBody) -> _Started:
         with blaming_the_client():
-            call = self._model.call(body)
-            return _Started(call, self._llm.submit_all(call.prompts, call.params))
+            adapter = self._adapters.get(body.model or "")
+            call = self._model.call(body, adapter.lora_name if adapter else None)
+            handles = self._llm.submit_all(call.prompts, call.params, lora_request=adapter)
+            return _Started(call, handles)
 
     async def _chunks(self, call: Call, handles: list[RequestHandle]) -> AsyncIterator[Json]:
         """A prompt at a time, though they all run at once."""

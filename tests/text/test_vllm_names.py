@@ -132,10 +132,7 @@ def test_texts_are_scored_as_one_and_a_conversation_ends_before_its_answer(cramp
         ),
         (lambda llm: LLM("x", cpu_offload_gb=1, max_model_length=1), "no equivalent; nor .*_len'"),
         (lambda llm: SamplingParams(extra_args={}), "SamplingParams has no keyword 'extra_args'"),
-        (
-            lambda llm: llm.generate("x", lora_request=1),
-            "LLM.generate has no .*: merge the adapter",
-        ),
+        (lambda llm: llm.generate("x", priority=1), "LLM.generate has no keyword 'priority'"),
         (lambda llm: llm.generate("x", ONE_TOKEN, sampling_params=ONE_TOKEN), "only one of them"),
         (lambda llm: dataclasses.replace(ONE_TOKEN, stop="a", detokenize=False), "must be True"),
         (lambda llm: llm.generate({"prompt": "x", "multi_modal_data": 1}), "its keys must be"),

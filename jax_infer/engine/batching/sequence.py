@@ -65,7 +65,7 @@ class Sequence:
         self.num_dropped_pages = 0  # so many of those lie before the window, and are given back
         self.branch_position = 0  # where it leaves the prefixes that were cached when it started
         self.num_published_pages = 0
-        self.state_slot = -1
+        self.state_slot = self.adapter_slot = -1
         self.snapshot_positions: list[int] = []  # at which it has yet to publish a snapshot
 
     @property

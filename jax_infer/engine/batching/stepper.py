@@ -170,6 +170,7 @@ class Stepper:
             state_slots=capacity.num_state_slots,
             page_size=PAGE_SIZE,
             windows=capacity.windows,
+            adapter_slots=capacity.adapter_slots,
         )
         rows, tokens = capacity.row_buckets().sizes, capacity.token_buckets().sizes
         self.scheduler: Scheduler = Scheduler(cache, row_buckets=rows, token_buckets=tokens)

@@ -25,6 +25,7 @@ from jax_infer.models.interface import Model
 from jax_infer.ops.attention.kv_cache import PAGE_SIZE, pages_for
 from jax_infer.ops.checks import integer, refuse
 from jax_infer.ops.implementation import choose, is_tested
+from jax_infer.ops.matmul.quantized import FP8
 from jax_infer.ops.rope.scalings import Lengths
 from jax_infer.parallel.devices import Devices
 
@@ -58,6 +59,8 @@ class Capacity:
     step_time: StepTime | None = None  # if several decode steps may share a dispatch
     draft_limits: DraftLimits | None = None
     windows: WindowLimits | None = None  # if layers with a sliding window have pages of their own
+    kv_dtype: np.dtype | None = None  # if it is not the model's
+    adapter_slots: int = 0
 
     @classmethod
     def plan(
@@ -73,8 +76,10 @@ class Capacity:
         )
         rows = min(options.max_num_seqs or (CPU_SEQS if on_cpu else ACCELERATOR_SEQS), step_tokens)
         held_as = np.dtype(np.float32 if state_dtype is None else state_dtype)
+        kv_dtype = None if options.kv_cache_dtype == "auto" else FP8
+        one = CacheSize(1, 1, held_as, replicas[0].tp.size, _kv_dtype=kv_dtype)
         # A window that is as long as any sequence never moves, and so counts as none.
-        one = CacheSize(1, 1, held_as, replicas[0].tp.size)._with_windows(longest - 1, pages=1)
+        one = one._with_windows(longest - 1, pages=1)
         time_of = functools.partial(step_time_of, devices=replicas[0], one=one)
         whole = time_of(model)  # a draft's caches take memory too, but no time in a plain step
         step_time = time_of(model.target) if isinstance(model, Drafter) else whole
@@ -85,6 +90,8 @@ class Capacity:
         memory = min(Memory.of(model, whole, devices, options) for devices in replicas)
         if state_dtype is not None and not memory.states:
             raise refuse("state_dtype", "None for a model without recurrent layers", held_as.name)
+        if kv_dtype is not None and not memory.page:
+            raise refuse("kv_cache_dtype", "'auto' for a model without attention", "fp8")
         slots = memory.state_slots(rows, pages_for(usual_len))
         if memory.states and slots < rows:
             logging.getLogger("jax_infer").log(
@@ -125,6 +132,8 @@ class Capacity:
             step_time=step_time if _can_loop(replicas[0], options) else None,
             draft_limits=draft_limits,
             windows=windows,
+            kv_dtype=kv_dtype,
+            adapter_slots=options.max_loras if options.enable_lora else 0,
         )
 
     def max_tokens(

@@ -1,4 +1,4 @@
-"""Which KV pages and state slots each sequence holds, and which of them others can reuse.
+"""Which KV pages, state slots and adapter slots each sequence holds, and which others can reuse.
 
 A whole page is published under the hash of its prefix, and is then shared by reference. Two things
 are reused by copying, because their holder goes on writing to them: a recurrent state, and a page
@@ -19,6 +19,7 @@ import dataclasses
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
+from jax_infer.engine.adapters import Adapter
 from jax_infer.engine.batching.sequence import Sequence
 from jax_infer.engine.cache.keys import key_after, page_keys
 from jax_infer.engine.cache.memory import WindowLimits
@@ -34,6 +35,7 @@ class Copies:
     pages: list[tuple[int, int]] = dataclasses.field(default_factory=list)
     window_pages: list[tuple[int, int]] = dataclasses.field(default_factory=list)
     states: list[tuple[int, int]] = dataclasses.field(default_factory=list)
+    adapters: list[tuple[Adapter, int]] = dataclasses.field(default_factory=list)  # from the host
 
 
 class Match(NamedTuple):
@@ -68,13 +70,20 @@ class CacheManager:
     """A model without attention has 0 pages, and one without recurrent layers 0 state slots."""
 
     def __init__(
-        self, *, pages: int, state_slots: int, page_size: int, windows: WindowLimits | None = None
+        self,
+        *,
+        pages: int,
+        state_slots: int,
+        page_size: int,
+        windows: WindowLimits | None = None,
+        adapter_slots: int = 0,
     ) -> None:
         assert windows is None or page_size == PAGE_SIZE
         self._windows = WindowPages(windows) if windows else None
         self._has_kv, self._has_states, self._page_size = pages > 0, state_slots > 0, page_size
         # Without a KV cache, the pages' keys still show where prompts branch.
         self._pages, self._states = Pool(pages or PAGES_REMEMBERED), Pool(state_slots)
+        self._adapters = Pool(adapter_slots)
         self._promised: set[bytes] = set()  # the keys of running sequences' snapshots
         self._at_snapshot: dict[Sequence, None] = {}  # since the last step
 
@@ -124,8 +133,13 @@ class CacheManager:
         """Give it room for its tokens so far, unless that leaves fewer than `spare_pages`."""
         position, size = match.num_cached, self._page_size
         key = self._key_at(sequence, position) if position else None
+        adapter = sequence.request.adapter
+        if adapter and adapter.key not in self._adapters and not self._adapters.num_free:
+            return False
         if self._has_kv and not self._claim_pages(sequence, position, spare_pages, copies):
             return False
+        if adapter:
+            sequence.adapter_slot = self._hold_adapter(adapter, copies)
         sequence.branch_position = match.num_known_pages * size
         if self._has_states:
             sequence.state_slot = _allocate_copy(self._states, key, copies.states)
@@ -210,7 +224,9 @@ class CacheManager:
         if self._has_states:
             self._states.release(sequence.state_slot)
         sequence.pages, sequence.state_slot, sequence.snapshot_positions = [], -1, []
-        sequence.num_draft_computed = 0
+        if sequence.adapter_slot >= 0:
+            self._adapters.release(sequence.adapter_slot)
+        sequence.num_draft_computed, sequence.adapter_slot = 0, -1
 
     def forget_prefixes(self) -> None:
         self._pages.forget_all()
@@ -224,6 +240,7 @@ class CacheManager:
         slots = [sequence.state_slot for sequence in running if self._has_states]
         self._pages.check([page for sequence in running for page in sequence.pages])
         self._states.check(slots)
+        self._adapters.check([s.adapter_slot for s in running if s.request.adapter])
         if windows := self._windows:
             windows.pool.check([page for sequence in running for page in windows.held(sequence)])
         assert len(set(slots)) == len(slots)
@@ -231,6 +248,14 @@ class CacheManager:
         assert self._promised <= {
             self._key_at(s, at) for s in running for at in s.snapshot_positions
         }
+
+    def _hold_adapter(self, adapter: Adapter, copies: Copies) -> int:
+        if adapter.key in self._adapters:
+            self._adapters.acquire(slot := self._adapters[adapter.key])
+        else:
+            self._adapters.publish(adapter.key, slot := self._adapters.allocate())
+            copies.adapters.append((adapter, slot))
+        return slot
 
     def _claim_pages(self, sequence: Sequence, position: int, spare: int, copies: Copies) -> bool:
         """In both pools or in neither, for a sequence that starts at `position`."""

@@ -8,7 +8,7 @@ from flax import nnx
 from jax_infer.engine.cache.step_time import StepTime
 from jax_infer.engine.options import EngineOptions
 from jax_infer.engine.runner.model_info import layers_of
-from jax_infer.layers.base import CacheSize
+from jax_infer.layers.base import Buffer, CacheSize
 from jax_infer.layers.batch import WindowKVCache
 from jax_infer.layers.experts import Experts
 from jax_infer.layers.recurrent.mixer import RecurrentStates
@@ -118,7 +118,7 @@ def step_time_of(model: Any, devices: Devices, one: CacheSize) -> StepTime:
 
 
 def _weight_bytes(model: Any) -> int:
-    return sum(x.nbytes for x in jax.tree.leaves(nnx.state(model, nnx.Param)))
+    return sum(x.nbytes for x in jax.tree.leaves(nnx.state(model, (nnx.Param, Buffer))))
 
 
 def _budget(model: Any, devices: Devices, utilization: float | None) -> int:

@@ -19,9 +19,10 @@ from jax_infer.parallel.devices import Devices
 # Each takes scratch memory, and states are large.
 COPIES_AT_A_TIME = {KVCache: 32, WindowKVCache: 32, RecurrentStates: 8}
 
-# For each of a cache's arrays. Axes are counted from the end, since layers may be stacked.
-_HEAD_AXES = {KVCache: [-4], WindowKVCache: [-4], RecurrentStates: [-1, -3]}
-_BLOCK_AXES = {KVCache: [-5], WindowKVCache: [-5], RecurrentStates: [-3, -4]}
+# For each of a cache's arrays. Axes are counted from the end, since layers may be stacked. A KV
+# cache has a second array only in FP8.
+_HEAD_AXES = {KVCache: [-4, -3], WindowKVCache: [-4, -3], RecurrentStates: [-1, -3]}
+_BLOCK_AXES = {KVCache: [-5, -4], WindowKVCache: [-5, -4], RecurrentStates: [-3, -4]}
 
 
 def kind_of(cache: KVCache | RecurrentStates) -> type:
@@ -31,7 +32,11 @@ def kind_of(cache: KVCache | RecurrentStates) -> type:
 def cache_types(weights: Weights, devices: Devices, capacity: Capacity) -> Any:
     """The model's pytree of caches, with a `ShapeDtypeStruct` for each array."""
     size = CacheSize(
-        capacity.num_pages, capacity.num_state_slots, capacity.state_dtype, devices.tp.size
+        capacity.num_pages,
+        capacity.num_state_slots,
+        capacity.state_dtype,
+        devices.tp.size,
+        _kv_dtype=capacity.kv_dtype,
     )
     if windows := capacity.windows:
         size = size._with_windows(windows.window, pages=windows.pages)

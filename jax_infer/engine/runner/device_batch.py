@@ -61,7 +61,7 @@ class DeviceBatch:
         self.caches, self.state, self._carry, self._token_hidden = jax.block_until_ready(arrays)
         pages = self._capacity.table_width(self._capacity.max_model_len)
         self.page_table = np.zeros((self._rows, pages), np.int32)
-        self.state_slots = np.zeros(self._rows, np.int32)
+        self.state_slots, self.adapter_slots = np.zeros((2, self._rows), np.int32)
 
     def wait(self) -> None:
         self._pinned.release_all()
@@ -87,7 +87,8 @@ class DeviceBatch:
         return order
 
     def place(self, sequence: Sequence) -> None:
-        """Record its pages and its state slot, for the inputs of the next steps."""
+        """Record its pages and its slots, for the inputs of the next steps."""
+        self.adapter_slots[sequence.row] = sequence.adapter_slot
         self.state_slots[sequence.row], table = sequence.state_slot, self.page_table[sequence.row]
         if self._capacity.windows:
             table[1::2][: len(sequence.window_pages)] = sequence.window_pages
@@ -165,6 +166,7 @@ class DeviceBatch:
         inputs, padding = map(DraftInputs.unpack, np.split(packed, [len(rows)]))
         inputs.rows[:], inputs.state_slots[:] = rows, self.state_slots[rows]
         inputs.starts[:], inputs.stops[:] = [c.start for c in chunks], [c.stop for c in chunks]
+        inputs.adapter_slots[:] = self.adapter_slots[rows]
         inputs.page_table[:] = self.page_table[rows, :pages]
         padding.rows[:] = padding.state_slots[:] = -1
         return packed

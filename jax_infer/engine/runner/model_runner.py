@@ -173,6 +173,8 @@ class ModelRunner:
         """Take over the plan's new pages and state slots, and fill those that start as copies."""
         for sequence in plan.changed:
             self._batch.place(sequence)
+        for adapter, slot in plan.copies.adapters:
+            self.weights.load_adapter(slot, adapter.arrays)
         copies = {
             KVCache: plan.copies.pages,
             WindowKVCache: plan.copies.window_pages,
@@ -266,6 +268,7 @@ class ModelRunner:
         packed, inputs = shape.idle()
         inputs.query_lens[: plan.size] = counts
         inputs.state_slots[: plan.size] = np.where(counts, self._batch.state_slots[: plan.size], -1)
+        inputs.adapter_slots[: plan.size] = self._batch.adapter_slots[: plan.size]
         inputs.page_table[: plan.size] = self._batch.page_table[: plan.size, : shape.pages]
         inputs.seq_lens[rows], inputs.draws[rows] = plan.lengths, True
         inputs.source_rows[offsets[rows]] = order[rows]

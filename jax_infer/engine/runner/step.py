@@ -33,6 +33,7 @@ class StepInputs(NamedTuple):
     seq_lens: Any  # [rows]
     draws: Any  # [rows]
     state_slots: Any  # [rows]
+    adapter_slots: Any  # [rows]
     page_table: Any  # [rows, pages]
 
 
@@ -47,7 +48,7 @@ class StepShape:
 
     @property
     def sizes(self) -> list[int]:
-        return [self.tokens or self.rows] * 2 + [self.rows] * 4 + [self.rows * self.pages]
+        return [self.tokens or self.rows] * 2 + [self.rows] * 5 + [self.rows * self.pages]
 
     def unpack(self, packed: Any) -> StepInputs:
         """For a NumPy array, these are views."""
@@ -58,7 +59,7 @@ class StepShape:
     def idle(self) -> tuple[np.ndarray, StepInputs]:
         """All padding. Each step gets a new array, since JAX may still be reading the last one."""
         inputs = self.unpack(packed := np.zeros(sum(self.sizes), np.int32))
-        inputs.source_rows[:] = inputs.state_slots[:] = -1
+        inputs.source_rows[:] = inputs.state_slots[:] = inputs.adapter_slots[:] = -1
         return packed, inputs
 
 
@@ -110,9 +111,10 @@ def batch_of(
     """
     token_ids = ops.merge_new_tokens(inputs.token_ids, new_tokens, inputs.source_rows)
     query_lens = None if shape.tokens is None else inputs.query_lens
-    return cached_batch(
+    batch = cached_batch(
         token_ids, query_lens, inputs.seq_lens, inputs.page_table, inputs.state_slots, execution
     )
+    return dataclasses.replace(batch, _adapter_slots=inputs.adapter_slots)
 
 
 def forward(

@@ -1,5 +1,6 @@
 """A model as the engine holds it: a graph, and a flat list of arrays that can be replaced."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -7,8 +8,9 @@ import jax
 import numpy as np
 from flax import nnx
 
+from jax_infer.layers.quantized import Fp8Param, in_fp8, matrices_of
 from jax_infer.layers.rotary import RotaryTable
-from jax_infer.ops.checks import refuse
+from jax_infer.ops.checks import FLOATS, refuse
 from jax_infer.parallel import layout
 from jax_infer.parallel.devices import Devices
 
@@ -28,6 +30,12 @@ class Weights:
         self._tables = _named(nnx.filter_state(variables, RotaryTable)).keys()
         self._sharded_axes = layout.sharded_axes_of(model, devices.tp)
         self._types = {name: self._type(name, x) for name, x in arrays.items()}
+        # Those with a scale for each output can also be updated from their 16-bit weights.
+        self._in_fp8 = {
+            path
+            for path, matrix in matrices_of(model).items()
+            if isinstance(matrix.value, Fp8Param) and matrix.value.scales.shape[-2] == 1
+        }
         self._shardings = {name: devices.sharding_for(x) for name, x in arrays.items()}
         self.arrays = [self._placed(name, x, is_laid_out) for name, x in arrays.items()]
 
@@ -62,7 +70,22 @@ class Weights:
         _check_real(self._by_name() | given)
         return given
 
+    def load_adapter(self, slot: int, arrays: dict[str, Any]) -> None:
+        """In place. The device runs this after the steps that have read the slot's last adapter."""
+        places = {name: index for index, name in enumerate(self._types)}
+        for name, x in arrays.items():
+            if sharded := self._sharded_axes.get(name):
+                own = layout.from_device(x, sharded, self._devices.tp)
+            else:
+                own = self._devices.put(x)
+            slots = _with_slot(self.arrays[places[name]], self._devices.put(np.int32(slot)), own)
+            self.arrays[places[name]] = layout.resharded(slots, self._shardings[name])
+
     def update(self, given: dict[str, Any]) -> None:
+        given = dict(given)
+        for name in sorted(self._in_fp8 & given.keys()):
+            with jax.set_mesh(None):
+                given[f"{name}.values"], given[f"{name}.scales"] = in_fp8(given.pop(name))
         arrays = self._by_name() | given
         own = [self._placed(name, x) if name in given else x for name, x in arrays.items()]
         self.arrays = own + self.arrays[len(own) :]
@@ -73,7 +96,7 @@ class Weights:
 
     def _own_name(self, name: str) -> str:
         """Orbax restores each variable as a dict with a "value"."""
-        return name if name in self._types else name.removesuffix(".value")
+        return name if name in self._types or name in self._in_fp8 else name.removesuffix(".value")
 
     def _check_match(self, given: dict[str, Any]) -> None:
         if not given:
@@ -84,11 +107,16 @@ class Weights:
             raise ValueError(f"state does not match the model, so nothing was updated: {shown}")
 
     def _fault(self, name: str, x: Any) -> str | None:
-        if name not in self._types:
-            return f"the model has no {name}"
+        if name not in self._types and name not in self._in_fp8:
+            is_quantized = f"{name}.scales" in self._types
+            return f"{name} has scales by block" if is_quantized else f"the model has no {name}"
         if not isinstance(x, jax.Array | np.ndarray):
             return f"{name} must be an array, got {type(x).__name__}"
-        shape, dtype = self._types[name]
+        if name in self._in_fp8:
+            (*experts, outputs, inputs), _ = self._types[f"{name}.values"]
+            shape, dtype = (*experts, inputs, outputs), x.dtype if x.dtype in FLOATS else "float"
+        else:
+            shape, dtype = self._types[name]
         if x.shape != shape:
             return f"{name} must have shape {list(shape)}, got {list(x.shape)}"
         if x.dtype != dtype:
@@ -112,6 +140,11 @@ class Weights:
         if name in self._tables and not is_laid_out:  # a trainer may donate its whole model
             return x.copy()
         return x.astype(x.dtype) if jax.typeof(x).weak_type else x
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _with_slot(slots: jax.Array, slot: jax.Array, x: jax.Array) -> jax.Array:
+    return slots.at[slot].set(x)
 
 
 def _named(state: Any) -> dict[str, Any]:

@@ -29,6 +29,7 @@ class DraftInputs(NamedTuple):
     starts: Any  # how many of its positions the draft's caches hold
     stops: Any  # only to catch up: how many they will hold afterwards
     state_slots: Any
+    adapter_slots: Any  # for the target
     page_table: Any
 
     @classmethod

@@ -89,7 +89,8 @@ def verify(
         token_ids = jnp.column_stack([_last_tokens(rows), drafts])
         token_ids = jnp.pad(token_ids, ((0, 0), (0, shape.width - shape.positions)))
         places = inputs.page_table, inputs.state_slots
-        return padded_batch(token_ids, rows.seq_len - 1, counts, *places, execution)
+        batch = padded_batch(token_ids, rows.seq_len - 1, counts, *places, execution)
+        return dataclasses.replace(batch, _adapter_slots=inputs.adapter_slots)
 
     batch = first_tokens(jnp.where(rows.live, 1 + (drafts >= 0).sum(axis=1, dtype=jnp.int32), 0))
     with jax.named_scope("model"):
