@@ -32,6 +32,7 @@ EMBEDDING_STD, ROUTED_TOKENS = 2e4, 8192
 _MOST_IMBALANCE = 1.4
 _SCRATCH_BYTES, _HYBRID_SCRATCH_BYTES = 5 * 2**30, 7 * 2**30
 _HEAD_BYTES = 5 * 2**30  # for a head with its embedding, and the engine's copy of it
+_ADAPTER_BYTES = 2 * 2**30
 _HUNG_AFTER_SECONDS = 90  # well above the longest workload
 
 
@@ -88,6 +89,8 @@ def jax_infer_llm(
 ) -> Any:
     """Warmed up, and with no more of the GPU than it needs. JAX must not have started yet."""
     needed = needed_bytes(shape) + (_HEAD_BYTES if speculation else 0)
+    needed += shape.layer_parameters if options.get("quantization") else 0  # beside the model's own
+    needed += _ADAPTER_BYTES if options.get("enable_lora") else 0
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true"
     os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{needed / gpu_bytes:.3f}"
     from flax import nnx
@@ -137,7 +140,7 @@ def generating(llm: Any, **always: Any) -> Generate:
     return generate
 
 
-def start_vllm(shape: Shape, folder: str, drafts: int | None = None) -> Generate:
+def start_vllm(shape: Shape, folder: str, drafts: int | None = None, **more: Any) -> Generate:
     set_vllm_environment()
     import vllm
 
@@ -146,7 +149,6 @@ def start_vllm(shape: Shape, folder: str, drafts: int | None = None) -> Generate
         (own / "config.json").write_text(json.dumps(config))
         return str(own)
 
-    more: dict[str, Any] = {}
     if drafts:
         head = {"method": "eagle3", "model": saved("eagle3", head_config(shape))}
         more["speculative_config"] = head | {"num_speculative_tokens": drafts}

@@ -95,6 +95,12 @@ def fill(
         if own := _keep_quantized(matrix, sources[path], tensors):
             del sources[path]
             sources |= {f"{path}.{name}": source for name, source in own.items()}
+    widened = [p for p in matrices if p in sources and any(map(tensors.is_fp8, sources[p].shapes))]
+    if widened:
+        stored.checkpoint.warn(
+            f"{len(widened)} matrices, such as {widened[0]}, are only partly FP8, and so are held "
+            "in the model's dtype"
+        )
     for source in sources.values():
         for name, shape in source.shapes.items():
             tensors.check(name, shape)
@@ -111,7 +117,7 @@ def fill(
             parts = [tensors.read(name) for name in names]
             value = _join(parts, parameter.shape, parameter.dtype, swapped)
         parameter.set_value(value.block_until_ready())
-        if to_fp8 and path in matrices:
+        if to_fp8 and path in matrices and path not in widened:
             matrices[path].to_fp8()
             parameter.set_value(None)  # which `sources` would otherwise keep on the device
 

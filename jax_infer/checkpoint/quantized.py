@@ -12,7 +12,7 @@ from jax_infer.ops.checks import integer, refuse
 from jax_infer.ops.matmul.quantized import MXFP4_BLOCK, MXFP4_WORDS
 
 KEYS = "quantization_config", "compression_config", "quantization"  # of config.json
-# After a weight's name, these name its two arrays in the layout of `Fp8Weights` or `Mxfp4Weights`.
+# Added to a weight's name, these ask for one of the arrays of its `Fp8Weights` or `Mxfp4Weights`.
 VALUES, SCALES = ":values", ":scales"
 
 _FP8_SCALES = "_scale_inv", "_scale"  # after a weight's name. Either multiplies it.
@@ -63,6 +63,8 @@ def _of_compressed_tensors(given: Mapping[str, Any]) -> Quantization:
         raise refuse("the format in sparsity_config", "'dense'", sparsity["format"])
     found, groups = set(), given.get("config_groups")
     for group in groups.values() if isinstance(groups, Mapping) else ():
+        if not isinstance(group, Mapping):
+            raise refuse("each of config_groups", "a scheme for weights and inputs", group)
         weights, inputs = group.get("weights") or {}, group.get("input_activations") or {}
         kind = weights.get("type"), weights.get("num_bits"), weights.get("symmetric", True)
         strategy = weights.get("strategy")
@@ -100,7 +102,7 @@ class QuantizedTensors:
 
     def stored_names(self, name: str) -> list[str]:
         """The tensors that reading this one reads."""
-        name = name.partition(":")[0]
+        name, _ = _split(name)
         if self.is_mxfp4(name):
             return [f"{name}_blocks", f"{name}_scales"]
         if not self.is_fp8(name):
@@ -110,10 +112,10 @@ class QuantizedTensors:
 
     def check(self, name: str, shape: tuple[int, ...]) -> None:
         """Checking `VALUES` covers `SCALES`."""
-        (base, _, part), names = name.partition(":"), self.stored_names(name)
+        (base, part), names = _split(name), self.stored_names(name)
         if len(names) == 1:
             self.stored.check(name, shape)
-        elif part == SCALES[1:]:
+        elif part == SCALES:
             return
         elif self.is_mxfp4(base):
             experts, blocks, outputs, _ = shape
@@ -125,12 +127,12 @@ class QuantizedTensors:
             self.stored.check(scales, None if is_one else self._scales_shape(shape))
 
     def read(self, name: str, *index: slice) -> np.ndarray:
-        (base, _, part), names = name.partition(":"), self.stored_names(name)
-        if len(names) == 1 or (part == VALUES[1:] and self.is_fp8(base)):
+        (base, part), names = _split(name), self.stored_names(name)
+        if len(names) == 1 or (part == VALUES and self.is_fp8(base)):
             return self.stored.read(base, *index)
         if self.is_mxfp4(base):
             own = Mxfp4Weights.create(*(self.stored.read(n, *index) for n in names))
-            return np.asarray(own._words if part == VALUES[1:] else own._scales)
+            return np.asarray(own._words if part == VALUES else own._scales)
         scales = self._by_output(base, self.stored.read(names[1]))
         if part:
             return scales[index]
@@ -150,6 +152,12 @@ class QuantizedTensors:
             scales.item() if scales.size == 1 else scales, self._scales_shape(shape)
         )
         return scales.astype(np.float32).repeat(rows, axis=-2)[..., : shape[-2], :]
+
+
+def _split(name: str) -> tuple[str, str]:
+    """A weight's own name, and `VALUES`, `SCALES` or nothing."""
+    base, colon, part = name.partition(":")
+    return base, colon + part
 
 
 def mxfp4_types(shape: tuple[int, ...]) -> list[tuple[tuple[int, ...], Any]]:

@@ -111,7 +111,7 @@ def replacing(folder: Path, *, keeps_weights: bool = False) -> Iterator[Path]:
         yield new
         written = [path.relative_to(new) for path in new.rglob("*") if path.is_file()]
         stale = {Path(path.name) for path in folder.iterdir() if _WEIGHTS.fullmatch(path.name)}
-        stale = set() if keeps_weights else stale  # an adapter may lie beside a model
+        stale = set() if keeps_weights else stale
         stale |= {name for name in written if (folder / name).exists()}
         planned = [(folder / name, old / name) for name in sorted(stale, key=_config_first)]
         planned += [

@@ -111,7 +111,7 @@ def _add_serve_flags(parser: argparse.ArgumentParser) -> None:
     text = "LoRA adapters, each to serve under its own model name"
     several: dict[str, Any] = {"nargs": "+", "action": "extend"}
     add("--lora-modules", type=_named_path, metavar="NAME=PATH", help=text, **several)
-    add("--enable-lora", action="store_true", help="as in vLLM; --lora-modules implies it")
+    add("--enable-lora", action="store_true", help="ignored: --lora-modules is enough")
     add("--max-lora-rank", type=int, default=16, metavar="N", help="of any adapter; default: 16")
     add("--max-loras", type=int, default=4, metavar="N", help="adapters in a step; default: 4")
     text = "start at once, and compile while the first requests wait"

@@ -5,6 +5,8 @@ import dataclasses
 import gc
 import sys
 
+from jax_infer.checkpoint.adapter import CONFIG
+from jax_infer.checkpoint.files import Checkpoint
 from jax_infer.cli import engine
 
 
@@ -21,6 +23,8 @@ def run(args: argparse.Namespace) -> None:
     options = ServerOptions(**{"served_model_name": args.model} | given)
     adapters = {"max_lora_rank": args.max_lora_rank, "max_loras": args.max_loras}
     with listening.listen(args.host, args.port, options) as listener:  # before any download
+        for path in modules.values():  # so that a mistyped one fails before the model loads
+            Checkpoint(path, files=[CONFIG]).json(CONFIG, required=True)
         llm = engine.start(args, enable_lora=bool(modules), **adapters)
         server = listening.server_for(llm, options)
         if args.warmup:

@@ -3,9 +3,9 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Hashable
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -46,9 +46,12 @@ class AdapterLibrary:
 
     def __init__(self, layout: AdapterLayout | None, slots: int) -> None:
         self._is_enabled = layout is not None
-        self._read = functools.lru_cache(_KEPT_FOR_EACH_SLOT * slots)(
-            functools.partial(_read, layout)
-        )
+
+        def reader(path: Any) -> Callable[[object], Adapter]:
+            """It keeps only the latest version."""
+            return functools.lru_cache(1)(functools.partial(_read, layout, path))
+
+        self._readers: Any = functools.lru_cache(_KEPT_FOR_EACH_SLOT * slots)(reader)
 
     def one_each(self, asked: Any, count: int) -> list[Adapter | None]:
         """From a call's `lora_request`, for so many prompts."""
@@ -68,7 +71,8 @@ class AdapterLibrary:
         if not self._is_enabled:
             raise ValueError("lora_request needs an LLM with enable_lora=True")
         with prefixed(f"the adapter {asked.lora_name!r}"):
-            return self._read(cast(Hashable, asked.lora_path), _version(asked.lora_path))
+            adapter: Adapter = self._readers(asked.lora_path)(_version(asked.lora_path))
+        return adapter
 
 
 def _version(path: str | os.PathLike[str]) -> object:

@@ -260,7 +260,7 @@ class LLM:
     ) -> list[int]:
         """The prompt's token ids, or the `ValueError` that `submit` would raise. Nothing runs."""
         (request,) = self._one_request(prompt, params, chat_template_kwargs)
-        self._adapters.one_each(lora_request, 1)
+        self._adapters.one_each([lora_request], 1)
         return list(request.prompt.tolist())
 
     @explaining_keywords

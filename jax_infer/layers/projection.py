@@ -127,7 +127,7 @@ def _suits_kernel(layer: Any, gated: bool = False) -> bool:
 
 
 def _dtype(layer: Any) -> Any:
-    """That it computes in."""
+    """The dtype of the layer's inputs and outputs, even if its weights are FP8."""
     return layer.param_dtype if isinstance(layer.kernel, Fp8Param) else layer.kernel.dtype
 
 

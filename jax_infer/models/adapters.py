@@ -36,9 +36,11 @@ class AdapterLayout(NamedTuple):
         known = {part for projection in self.projections for part in projection.parts}
         if stray := sorted(module for part, module in modules.items() if part not in known):
             raise ValueError(
-                f"the model has no projection for {stray[0]}: the adapter is for another model, or "
-                "changes an embedding, the head, a router or experts"
+                f"the model has no projection for {stray[0]}. Adapters can change only those of "
+                "attention, MLPs and recurrent layers, where no nnx.LoRA does"
             )
+        if len(modules) < len(adapter):
+            raise ValueError("it has tensors for the same layer of several models: keep one")
         arrays: dict[str, np.ndarray] = {}
         for path, inputs, parts in self.projections:
             rows, ends = len(parts) * self.max_rank, np.cumsum([*parts.values()])

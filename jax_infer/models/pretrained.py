@@ -12,6 +12,7 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jax_infer.checkpoint import adapter
 from jax_infer.checkpoint.files import GENERATION, Checkpoint
 from jax_infer.checkpoint.loading import fill, is_of_a_layer
 from jax_infer.checkpoint.quantized import Quantization
@@ -67,6 +68,8 @@ def read_model(
     to_fp8: bool = False,
 ) -> Decoder:
     """`max_positions` is called before any weight is downloaded, so it may refuse the config."""
+    if checkpoint.has(adapter.CONFIG) and not checkpoint.has("config.json"):
+        raise ValueError(f"{checkpoint.name} is an adapter: load its base, and give a lora_request")
     config = checkpoint.json("config.json", required=True)
     with checkpoint.reading("config.json"):
         family = family_of(config := text_config(config))

@@ -41,14 +41,20 @@ def save_pretrained(
         folder: Made if it is missing.
         source: A hub name or a folder, whose tokenizer, chat templates and generation_config.json
             are copied, over any that `folder` has. Usually this is what the model was loaded from.
-        as_adapter: Write only the `nnx.LoRA`s, as a PEFT adapter. `source` is named as its base.
+        as_adapter: Write only the `nnx.LoRA`s, as a PEFT adapter. `source` is its base model.
     """
     if not isinstance(model, Decoder):
         raise refuse("model", "one of the families in jax_infer.models", type(model).__name__)
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
         raise refuse("folder", "a path", folder)
-    if flag("as_adapter", as_adapter):
-        return _save_adapter(model, Path(folder).expanduser(), source)
+    folder = Path(folder).expanduser()
+    if (folder / ("config.json" if flag("as_adapter", as_adapter) else adapter.CONFIG)).exists():
+        raise FileExistsError(
+            f"{folder} would hold both a model and an adapter, and transformers would always apply "
+            "the one to the other: save to another folder"
+        )
+    if as_adapter:
+        return _save_adapter(model, folder, source)
     check_vocabulary(model)
     origin = None if source is None else Checkpoint(source).folder
     config = model.config.stored | {
@@ -56,7 +62,7 @@ def save_pretrained(
         "dtype": model.dtype.name,
     }
     config |= {"torch_dtype": config["dtype"]} if "torch_dtype" in config else {}
-    _check_only_text_is_replaced(folder := Path(folder).expanduser())
+    _check_only_text_is_replaced(folder)
     with saving.replacing(folder) as new:
         if origin is not None:
             saving.copy_companions(origin, new, folder)
@@ -77,7 +83,9 @@ def _check_only_text_is_replaced(folder: Path) -> None:
 
 def _save_adapter(model: Decoder, folder: Path, base: str | os.PathLike[str] | None) -> None:
     """The parts of a fused projection share its first factor. Stacked LoRAs add up their ranks."""
-    tensors, ranks = {}, {}
+    tensors, ranks, root = {}, {}, "model."
+    if base is not None and "text_config" in Checkpoint(base).json("config.json"):
+        root = "model.language_model."  # where a multimodal model has its layers
     for source, _, adapters in _parameters(model, model.config.stored):
         if not adapters:
             continue
@@ -87,7 +95,7 @@ def _save_adapter(model: Decoder, folder: Path, base: str | os.PathLike[str] | N
         )
         ends = np.cumsum([shape[0] for shape in source.shapes.values()])
         for name, own in zip(source.shapes, np.split(b.T, ends[:-1]), strict=True):
-            ranks[module := name.removesuffix(".weight")] = len(b)
+            ranks[module := re.sub(r"^model\.", root, name.removesuffix(".weight"))] = len(b)
             for factor, matrix in (("A", a.T), ("B", own)):
                 tensors[f"{adapter.PREFIX}{module}.lora_{factor}.weight"] = matrix.copy()
     if not ranks:

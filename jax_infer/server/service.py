@@ -38,14 +38,15 @@ class Service:
         modules = enumerate(options.lora_modules.items(), 1)
         self._adapters = {name: LoRARequest(name, index, path) for index, (name, path) in modules}
         for adapter in self._adapters.values():  # a faulty one keeps the server from starting
-            llm.check([0], SamplingParams(max_tokens=1), lora_request=adapter)
+            self._check_adapter(adapter)
         self.model_names = [options.served_model_name, *self._adapters]
         self._threads = ThreadPoolExecutor(_THREADS, "jax_infer submit")
         self._num_paused = 0  # streams that sleep in `_pause`
 
     def check_model(self, body: Body) -> None:
         if body.model not in (None, *self.model_names):
-            message = f"this server has only the model {' and '.join(map(repr, self.model_names))}"
+            names = ", ".join(map(repr, self.model_names))
+            message = f"this server has only the model{'s' * bool(self._adapters)} {names}"
             raise ApiError(404, message, param="model", code="model_not_found")
 
     async def answer(
@@ -62,9 +63,13 @@ class Service:
         # With many logprobs, writing takes seconds.
         return await asyncio.to_thread(lambda: json_response(call.whole(results)))
 
+    def _check_adapter(self, adapter: LoRARequest) -> None:
+        self._llm.check([0], SamplingParams(max_tokens=1), lora_request=adapter)
+
     def _start(self, body: ChatBody | CompletionBody) -> _Started:
+        if adapter := self._adapters.get(body.model or ""):
+            self._check_adapter(adapter)  # whose files may have changed, by no fault of a client's
         with blaming_the_client():
-            adapter = self._adapters.get(body.model or "")
             call = self._model.call(body, adapter.lora_name if adapter else None)
             handles = self._llm.submit_all(call.prompts, call.params, lora_request=adapter)
             return _Started(call, handles)

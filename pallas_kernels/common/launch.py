@@ -172,3 +172,8 @@ def select(condition: jax.Array, if_true: Any, if_false: Any) -> Any:
 def pad_rows(x: jax.Array, length: int, fill: float = 0) -> jax.Array:
     """Lengthen rows that are too short for one tile."""
     return jnp.pad(x, ((0, 0), (0, max(length - x.shape[1], 0))), constant_values=fill)
+
+
+def quotient_and_remainder(x: jax.Array, y: int) -> tuple[jax.Array, jax.Array]:
+    """`divmod` for an `x` that is not negative, in fewer instructions."""
+    return lax.div(x, jnp.int32(y)), lax.rem(x, jnp.int32(y))

@@ -14,7 +14,15 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.common.launch import MULTIPROCESSORS, WARPGROUP, Ref, cond, launch, when
+from pallas_kernels.common.launch import (
+    MULTIPROCESSORS,
+    WARPGROUP,
+    Ref,
+    cond,
+    launch,
+    quotient_and_remainder,
+    when,
+)
 from pallas_kernels.common.tensor_cores import full
 from pallas_kernels.matmul.gates import GateActivation
 
@@ -60,6 +68,7 @@ class Tiling(NamedTuple):
     stages: int
     multipliers: int  # warpgroups
     blocks: int = MULTIPROCESSORS
+    band: int = 1  # so many tiles of rows stay in the L2 cache while all the columns pass by
 
 
 class Pipeline(NamedTuple):
@@ -133,12 +142,13 @@ class Pipeline(NamedTuple):
 
     def _for_each_tile(self, work: Callable[[ExpertTile], None]) -> jax.Array:
         """Returns the number of their steps."""
-        rows, columns, *_, blocks = self.tiling
+        rows, columns, *_, blocks, band = self.tiling
         across = self.out_gmem.shape[1] // columns
 
         def visit(number: jax.Array, done: jax.Array) -> jax.Array:
-            item, width = self.block + number * blocks, jnp.int32(across)
-            index, column = lax.div(item, width), lax.rem(item, width)
+            rest, row = quotient_and_remainder(self.block + number * blocks, band)
+            bands, column = quotient_and_remainder(rest, across)
+            index = bands * band + row
             work(tile := ExpertTile(index * rows, column * columns, self.experts_gmem[index], done))
             return done + self._steps(tile)
 

@@ -30,6 +30,8 @@ from pallas_kernels.matmul.fused_linear import (
 
 _DEPTHS, _STAGE_BYTES = (512, 256, GROUP), 32 * 1024
 _PIPELINE_BYTES = {1: 128 * 1024, 2: 96 * 1024, 8: 64 * 1024}  # by the size of a cluster
+_MOST_BYTES_WITH_TOKENS = 176 * 1024  # which leaves room for the scales, the terms and the sums
+_LONGEST_COPY = 256  # entries of a vector, for the tensor memory accelerator
 
 
 class _Weights(NamedTuple):
@@ -44,11 +46,8 @@ class _Weights(NamedTuple):
 class _Fp8Block(Block):
     def fetch_weights(self, step: jax.Array) -> None:
         (values_gmem, scales_gmem), stage = self.gmem.weights, self.stage(step)
-        smem, depth, groups = (
-            self.smem.weights,
-            self.tiling.depth,
-            self.smem.weights.scales.shape[2],
-        )
+        smem, depth = self.smem.weights, self.tiling.depth
+        groups = smem.scales.shape[2]
         copy = functools.partial(plgpu.copy_gmem_to_smem, barrier=self.smem.barriers.at[stage])
         own_groups = pl.ds(step * groups if scales_gmem.shape[0] > 1 else 0, groups)
         for part in range(self.spec.parts):
@@ -106,9 +105,15 @@ def fp8_linear(inputs: LinearInputs, *, spec: LinearSpec, interpret: bool) -> ja
     splits, row_bytes = tiling.splits, spec.parts * tiling.columns
     if interpret or width < splits * GROUP:
         splits = 1
-    fitting = (n for n in _DEPTHS if n * row_bytes <= _STAGE_BYTES and width % (n * splits) == 0)
-    depth = next(fitting, GROUP)
-    stages = min(_PIPELINE_BYTES[splits] // (depth * row_bytes), -(-width // (depth * splits)))
+    deepest = _STAGE_BYTES // row_bytes
+    if inputs.norm_weight is not None:
+        deepest = min(deepest, _LONGEST_COPY)
+    depth = next((n for n in _DEPTHS if n <= deepest and width % (n * splits) == 0), GROUP)
+    stages = min(
+        _PIPELINE_BYTES[splits] // (depth * row_bytes),
+        _MOST_BYTES_WITH_TOKENS // (depth * (row_bytes + 2 * tiling.tokens)),
+        -(-width // (depth * splits)),
+    )
     tiling = tiling._replace(depth=depth, stages=stages, splits=splits)
     groups, parts = depth // GROUP if len(scales) > 1 else 1, (stages, spec.parts)
     weights = _Weights(

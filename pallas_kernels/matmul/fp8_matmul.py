@@ -5,6 +5,7 @@ each group of 128 inputs is summed alone, and then scaled and added in float32.
 """
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.common import fp8
 from pallas_kernels.common.fp8 import FP8, GROUP
-from pallas_kernels.common.launch import WARPGROUP, Ref, load, swizzled
+from pallas_kernels.common.launch import MULTIPROCESSORS, WARPGROUP, Ref, load, swizzled
 from pallas_kernels.common.tensor_cores import ROWS, across, down, full, sum_of_products
 from pallas_kernels.matmul.expert_tiles import (
     MOST_STAGES,
@@ -30,6 +31,7 @@ from pallas_kernels.matmul.expert_tiles import (
 from pallas_kernels.matmul.gates import gated
 
 _MOST_COLUMNS = 128  # of the weights, in a tile. Its sums and a step's fill the registers.
+_BAND = 16
 _FEWEST_SCALES = 32  # in a copy, which has to have a multiple of 128 bytes
 
 
@@ -81,15 +83,18 @@ def _body(
             stage = pipeline.wait(tile.done + step)
             own = pl.ds(lax.axis_index(WARPGROUP) * ROWS, ROWS)
             weights_smem = smem.weights.at[stage].transpose((1, 0))
+
+            def read_scales() -> tuple[jax.Array, jax.Array]:
+                of_x = load(smem.x_scales.at[stage, own], plgpu.Layout.WGMMA.reduce(1))
+                of_weights = load(smem.scales.at[stage], plgpu.Layout.WGMMA.reduce(0))
+                plgpu.commit_smem()  # these reads must come before the next copy's writes
+                return of_x, of_weights
+
             part, (x_scales, scales) = sum_of_products(
                 [(smem.x.at[stage, term, own], weights_smem) for term in range(terms)],
-                meanwhile=lambda: (
-                    load(smem.x_scales.at[stage, own], plgpu.Layout.WGMMA.reduce(1)),
-                    load(smem.scales.at[stage], plgpu.Layout.WGMMA.reduce(0)),
-                ),
+                meanwhile=read_scales,
                 interpret=interpret,
             )
-            plgpu.commit_smem()  # the scales' reads must come before the next copy's writes
             pipeline.release(tile.done + step)
             return total + part * across(x_scales, width) * down(scales)
 
@@ -117,6 +122,9 @@ def fp8_matmul(
     rows = tokens // len(experts)
     multipliers = max(rows // ROWS, 1)
     columns = next(n for n in (_MOST_COLUMNS // spec.parts, ROWS) if outputs % n == 0)
+    if 2 * len(experts) * outputs // columns <= MULTIPROCESSORS:  # half of them would be idle
+        columns = ROWS
+    band = math.gcd(len(experts), _BAND) if len(values) == 1 else 1
     height, width = multipliers * ROWS, spec.parts * columns
     stage_bytes = (terms * height + width) * GROUP + 4 * (height + width)
     stages = min((SHARED_BYTES - 2 * height * columns) // stage_bytes, MOST_STAGES)
@@ -132,7 +140,7 @@ def fp8_matmul(
         (x_terms, jnp.pad(x_scales.T, ((0, 0), (0, _FEWEST_SCALES))), values, scales),
         experts,
         jax.ShapeDtypeStruct((tokens, outputs), x.dtype),
-        tiling=Tiling(rows, columns, inputs // GROUP, stages, multipliers),
+        tiling=Tiling(rows, columns, inputs // GROUP, stages, multipliers, band=band),
         spec=spec,
         copies=terms + 1 + 2 * spec.parts,
         scratch=scratch,

@@ -25,6 +25,7 @@ from pallas_kernels.common.launch import (
     Ref,
     launch,
     load,
+    quotient_and_remainder,
     swizzled,
     when,
 )
@@ -85,8 +86,8 @@ def _body(
 
         @pl.loop(0, count)
         def _(index: jax.Array) -> None:
-            rest, row = _divmod(cluster_index + index * clusters, band)
-            bands, column = _divmod(rest, across)
+            rest, row = quotient_and_remainder(cluster_index + index * clusters, band)
+            bands, column = quotient_and_remainder(rest, across)
             work(
                 index * steps,
                 ((bands * band + row) * cluster + member) * _TOKENS,
@@ -150,10 +151,6 @@ def _body(
         plgpu.set_max_registers(_MANY_REGISTERS, action="increase")
         for_each_tile(multiply)
         plgpu.wait_smem_to_gmem(0)
-
-
-def _divmod(x: jax.Array, y: int) -> tuple[jax.Array, jax.Array]:
-    return lax.div(x, jnp.int32(y)), lax.rem(x, jnp.int32(y))
 
 
 def _stage(step: jax.Array) -> jax.Array:

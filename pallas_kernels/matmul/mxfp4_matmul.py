@@ -100,8 +100,10 @@ def _body(
                 _widened(words_smem.at[i], scales_smem.at[i], interpret) for i in range(blocks)
             ]
             factors = jnp.concatenate(parts, axis=1), smem.x.at[stage].transpose((1, 0))
-            total = sum_of_products([factors], start=total, interpret=interpret)
-            plgpu.commit_smem()  # the weights' reads must come before the next copy's writes
+            # The weights' reads must come before the next copy's writes.
+            total, _ = sum_of_products(
+                [factors], start=total, meanwhile=plgpu.commit_smem, interpret=interpret
+            )
             pipeline.release(tile.done + step)
             return total
 

@@ -22,8 +22,9 @@ import optax
 import pytest
 from flax import nnx
 
+from benchmarks.formats import write_adapter
 from benchmarks.support.llama_1b import CONFIG as LLAMA_1B
-from jax_infer import LLM, SamplingParams
+from jax_infer import LLM, LoRARequest, SamplingParams
 from jax_infer.engine.runner.device_batch import DeviceBatch
 from jax_infer.engine.runner.model_runner import ModelRunner
 from jax_infer.models import Batch, Llama
@@ -88,7 +89,13 @@ class Engine:
 
     model: Llama
     llm: LLM
+    adapters: list
     expected: list
+
+    def generate(self, seed):
+        prompts, params = seeded_call(seed)
+        each = [self.adapters[(seed + i) % len(self.adapters)] for i in range(len(prompts))]
+        return self.llm.generate(prompts, params, progress=False, lora_request=each)
 
     def cancel(self):
         with self.llm.stream([1, 2, 3], LETTERS) as stream:
@@ -125,7 +132,7 @@ class Engine:
 
         def differs(seed):
             next(discards)()
-            return self.llm.generate(*seeded_call(seed), progress=False) != self.expected[seed]
+            return self.generate(seed) != self.expected[seed]
 
         wrong = [n for n in range(calls) if unless_it_hangs(differs, n % DISTINCT_CALLS)]
         assert not wrong, f"{len(wrong)} of {calls} calls differ from those on an idle GPU"
@@ -146,19 +153,25 @@ def unless_it_hangs(function, *arguments):
     return future.result()
 
 
-@pytest.fixture(scope="module", params=["plain", "speculative"])
+@pytest.fixture(scope="module", params=["plain", "speculative", "fp8_and_adapters"])
 def engine(request, tmp_path_factory):
     byte_tokenizer.write(folder := tmp_path_factory.mktemp("tokenizer"), eos_token="</s>")
-    model = Llama(LLAMA_1B, rngs=nnx.Rngs(0), dtype=jnp.bfloat16, max_positions=256)
+    has_adapters = request.param == "fp8_and_adapters"
+    config, adapters = LLAMA_1B | ({"num_hidden_layers": 4} if has_adapters else {}), [None]
+    model = Llama(config, rngs=nnx.Rngs(0), dtype=jnp.bfloat16, max_positions=256)
     options = {"tokenizer": folder, "max_num_seqs": 16, "max_num_batched_tokens": 256}
     if request.param == "speculative":
         draft = nnx.clone(model)
         draft.layers = nnx.List(draft.layers[:2])
         options["speculative_config"] = {"model": draft, "adaptive": False}
-    llm = LLM(model, **options)
-    llm.warmup(progress=False)
-    calls = map(seeded_call, range(DISTINCT_CALLS))
-    return Engine(model, llm, [llm.generate(*call, progress=False) for call in calls])
+    if has_adapters:  # which take turns in one slot
+        options |= {"quantization": "fp8", "kv_cache_dtype": "fp8"}
+        options |= {"enable_lora": True, "max_loras": 1}
+        adapters += [LoRARequest("", 1, write_adapter(config, folder / str(i), i)) for i in (1, 2)]
+    own = Engine(model, LLM(model, **options), adapters, [])
+    own.llm.warmup(progress=False)
+    own.expected += map(own.generate, range(DISTINCT_CALLS))
+    return own
 
 
 def test_with_other_work_queued_ahead_of_each_step(engine, monkeypatch):

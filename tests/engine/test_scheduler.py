@@ -3,6 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jax_infer import SamplingParams
+from jax_infer.engine.adapters import Adapter
 from jax_infer.engine.batching.scheduler import Scheduler
 from jax_infer.engine.batching.sequence import Sequence
 from jax_infer.engine.cache.manager import CacheManager
@@ -61,6 +62,23 @@ def test_after_many_prompts_a_step_fills_a_smaller_bucket_rather_than_pad_a_larg
     assert tokens_of_steps(4000, 2656) == [6656]
     assert tokens_of_steps(*[4000] * 12) == [8192] * 5 + [4096, 2048, 896]
     assert tokens_of_steps(*[4000] * 10) == [8192] * 4 + [7232]
+
+
+def test_a_request_that_waits_for_an_adapters_slot_is_passed_by_a_batch_and_no_more():
+    cache = CacheManager(pages=PAGES, state_slots=0, page_size=PAGE, adapter_slots=1)
+    scheduler = Scheduler(cache, row_buckets=(4,), token_buckets=(1, 4))
+    names = []
+
+    def add(name):
+        request = Request(None, np.ones(1), PARAMS, [PARAMS], 2).with_adapter(Adapter(name, {}))
+        scheduler.add(Sequence(request, 0, Events()))
+
+    add(b"a")
+    add(b"b")
+    for _ in range(7):  # some request for the first adapter is always running or waiting
+        add(b"a")
+        names += [s.request.adapter.key for s in scheduler.schedule().started]
+    assert names[:6] == [b"a"] * 5 + [b"b"]
 
 
 def test_pages_come_as_they_are_needed():

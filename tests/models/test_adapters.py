@@ -203,11 +203,12 @@ def test_bad_requests(tmp_path):
         saved(pretrained(BASE), tmp_path)
 
 
-def test_the_server_offers_each_adapter_under_its_name(tokenizer_folder):
+@pytest.mark.slow
+def test_the_server_offers_each_adapter_under_its_name(tokenizer_folder, tmp_path):
     options = {"dtype": "float32", "tokenizer": tokenizer_folder, "max_num_seqs": 1}
     llm = LLM(BASE, enable_lora=True, **LIMITS | options)
     with client_of(
-        llm, served_model_name="qwen3", lora_modules={"qwen3_lora": TUNED.lora_path}
+        llm, served_model_name="qwen3", lora_modules={"qwen3_lora": changed(tmp_path).lora_path}
     ) as client:
         assert [model.id for model in client.models.list()] == ["qwen3", "qwen3_lora"]
         for name in ("qwen3_lora", "qwen3"):
@@ -218,15 +219,25 @@ def test_the_server_offers_each_adapter_under_its_name(tokenizer_folder):
                 name,
                 case["token_ids"][:8],
             )
+        (tmp_path / WEIGHTS).write_bytes(b"")
+        status, text = fetch(client, "/v1/completions", asked | {"model": "qwen3_lora"})
+        assert (status, str(tmp_path) in text) == (500, False)
     with pytest.raises(FileNotFoundError, match=CONFIG):
         create_app(llm, ServerOptions(lora_modules={"faulty": BASE}))
 
 
-def test_an_adapter_is_saved_beside_a_checkpoint_without_harming_it(tmp_path):
-    shutil.copytree(BASE, tmp_path, dirs_exist_ok=True)
-    saved(trained("qwen3", 0, o_proj=1), tmp_path)
-    assert {p.name for p in tmp_path.iterdir()} == {
-        CONFIG,
-        WEIGHTS,
-        *(p.name for p in BASE.iterdir()),
-    }
+def test_a_model_and_an_adapter_never_share_a_folder(tmp_path):
+    model = trained("qwen3", 0, o_proj=1)
+    for as_adapter in (False, True):
+        save_pretrained(model, folder := tmp_path / str(as_adapter), as_adapter=as_adapter)
+        with pytest.raises(FileExistsError, match="both a model and an adapter"):
+            save_pretrained(model, folder, as_adapter=not as_adapter)
+    with pytest.raises(ValueError, match="is an adapter: load its base"):
+        LLM(folder)
+
+
+def test_an_adapter_for_a_multimodal_base_has_that_models_names(tmp_path):
+    model = trained("gemma3", 0, o_proj=1)
+    save_pretrained(model, tmp_path, source=TINY / "gemma3", as_adapter=True)
+    factors, _ = read_adapter(Checkpoint(tmp_path))
+    assert "model.language_model.layers.0.self_attn.o_proj" in factors

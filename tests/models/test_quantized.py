@@ -14,10 +14,22 @@ from safetensors.numpy import load_file, save_file
 from jax_infer import LLM, ops
 from jax_infer.engine.loading import load
 from jax_infer.layers.attention import Attention
+from jax_infer.layers.quantized import Mxfp4Param, matrices_of
 from jax_infer.models import from_pretrained, save_pretrained
+from jax_infer.models.registry import family_of
 from tests.models.test_mesh import assert_generates, on_each_device
 from tests.models.test_sharing import GREEDY, LIMITS, STORY, assert_uncached, pretrained, uncached
-from tests.support import TINY, chosen_logprobs, core_of, edit_json, edited, mesh_of, read_json
+from tests.ops.test_quantized import in_mxfp4
+from tests.support import (
+    ON_HOPPER,
+    TINY,
+    chosen_logprobs,
+    core_of,
+    edit_json,
+    edited,
+    mesh_of,
+    read_json,
+)
 
 pytestmark = pytest.mark.usefixtures("argmax_sampler")
 
@@ -112,7 +124,7 @@ def test_each_layout_of_scales_gives_its_exact_weights(
         return own
 
     model = from_pretrained(rewritten(name, tmp_path, quantization, quantised), dtype="float32")
-    assert not caplog.records
+    assert ["only partly FP8" in text for text in caplog.messages] == [True] * (skipped == "k_proj")
     assert weight_bytes(model) < 0.8 * weight_bytes(pretrained(TINY / name))
     save_pretrained(model, tmp_path / "saved")
     assert "quantization_config" not in read_json(tmp_path / "saved" / "config.json")
@@ -132,6 +144,7 @@ def test_each_layout_of_scales_gives_its_exact_weights(
         (compressed(type="int"), "the weights of compressed-tensors must be symmetric floats"),
         (compressed(strategy="group"), "'group'"),
         (compressed() | {"config_groups": {}}, "config_groups must be one or more groups"),
+        (compressed() | {"config_groups": {"FP8": ["Linear"]}}, "each of config_groups must be"),
         (compressed() | {"transform_config": {"a": 1}}, "with a transform_config"),
         (by_block(32, 16), "weight_scale_inv must have shape"),
         (None, "must hold floats of 16 bits or more by config.json, got F8_E4M3"),
@@ -230,6 +243,27 @@ def test_an_fp8_cache_rounds_keys_and_values_once_even_in_shared_and_copied_page
         expected = uncached(model, STORY[:70] + output.token_ids)[-4:-1]
         assert output.token_ids == expected.argmax(axis=1).tolist()
         np.testing.assert_allclose(chosen_logprobs(output), expected.max(axis=1), atol=0.02)
+
+
+@pytest.mark.kernel
+@pytest.mark.skipif(not ON_HOPPER, reason="slow to interpret")
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_moe", "gpt_oss"])
+def test_the_kernels_agree_with_the_same_weights_in_xla(name, kernels_run):
+    sizes = dict.fromkeys(["hidden_size", "intermediate_size", "moe_intermediate_size"], 256)
+    config = read_json(TINY / name / "config.json") | sizes | {"head_dim": 64}
+    model = family_of(config)(config, rngs=nnx.Rngs(0), dtype="bfloat16")
+    for matrix in matrices_of(model).values():
+        if name == "gpt_oss" and len(matrix.value.shape) == 3:
+            matrix.replace(Mxfp4Param(*jax.tree.leaves(in_mxfp4(matrix.value.shape)[0])))
+        else:
+            matrix.to_fp8()
+    llm = LLM(model, kv_cache_dtype="fp8", max_num_seqs=1, max_num_batched_tokens=128)
+    (output,) = llm.generate(STORY[:100], GREEDY(max_tokens=24))[0].outputs
+    experts = {"qwen3": set(), "qwen3_moe": {"fp8_matmul"}, "gpt_oss": {"mxfp4_matmul"}}[name]
+    assert kernels_run() >= {"fp8_linear", "paged_attention", *experts}
+    expected = uncached(model, STORY[:100] + output.token_ids)[99:-1]
+    errors = chosen_logprobs(output) - expected[np.arange(24), output.token_ids]
+    assert np.abs(errors).mean() < expected.std() / 5
 
 
 def test_an_fp8_cache_holds_more_tokens():

@@ -81,6 +81,7 @@ class Scheduler:
         self.running: dict[Sequence, None] = {}
         self._row_buckets, self._token_buckets = row_buckets, token_buckets
         self._prefilled = 0  # tokens, since the scheduler last had no sequence
+        self._overtakes = 0  # starts in a row, each ahead of one that waits for an adapter's slot
 
     def add(self, sequence: Sequence) -> None:
         if not (self.running or self.waiting):
@@ -192,10 +193,17 @@ class Scheduler:
         """Start waiting sequences in order, while there are rows, pages and tokens for them.
 
         One whose prefix a running sequence is about to publish is skipped, and its row kept free.
+        So is one that waits for an adapter's slot, until a batch's worth of others has passed it.
         """
+        is_overtaking = False
         for sequence in self._next_to_start():
             if not budget:
                 return
+            if self.cache.lacks_adapter_slot(sequence):
+                if self._overtakes >= self._row_buckets[-1]:
+                    return
+                is_overtaking = True
+                continue
             if (match := self.cache.match(sequence)).should_wait:
                 continue
             tokens = step_tokens - max(budget - (sequence.length - match.num_cached), 0)
@@ -205,6 +213,7 @@ class Scheduler:
             if not self.cache.start(sequence, match, spare_pages, plan.copies):
                 return
             self.running[sequence] = self.waiting.pop(sequence)
+            self._overtakes = self._overtakes + 1 if is_overtaking else 0
             sequence.num_uncomputed = sequence.length - match.num_cached
             if sequence.num_cached is None:
                 sequence.num_cached = match.num_cached

@@ -129,16 +129,18 @@ class CacheManager:
             should_wait = should_wait or key in self._promised
         return Match(0, known, should_wait)
 
+    def lacks_adapter_slot(self, sequence: Sequence) -> bool:
+        """If so, it cannot start: running sequences hold every slot for other adapters."""
+        adapter = sequence.request.adapter
+        return not (adapter is None or adapter.key in self._adapters or self._adapters.num_free)
+
     def start(self, sequence: Sequence, match: Match, spare_pages: int, copies: Copies) -> bool:
         """Give it room for its tokens so far, unless that leaves fewer than `spare_pages`."""
         position, size = match.num_cached, self._page_size
         key = self._key_at(sequence, position) if position else None
-        adapter = sequence.request.adapter
-        if adapter and adapter.key not in self._adapters and not self._adapters.num_free:
-            return False
         if self._has_kv and not self._claim_pages(sequence, position, spare_pages, copies):
             return False
-        if adapter:
+        if adapter := sequence.request.adapter:
             sequence.adapter_slot = self._hold_adapter(adapter, copies)
         sequence.branch_position = match.num_known_pages * size
         if self._has_states:

@@ -108,8 +108,9 @@ class Weights:
 
     def _fault(self, name: str, x: Any) -> str | None:
         if name not in self._types and name not in self._in_fp8:
-            is_quantized = f"{name}.scales" in self._types
-            return f"{name} has scales by block" if is_quantized else f"the model has no {name}"
+            if f"{name}.scales" in self._types:
+                return f"{name} has scales by block, so start from 16 bits with quantization='fp8'"
+            return f"the model has no {name}"
         if not isinstance(x, jax.Array | np.ndarray):
             return f"{name} must be an array, got {type(x).__name__}"
         if name in self._in_fp8:

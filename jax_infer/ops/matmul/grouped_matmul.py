@@ -121,9 +121,8 @@ def _multiply(
     tiles = x.reshape(len(experts), -1, x.shape[1])
 
     def result(tile: Any) -> jax.Array:
-        return multiply(tiles[tile], jax.tree.map(lambda w: w[experts[tile]], weights)).astype(
-            dtype
-        )
+        matrix = jax.tree.map(lambda w: w[experts[tile]], weights)
+        return multiply(tiles[tile], matrix).astype(dtype)
 
     zeros = jnp.zeros((len(tiles), *jax.eval_shape(result, 0).shape), dtype)
     return lax.collapse(

@@ -133,13 +133,6 @@ def words_of(blocks: jax.Array) -> jax.Array:
     return words.swapaxes(1, 2)
 
 
-@jax.jit
-def blocks_of(words: jax.Array) -> jax.Array:
-    """The inverse of `words_of`."""
-    codes = jnp.concatenate([(words >> 4 * j) & 15 for j in range(4)], axis=-1).astype(jnp.uint8)
-    return (codes[..., ::2] | codes[..., 1::2] << 4).swapaxes(1, 2)
-
-
 Quantized: TypeAlias = Fp8Weights | Mxfp4Weights
 
 
@@ -161,11 +154,9 @@ def format_limit(weights: Any, dtype: DTypeLike) -> str | None:
     """What a kernel needs beyond what it needs for 16-bit weights."""
     if isinstance(weights, Mxfp4Weights) and dtype != jnp.bfloat16:
         return "it takes MXFP4 weights only with bfloat16, which has the range of their scales"
-    return (
-        fp8_limit(weights.shape[-2], weights._group_size)
-        if isinstance(weights, Fp8Weights)
-        else None
-    )
+    if isinstance(weights, Fp8Weights):
+        return fp8_limit(weights.shape[-2], weights._group_size)
+    return None
 
 
 def product(x: jax.Array, weights: Any, *, quantizes_input: bool = False) -> jax.Array:

@@ -77,13 +77,12 @@ def _split_into_cache(
         q, k, v = split_and_rotate(inputs, spec)
         return q, KVCache(pages).write(k, v, slots)._pages
 
+    choice = choice if len(slots) else "xla"  # a grid cannot be empty
     if cache._scales is not None:  # the kernel does not quantise, so XLA writes what it gives
-        parts = (functools.partial(f, spec=spec) for f in (split_and_rotate, kernel.split))
-        q, k, v = run(
-            choice if len(slots) else "xla", next(parts), next(parts), (), (by_head(spec, *arrays),)
-        )
+        in_xla = functools.partial(split_and_rotate, spec=spec)
+        in_kernel = functools.partial(kernel.split, spec=spec)
+        q, k, v = run(choice, in_xla, in_kernel, (), (by_head(spec, *arrays),))
         return q, cache.write(k, v, slots)
     fused = functools.partial(kernel.split_into_pages, spec=spec)
-    choice = choice if len(slots) else "xla"  # a grid cannot be empty
     q, pages = run(choice, xla, fused, (), (by_head(spec, *arrays), slots, cache._pages))
     return q, dataclasses.replace(cache, _pages=pages)
