@@ -68,6 +68,9 @@ def _body(
     def copies(tile: ExpertTile, step: jax.Array, stage: jax.Array) -> Iterator[tuple[Ref, Ref]]:
         span, own_rows = pl.ds(step * GROUP, GROUP), pl.ds(tile.row, rows)
         x_group, group = (step if r.shape[-2] > 1 else 0 for r in (x_scales_gmem, scales_gmem))
+        # The stage's last scales were read before it was released, and this fence puts those reads
+        # before the copies' writes. Among the multipliers it would cost a sixth of their time.
+        plgpu.commit_smem()
         for term in range(terms):
             yield x_gmem.at[term, own_rows, span], smem.x.at[stage, term, pl.ds(0, rows)]
         count = max(rows, _FEWEST_SCALES)
@@ -83,16 +86,12 @@ def _body(
             stage = pipeline.wait(tile.done + step)
             own = pl.ds(lax.axis_index(WARPGROUP) * ROWS, ROWS)
             weights_smem = smem.weights.at[stage].transpose((1, 0))
-
-            def read_scales() -> tuple[jax.Array, jax.Array]:
-                of_x = load(smem.x_scales.at[stage, own], plgpu.Layout.WGMMA.reduce(1))
-                of_weights = load(smem.scales.at[stage], plgpu.Layout.WGMMA.reduce(0))
-                plgpu.commit_smem()  # these reads must come before the next copy's writes
-                return of_x, of_weights
-
             part, (x_scales, scales) = sum_of_products(
                 [(smem.x.at[stage, term, own], weights_smem) for term in range(terms)],
-                meanwhile=read_scales,
+                meanwhile=lambda: (
+                    load(smem.x_scales.at[stage, own], plgpu.Layout.WGMMA.reduce(1)),
+                    load(smem.scales.at[stage], plgpu.Layout.WGMMA.reduce(0)),
+                ),
                 interpret=interpret,
             )
             pipeline.release(tile.done + step)

@@ -38,7 +38,7 @@ _DEPTHS = 192, 128, 64  # of a step: the first that divides the inputs
 _STAGES = 3
 # Widening takes longer than reading. With few rows, several thread blocks share a multiprocessor,
 # so that it stays busy. With many, the warpgroups of one share the rows that they read.
-_BLOCKS_FOR_FEW_ROWS, _MULTIPLIERS_FOR_MANY_ROWS = 2, (3, 2, 1)
+_BLOCKS_FOR_FEW_ROWS, _MULTIPLIERS_FOR_MANY_ROWS = 3, (3, 2, 1)
 
 
 def widen(words: jax.Array, scales: jax.Array) -> jax.Array:

@@ -167,7 +167,7 @@ def engine(request, tmp_path_factory):
     if has_adapters:  # which take turns in one slot
         options |= {"quantization": "fp8", "kv_cache_dtype": "fp8"}
         options |= {"enable_lora": True, "max_loras": 1}
-        adapters += [LoRARequest("", 1, write_adapter(config, folder / str(i), i)) for i in (1, 2)]
+        adapters += [LoRARequest("a", i, write_adapter(config, folder / str(i), i)) for i in (1, 2)]
     own = Engine(model, LLM(model, **options), adapters, [])
     own.llm.warmup(progress=False)
     own.expected += map(own.generate, range(DISTINCT_CALLS))
