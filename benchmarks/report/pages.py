@@ -17,7 +17,7 @@ TEMPLATES = {
     RESULTS.with_name("README.md"): Path(__file__).with_name("tables.template.md"),
 }
 
-OF_OPS = "sampling", "ops", "rope", "mamba2", "experts", "large_heads"
+OF_OPS = "sampling", "ops", "rope", "mamba2", "experts", "large_heads", "quantized"
 OTHER_ROPES = {
     "rope_64": "64",
     "rope_80": "80",
@@ -73,7 +73,7 @@ def versus_vllm(record: dict[str, Any]) -> str:
     )
 
 
-def servers(record: dict[str, Any]) -> str:
+def servers(rows: list[dict[str, Any]]) -> str:
     def line(row: dict[str, Any], load: str, name: str) -> list[object]:
         own, server = row[load][name], name.replace("vllm", "vLLM")
         arrivals = "at once" if load == "at_once" else f"{row['requests_per_second']} a second"
@@ -82,13 +82,30 @@ def servers(record: dict[str, Any]) -> str:
         return [row["shape"], arrivals, server, rate, *times, chunk]
 
     def offline(row: dict[str, Any]) -> list[object]:
-        return [row["shape"], *(f"{statistics.median(s):.2f}" for s in row["offline"].values())]
+        runs = map(row["offline"].get, rows[0]["offline"])
+        return [row["shape"], *(f"{statistics.median(own):.2f}" if own else "" for own in runs)]
 
-    rows, loads = record["results"], ("at_once", "at_half")
+    loads = "at_once", "at_half"
     header = ["shape", "requests", "server", "tokens/s", *LATENCIES.values(), "tokens a chunk"]
     streams = table(header, (line(r, load, n) for r in rows for load in loads for n in r[load]))
     seconds = table(["seconds without a server", *rows[0]["offline"]], map(offline, rows))
     return f"{streams}\n\n{seconds}"
+
+
+def formats(results: dict[str, dict[str, list[float]]]) -> str:
+    def line(name: str) -> list[object]:
+        return [name, *(f"{statistics.median(own):.3f}" for own in results[name].values())]
+
+    return table(["", *results["bfloat16"]], map(line, results))
+
+
+def fp8_quality(rows: list[dict[str, Any]]) -> str:
+    def line(row: dict[str, Any]) -> list[object]:
+        figures = (f"{row[key]:.3f}" for key in ("perplexity", "mean_error", "p99_error"))
+        return [row["model"], row["form"], *figures, f"{row['same_likeliest']:.1%}"]
+
+    header = ["model", "", "perplexity", "mean change", "99th percentile", "same likeliest token"]
+    return table(header, map(line, rows))
 
 
 def generation(rows: list[dict[str, Any]]) -> str:
@@ -296,7 +313,8 @@ def page(template: Path) -> str:
         for row in tables[name]
     ]
     qwen3 = records["qwen3"]["results"]
-    offline = {name for name in records if name.startswith("versus_vllm")} - {"versus_vllm_serve"}
+    served = [name for name in records if name.startswith("versus_vllm_serve")]
+    offline = {name for name in records if name.startswith("versus_vllm")}.difference(served)
     return template.read_text("utf-8").format(
         provenance=provenance(records),
         generation=generation(records["generate"]["results"]),
@@ -312,7 +330,9 @@ def page(template: Path) -> str:
         speculation=speculation(records["speculation"]["results"]),
         rounds=rounds(records["rounds"]["results"] + records["rounds_adaptive"]["results"]),
         warmup=warmup(records["warmup"]["results"]),
-        servers=servers(records["versus_vllm_serve"]),
+        servers=servers([row for name in served for row in records[name]["results"]]),
+        formats=formats(records["formats"]["results"]),
+        fp8_quality=fp8_quality(records["fp8_quality"]["results"]),
         **{name: versus_vllm(records[name]) for name in offline},
         **serving(records["serving"]["results"]),
         **decode(records["decode"]["results"]),
