@@ -40,6 +40,9 @@ lint: $(VENV)/.installed-lint
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks.versus_vllm
 	$(BIN)/python -m benchmarks.versus_vllm_serve
+	$(BIN)/python -m benchmarks.formats
+	$(BIN)/python -m benchmarks.quantized
+	$(BIN)/python -m benchmarks.fp8_quality
 	$(BIN)/python -m benchmarks.agreement
 	$(BIN)/python -m benchmarks.smollm2
 	$(BIN)/python -m benchmarks.sampling

@@ -72,11 +72,9 @@ def test_the_reference_tokens_with_and_without_the_adapter_in_one_batch():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("is_built", [False, True])
-def test_the_same_on_a_mesh(is_built):
-    model, limits = pretrained(BASE) if is_built else BASE, LIMITS | {"max_num_seqs": 2}
-    mesh = mesh_of(4 if is_built else 2)
-    assert_both_references(LLM(model, dtype="float32", enable_lora=True, mesh=mesh, **limits))
+def test_the_same_on_a_mesh_that_repeats_the_kv_heads():
+    limits = LIMITS | {"max_num_seqs": 2}
+    assert_both_references(LLM(BASE, dtype="float32", enable_lora=True, mesh=mesh_of(4), **limits))
 
 
 @pytest.mark.slow

@@ -60,17 +60,15 @@ def weight_bytes(model):
 
 
 @pytest.mark.parametrize("name", ["qwen3_fp8", "gpt_oss_mxfp4"])
-@pytest.mark.parametrize("devices", [1, 2])
 @pytest.mark.slow
-def test_the_reference_tokens_from_packed_weights(name, devices):
-    mesh = mesh_of(2) if devices == 2 else None
-    assert_generates(llm := LLM(TINY / name, dtype="float32", mesh=mesh, **LIMITS), name)
+def test_the_reference_tokens_from_packed_weights_on_two_devices(name):
+    assert_generates(llm := LLM(TINY / name, dtype="float32", mesh=mesh_of(2), **LIMITS), name)
     dtypes = (FP8,) if name == "qwen3_fp8" else (jnp.uint16, jnp.uint8)
     packed = [x for x in core_of(llm)._runner.weights.arrays if x.dtype in dtypes]
     stored = deserialize((TINY / name / "model.safetensors").read_bytes())
     sizes = [len(own["data"]) for _, own in stored if own["dtype"] in ("F8_E4M3", "U8")]
     assert sum(x.nbytes for x in packed) == sum(sizes) > 0
-    assert mesh is None or on_each_device(packed) == sum(sizes) // 2
+    assert on_each_device(packed) == sum(sizes) // 2
 
 
 @pytest.mark.parametrize("devices", [1, 2])

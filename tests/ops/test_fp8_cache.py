@@ -1,5 +1,6 @@
 """Attention over an FP8 cache is exact attention over its keys and values as they are stored."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -62,3 +63,9 @@ def test_the_fused_split_writes_it_too_and_nan_is_kept(implementation):
     out = ragged_paged_attention(q[:2], cache, [[0], [1]], [1, 1], [1, 1])
     assert_rounded(out[0], oracle.in_fp8(qkv[0, 2:], 16), F32)
     assert np.isnan(out[1]).all()
+
+
+def test_a_write_makes_no_copy_of_the_cache():
+    cache, k = KVCache.create(64, 2, 64, dtype=FP8), np.ones((1, 2, 64), np.float32)
+    compiled = jax.jit(lambda own: own.write(k, k, [0]), donate_argnums=0).lower(cache).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < cache._pages.nbytes / 8

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import ArrayLike, Float, Int
 
 from jax_infer.ops.checks import FLOATS, INT32_MAX, Arguments, float_dtype, integer
+from jax_infer.ops.implementation import default_device
 from jax_infer.ops.sharding import moving_rows, whole_on_each_device
 from pallas_kernels.attention.pages import PAGE, Fp8Pages
 from pallas_kernels.common import fp8
@@ -47,7 +48,9 @@ class KVCache:
         num_pages = integer("num_pages", num_pages, low=1, high=most_pages)
         shape = (num_pages, num_kv_heads, 2, PAGE, head_dim)
         if is_fp8(dtype):
-            return cls(jnp.zeros(shape, fp8.FP8), jnp.zeros(shape[:-1], jnp.float32))
+            # To scatter FP8 on a CPU, XLA would widen the whole cache. So there it holds the bits.
+            held_as = jnp.uint8 if default_device().platform == "cpu" else fp8.FP8
+            return cls(jnp.zeros(shape, held_as), jnp.zeros(shape[:-1], jnp.float32))
         return cls(jnp.zeros(shape, float_dtype("dtype", dtype)))
 
     def write(
@@ -75,7 +78,9 @@ class KVCache:
     @property
     def _stored(self) -> Any:
         """As the kernels take it."""
-        return self._pages if self._scales is None else Fp8Pages(self._pages, self._scales)
+        if self._scales is None:
+            return self._pages
+        return Fp8Pages(self._pages.view(fp8.FP8), self._scales)
 
 
 def is_fp8(dtype: Any) -> bool:
@@ -112,7 +117,8 @@ def _write_fp8(
 ) -> tuple[jax.Array, jax.Array]:
     (_, kv_heads, head_dim), shape = k.shape, pages.shape
     (entries,), own_scales = fp8.quantize(jnp.stack([k, v], axis=2), head_dim)
-    k, v = jnp.unstack(jnp.where(jnp.isinf(own_scales), jnp.zeros_like(entries), entries), axis=2)
+    entries = jnp.where(jnp.isinf(own_scales), jnp.zeros_like(entries), entries)
+    k, v = jnp.unstack(entries.view(pages.dtype), axis=2)
     page, offset = jnp.divmod(slots[:, None, None], PAGE)
     page = jnp.where((page >= 0) & (page < len(pages)), page, len(pages))
     keys = (page * kv_heads + jnp.arange(kv_heads, dtype=jnp.int32)[None, :, None]) * 2
