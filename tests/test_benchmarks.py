@@ -136,7 +136,7 @@ def test_the_report_gives_medians_and_their_ratio():
 def test_the_servers_tables():
     streams = {"vllm": clients.summary([clients.Answer(1, 4, [1.5, 3.0])])}
     row = {"shape": "s", "offline": {"batch": [1, 9, 2]}, "requests_per_second": 7}
-    text = pages.servers({"results": [row | {"at_once": streams, "at_half": streams}]})
+    text = pages.servers([row | {"at_once": streams, "at_half": streams}])
     latencies = "500.0 / 500.0 | 500.0 / 500.0 | 1,500.0 / 1,500.0"
     assert f"| s | 7 a second | vLLM | 2 | {latencies} | 2.0 |" in text
     assert "| s | 2.00 |" in text

@@ -204,8 +204,14 @@ def test_a_config_that_cannot_be_honoured(folder, changes, message):
     [
         (None, f"the tensor {NORM} is missing"),
         (np.ones(63, np.float32), f"{NORM} must have shape [64] by config.json, got [63]"),
-        (np.ones(64, np.int8), f"{NORM} must hold floats of 16 bits or more, got I8"),
-        (np.ones(64, jnp.float8_e4m3fn), f"{NORM} must hold floats of 16 bits or more, got F8"),
+        (
+            np.ones(64, np.int8),
+            f"{NORM} must hold floats of 16 bits or more by config.json, got I8",
+        ),
+        (
+            np.ones(64, jnp.float8_e4m3fn),
+            f"{NORM} must hold floats of 16 bits or more by config.json, got F8",
+        ),
     ],
 )
 def test_a_bad_tensor(folder, tensor, message):

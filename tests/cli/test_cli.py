@@ -114,6 +114,7 @@ def test_each_engine_flag_reaches_the_llm(monkeypatch):
         "max_num_seqs": 3,
         "max_num_batched_tokens": 9,
         "dtype": "float16",
+        "kv_cache_dtype": "auto",
         "revision": "v1",
         "enable_prefix_caching": False,
         "data_parallel_size": 2,

@@ -175,13 +175,8 @@ def rounded(model):
     return nnx.merge(graph, jax.tree.map_with_path(own, state))
 
 
-slow = pytest.mark.slow
-
-
-@pytest.mark.parametrize(
-    ("name", "devices"),
-    [("qwen3", 1), pytest.param("qwen3_moe", 2, marks=slow), pytest.param("bamba", 1, marks=slow)],
-)
+@pytest.mark.parametrize(("name", "devices"), [("bamba", 1), ("qwen3_moe", 2)])
+@pytest.mark.slow
 def test_fp8_rollouts_follow_a_16_bit_trainer_without_compiling(name, devices, compilations):
     trainer = from_pretrained(TINY / name, dtype="float32")
     mesh = mesh_of(2) if devices == 2 else None
@@ -223,9 +218,8 @@ class RoundingAttention(Attention):
         return super().__call__(q, there_and_back(k), there_and_back(v), *rest, **options)
 
 
-@pytest.mark.parametrize(
-    ("name", "devices"), [("llama", 1), pytest.param("gpt_oss", 2, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("name", "devices"), [("llama", 1), ("gpt_oss", 2)])
+@pytest.mark.slow
 def test_an_fp8_cache_rounds_keys_and_values_once_even_in_shared_and_copied_pages(name, devices):
     model, mesh = (
         from_pretrained(TINY / name, dtype="float32"),

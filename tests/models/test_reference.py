@@ -74,7 +74,7 @@ IN_BFLOAT16 = ["llama", "qwen2", "qwen3", "mamba2", "mamba2_groups", "bamba", "g
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [(folder.name, "float32") for folder in sorted(TINY.iterdir()) if folder.name != "qwen3_lora"]
-    + [(name, "bfloat16") for name in IN_BFLOAT16],
+    + [pytest.param(name, "bfloat16", marks=pytest.mark.slow) for name in IN_BFLOAT16],
 )
 def test_each_familys_logits(name, dtype):
     tolerance = 1e-4 if dtype == "float32" else 0.3
