@@ -137,8 +137,8 @@ def calls(is_hopper):
         yield having(ops.fused_linear, quantize_input=True), bf16(256, 512), by_block
         experts = jax.eval_shape(ops.Mxfp4Weights.create, u8(3, 768, 16, 16), u8(3, 768, 16))
         yield ops.grouped_matmul, bf16(32, 512), experts, column
-    in_fp8 = cache(128, "float8_e4m3fn")
-    yield ops.ragged_paged_attention, bf16(256, 32, 128), in_fp8, table, column, column
+        in_fp8 = cache(128, "float8_e4m3fn")
+        yield ops.ragged_paged_attention, bf16(256, 32, 128), in_fp8, table, column, column
 
 
 @contextlib.contextmanager
