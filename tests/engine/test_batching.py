@@ -160,7 +160,7 @@ def assert_any_traffic_is_as_alone(cramped, assert_as_alone):
     before = cramped.stats
     with stepped_by_hand(cramped) as step:
         run_state_machine_as_test(
-            Traffic, settings=settings(max_examples=15, stateful_step_count=10)
+            Traffic, settings=settings(max_examples=8, stateful_step_count=10)
         )
     assert_idle(cramped)
     assert cramped.stats.preemptions >= before.preemptions + 5

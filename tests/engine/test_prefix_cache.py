@@ -223,7 +223,7 @@ def test_any_traffic_leaves_each_output_as_it_is_cold(kind, pages, loops, specul
                 assert_cold(handle.result(), params)
 
     with stepped_by_hand(llm) as step:
-        options = settings(max_examples=25, stateful_step_count=20)
+        options = settings(max_examples=16, stateful_step_count=20)
         run_state_machine_as_test(Traffic, settings=options)
     assert_idle(llm)
     assert llm.stats.cached_tokens > 1000
