@@ -44,7 +44,10 @@ HOPPERS_ALONE = {
     "fused_linear": "it needs wgmma, clusters and the tensor memory accelerator",
     "gated_matmul": "it needs the same",
     "grouped_matmul": "it needs wgmma and the tensor memory accelerator",
+    "lora_expand": "it does too",
+    "lora_shrink": "it does too",
     "mxfp4_matmul": "it does too",
+    "quantize_rows": "it only feeds Hopper's FP8 products",
 }
 # What a thread block may have, by CUDA's programming guide.
 SHARED_KIB = {(8, 0): 163, (8, 9): 99, (9, 0): 227, (10, 0): 227}
@@ -135,6 +138,9 @@ def calls(is_hopper):
         by_block = ops.Fp8Weights(fp8(768, 512), f32(4, 768), 128)
         yield ops.fused_linear, bf16(8, 512), by_block
         yield having(ops.fused_linear, quantize_input=True), bf16(256, 512), by_block
+        by_output = ops.Fp8Weights(fp8(768, 512), f32(1, 768), 512)
+        yield having(ops.fused_linear, gated=True, quantize_input=True), bf16(256, 512), by_output
+        yield ops.segmented_lora, bf16(8, 512), bf16(4, 16, 512), bf16(4, 16, 768), i32(8), column
         experts = jax.eval_shape(ops.Mxfp4Weights.create, u8(3, 768, 16, 16), u8(3, 768, 16))
         yield ops.grouped_matmul, bf16(32, 512), experts, column
         in_fp8 = cache(128, "float8_e4m3fn")

@@ -10,7 +10,6 @@ from flax.nnx.nn.dtypes import promote_dtype
 from jax import lax
 from jaxtyping import Array, Float
 
-from jax_infer import ops
 from jax_infer.layers.activations import ACTIVATIONS
 from jax_infer.layers.batch import Batch, check_batch
 from jax_infer.layers.linear import Linear
@@ -18,6 +17,7 @@ from jax_infer.layers.norms import NORM_OFFSETS
 from jax_infer.layers.quantized import Fp8Param, takes_fp8_inputs
 from jax_infer.ops.checks import FLOATS, flag, refuse
 from jax_infer.ops.matmul.fused_linear import (
+    MOST_TOKENS,
     GateActivation,
     LinearInputs,
     LinearSpec,
@@ -26,6 +26,9 @@ from jax_infer.ops.matmul.fused_linear import (
     run_unchecked,
     weights_limit,
 )
+from jax_infer.ops.matmul.segmented_lora import LoraInputs, adapters_of_tokens
+from jax_infer.ops.matmul.segmented_lora import kernel_limit as lora_limit
+from jax_infer.ops.matmul.segmented_lora import run_unchecked as run_lora
 from jax_infer.parallel.tensor_parallel import TensorParallel
 
 Module: TypeAlias = Callable[[jax.Array], jax.Array]
@@ -51,14 +54,10 @@ def project(
     spec = LinearSpec(0.0, flag("gated", gated), activation=checked_activation(activation))
     if norm is not None and not callable(norm):
         raise refuse("norm", "a module, such as an nnx.RMSNorm", type(norm).__name__)
-    if isinstance(layer, Linear) and layer.adapters and batch._adapter_slots is not None:
-        x = x if norm is None else norm(x)
-        factors = layer.adapters.a[...], layer.adapters.b[...]
-        added = ops.segmented_lora(x, *factors, batch.segment_ids, batch._adapter_slots)
-        both = project(layer, x, dataclasses.replace(batch, _adapter_slots=None), residual=added)
-        return add_residual(residual, ACTIVATIONS[activation](both) if gated else both)
     if not is_plain_norm(norm, x) and norm is not None:
         x, norm = norm(x), None
+    if isinstance(layer, Linear) and layer.adapters and batch._adapter_slots is not None:
+        return _with_adapters(layer, x, batch, norm, spec, residual)
     if (out := _fused(layer, x, batch, norm, spec, residual)) is not None:
         return out
     out = layer(x if norm is None else norm(x))
@@ -83,6 +82,33 @@ def add_residual(residual: jax.Array | None, out: jax.Array) -> jax.Array:
     return residual + out.astype(residual.dtype)
 
 
+def _with_adapters(
+    layer: Any, x: jax.Array, batch: Batch, norm: Any, spec: LinearSpec, residual: jax.Array | None
+) -> jax.Array:
+    if norm is not None and len(x) > MOST_TOKENS:  # few kernels fuse it then, so apply it just once
+        x, norm = norm(x), None
+    base = project(layer, x, dataclasses.replace(batch, _adapter_slots=None), norm=norm)
+    a, b = layer.adapters.a[...], layer.adapters.b[...]
+    adapters = adapters_of_tokens(batch.segment_ids, batch._adapter_slots, len(a))
+    fused = _fusable(residual, (len(x), base.shape[1] // spec.parts), a.dtype)
+    inputs = LoraInputs(x.astype(a.dtype), adapters, base, fused, a, b, _value(norm, "scale"))
+    using = batch._execution.using("fused_linear", lora_limit(inputs, spec))
+    out = run_lora(inputs, _with_norm(spec, norm), using)
+    return add_residual(residual, out) if fused is None else out
+
+
+def _fusable(residual: jax.Array | None, shape: tuple[int, int], dtype: Any) -> jax.Array | None:
+    """The residual, if it has the type of the product."""
+    fits = residual is not None and (residual.shape, residual.dtype) == (shape, dtype)
+    return residual if fits else None
+
+
+def _with_norm(spec: LinearSpec, norm: Any) -> LinearSpec:
+    if norm is None:
+        return spec
+    return spec._replace(eps=norm.epsilon, norm_offset=NORM_OFFSETS[type(norm)])
+
+
 def _fused(
     layer: Any, x: jax.Array, batch: Batch, norm: Any, spec: LinearSpec, residual: jax.Array | None
 ) -> jax.Array | None:
@@ -96,20 +122,15 @@ def _fused(
     (width, columns), dtype = weights.shape[-2:], _dtype(layer)
     if (x.shape[1:], x.dtype, len(weights.shape)) != ((width,), dtype, 2):
         return None
-    out_type = (len(x), columns // 2 if gated else columns), dtype
-    fused = (
-        residual if residual is not None and (residual.shape, residual.dtype) == out_type else None
-    )
+    fused = _fusable(residual, (len(x), columns // spec.parts), dtype)
     inputs = LinearInputs(x, fused, weights, _value(layer, "bias"), _value(norm, "scale"))
-    spec = spec._replace(
+    spec = _with_norm(spec, norm)._replace(
         constant_weights=execution.constant_ids.issuperset(map(id, jax.tree.leaves(weights))),
         quantizes_input=using is not None and takes_fp8_inputs(layer.kernel, len(x)),
     )
-    if norm is not None:
-        spec = spec._replace(eps=norm.epsilon, norm_offset=NORM_OFFSETS[type(norm)])
-    if not (is_fp8 or is_faster(inputs, spec)):
+    if not is_faster(inputs, spec):
         return None
-    out = run_unchecked(inputs, spec, using if is_faster(inputs, spec) else "xla")
+    out = run_unchecked(inputs, spec, using)
     return add_residual(residual, out) if fused is None else out
 
 

@@ -36,6 +36,7 @@ from pallas_kernels.common.launch import (
     cond,
     launch,
     load,
+    quotient_and_remainder,
     store,
     swizzled,
     when,
@@ -184,7 +185,7 @@ class _Work(NamedTuple):
 
     def tile(self, number: jax.Array) -> _Tile:
         item, heads = number * self.blocks + self._place(number), jnp.int32(self.heads)
-        item, part = lax.div(item, jnp.int32(self.parts)), lax.rem(item, jnp.int32(self.parts))
+        item, part = quotient_and_remainder(item, self.parts)
         tile, first, stop = (column[lax.div(item, heads)] for column in self.schedule)
         return _Tile(tile * _QUERIES, lax.rem(item, heads), part * _MOST_COLUMNS, first, stop)
 

@@ -98,10 +98,9 @@ class _Fp8Block(Block):
         return pl.run_scoped(multiply, *[plgpu.ACC(shape, jnp.float32)] * len(products))
 
 
-def fp8_linear(inputs: LinearInputs, *, spec: LinearSpec, interpret: bool) -> jax.Array:
-    """The weights are their values, `[columns, inputs]`, and their scales, `[groups, columns]`."""
-    (tokens, width), (values, scales) = inputs.x.shape, inputs.weights
-    tiling = Tiling.choose(tokens, width, outputs := len(values) // spec.parts, spec.parts)
+def _tiling(inputs: LinearInputs, outputs: int, spec: LinearSpec, interpret: bool) -> Tiling:
+    tokens, width = inputs.x.shape
+    tiling = Tiling.choose(tokens, width, outputs, spec.parts)
     splits, row_bytes = tiling.splits, spec.parts * tiling.columns
     if interpret or width < splits * GROUP:
         splits = 1
@@ -114,8 +113,15 @@ def fp8_linear(inputs: LinearInputs, *, spec: LinearSpec, interpret: bool) -> ja
         _MOST_BYTES_WITH_TOKENS // (depth * (row_bytes + 2 * tiling.tokens)),
         -(-width // (depth * splits)),
     )
-    tiling = tiling._replace(depth=depth, stages=stages, splits=splits)
-    groups, parts = depth // GROUP if len(scales) > 1 else 1, (stages, spec.parts)
+    return tiling._replace(depth=depth, stages=stages, splits=splits)
+
+
+def fp8_linear(inputs: LinearInputs, *, spec: LinearSpec, interpret: bool) -> jax.Array:
+    """The weights are their values, `[columns, inputs]`, and their scales, `[groups, columns]`."""
+    values, scales = inputs.weights
+    tiling = _tiling(inputs, outputs := len(values) // spec.parts, spec, interpret)
+    depth, parts = tiling.depth, (tiling.stages, spec.parts)
+    groups = depth // GROUP if len(scales) > 1 else 1
     weights = _Weights(
         values=swizzled((*parts, tiling.columns, depth), FP8, GROUP),
         scales=plgpu.SMEM((*parts, groups, tiling.columns), jnp.float32),

@@ -28,6 +28,7 @@ from pallas_kernels.common.launch import (
     Ref,
     launch,
     load,
+    quotient_and_remainder,
     store,
     swizzled,
     when,
@@ -213,8 +214,7 @@ class Block:
                     store(x_smem, x.astype(x_smem.dtype))
                     plgpu.commit_smem()
                 for part, accumulator in enumerate(accumulators):
-                    weights_smem = self.smem.weights.at[stage, part]
-                    plgpu.wgmma(accumulator, _transposed(weights_smem), _transposed(x_smem))
+                    plgpu.wgmma(accumulator, self.left_factor(stage, part), _transposed(x_smem))
                 plgpu.wgmma_wait(0)
 
             self.for_each_step(one_step, None, reads_tokens=self.gmem.norm_weight is not None)
@@ -223,6 +223,9 @@ class Block:
 
         accumulator = plgpu.ACC((self.tiling.columns, self.tiling.tokens), jnp.float32)
         pl.run_scoped(accumulate, *[accumulator] * self.spec.parts)
+
+    def left_factor(self, stage: jax.Array, part: int) -> Ref:
+        return _transposed(self.smem.weights.at[stage, part])
 
     def for_each_step(self, work: Callable[..., Any], start: Any, *, reads_tokens: bool) -> Any:
         """`work` gets a stage, its tokens in float32 if they are read, and its own last result.
@@ -254,8 +257,8 @@ class Block:
 
     def finish(self, tile: jax.Array) -> None:
         """Write one of the result's smallest tiles."""
-        gmem, across = self.gmem, jnp.int32(self.tiling.columns // WIDTH)
-        row, column = lax.div(tile, across) * TOKENS, lax.rem(tile, across) * WIDTH
+        down, across = quotient_and_remainder(tile, self.tiling.columns // WIDTH)
+        gmem, row, column = self.gmem, down * TOKENS, across * WIDTH
         rows, columns = pl.ds(row, TOKENS), pl.ds(column, WIDTH)
         place = pl.ds(self.token + row, TOKENS), pl.ds(self.column + column, WIDTH)
         residual = None if gmem.residual is None else load(gmem.residual.at[place], few_rows())

@@ -8,11 +8,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.attention.pages import PAGE
-from pallas_kernels.common.launch import Ref, launch, overwriting, when
+from pallas_kernels.common.launch import Ref, launch, overwriting, quotient_and_remainder, when
 from pallas_kernels.rope.heads import LANES_PER_HEAD, Heads, Rotation, write
 from pallas_kernels.rope.heads import limit as rotation_limit
 
@@ -111,7 +110,7 @@ def split_into_pages(
 
         @when((slot >= 0) & (slot < len(pages) * PAGE))
         def _() -> None:
-            page, offset = lax.div(slot, jnp.int32(PAGE)), lax.rem(slot, jnp.int32(PAGE))
+            page, offset = quotient_and_remainder(slot, PAGE)
             for part, tiles in enumerate(kv):
                 write(tiles, pages_gmem.at[page, :, part, offset])
 

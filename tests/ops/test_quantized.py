@@ -98,6 +98,28 @@ def test_a_quantised_input_has_four_bits(implementation, block_size):
     )
 
 
+GATED = [(256, 256, 128)] + [(256, 4096, 12288), (768, 896, 4864), (64, 28672, 128)] * ON_HOPPER
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("sizes", GATED, ids=str)
+def test_the_input_is_quantised_after_its_norm(implementation, sizes):
+    given = arguments(*sizes, "norm_weight gated")
+    weights, exact = in_fp8(given.pop("weights").shape, None)
+    x, given["x"][1] = oracle.wide(given["x"]), 0
+    x *= given["norm_weight"] / np.sqrt((x * x).mean(axis=1, keepdims=True) + given["eps"])
+    x[1] = 0
+    expected = oracle.gated("silu", oracle.in_fp8(x.astype(BF16), sizes[1]) @ exact)
+    options = {"quantize_input": True, "implementation": implementation}
+    assert_close(fused_linear(weights=weights, **given, **options), expected, 0.015)
+
+
+def test_a_few_tokens_meet_weights_that_16_bits_could_not_hold():
+    weights = Fp8Weights.create(np.ones((1, 3), FP8), [[1 + 2**-12, 1]], block_size=(1, 2))
+    x = np.array([[1, 0, -1]], BF16)
+    assert fused_linear(x, weights, implementation="xla").item() == 2**-12
+
+
 # Rows in a tile, inputs, outputs, the weights' format, and whether they are gated
 GROUPED = [(8, 256, 64, in_fp8, True), (8, 192, 128, in_mxfp4, False)]
 if ON_HOPPER:

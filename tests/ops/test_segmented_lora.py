@@ -1,11 +1,16 @@
+import jax
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from jax_infer.ops import segment_ids, segmented_lora
+from jax_infer.ops.matmul.fused_linear import LinearSpec
+from jax_infer.ops.matmul.segmented_lora import LoraInputs, run_unchecked
 from tests import oracle
-from tests.support import F32, assert_rounded, normal
+from tests.ops.test_fused_linear import arguments
+from tests.ops.test_quantized import assert_close
+from tests.support import BF16, F32, KERNEL, ON_HOPPER, assert_rounded, normal
 
 
 @given(*(st.lists(st.integers(*own), min_size=3, max_size=3) for own in ((0, 3), (-1, 3))))
@@ -18,6 +23,47 @@ def test_each_token_gets_its_sequences_adapter(lengths, adapters):
         else:
             exact[token] = oracle.wide(x[token]) @ a[adapters[segment]].T @ b[adapters[segment]]
     assert_rounded(segmented_lora(x, a, b, segments, adapters), exact, F32, 1e-5)
+
+
+# As for `arguments`, and then the number of adapters and their rank
+LAYERS = [(5, 128, 64, "norm_weight gated residual", 4, 48)]
+if ON_HOPPER:
+    LAYERS += [(8, 4096, 6144, "norm_weight", 8, 48), (13, 576, 960, "residual", 8, 8)]
+    LAYERS += [(256, 4096, 12288, "gated", 8, 32), (192, 12288, 4096, "residual", 8, 16)]
+    LAYERS += [(1000, 1024, 192, "norm_weight gated", 3, 128), (2048, 64, 64, "", 64, 1)]
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("case", LAYERS, ids=str)
+def test_a_whole_layer_is_as_with_merged_weights(implementation, case):
+    given, (tokens, width, _, _, count, rank) = arguments(*case[:4]), case
+    columns = given["weights"].shape[1]
+    a = normal(5, (count, rank, width), BF16, scale=width**-0.5)
+    b = normal(6, (count, rank, columns), BF16, scale=rank**-0.5)
+    # Any adapters at first, and then long runs of one or of none
+    adapters = np.random.default_rng(0).integers(-1, count, tokens, np.int32)
+    adapters[0], adapters[70:] = -1, np.arange(70, tokens) // 130 % (count + 1) - 1
+    plain = {name: x for name, x in given.items() if name not in ("gated", "residual")}
+    base, residual = oracle.linear(**plain).astype(BF16), given.get("residual")
+    inputs = LoraInputs(given["x"], adapters, base, residual, a, b, given.get("norm_weight"))
+    actual = run_unchecked(inputs, LinearSpec(given["eps"], "gated" in given), implementation)
+    for index in set(adapters):
+        merged = given["weights"] + (index >= 0) * oracle.wide(a[index]).T @ oracle.wide(b[index])
+        rows = {name: given[name][adapters == index] for name in {"x", "residual"} & given.keys()}
+        exact = oracle.linear(**given | rows | {"weights": merged})
+        assert_close(np.asarray(actual)[adapters == index], exact, 0.012)
+
+
+@pytest.mark.kernel
+@pytest.mark.hopper
+def test_the_kernels_keep_nan_to_its_own_token_and_adapter():
+    x, a, b = (normal(i, (8, *[8] * bool(i), 64), BF16) for i in range(3))
+    ids = np.arange(8), jax.numpy.array([0, 1, 2, 3, -1, 8, 6, 7])
+    expected = np.array(segmented_lora(x, a, b, *ids, base=x, implementation=KERNEL))
+    np.testing.assert_array_equal(expected[4:6], x[4:6])
+    base, x[0], x[4], a[2], expected[[0, 2]] = x.copy(), np.nan, np.nan, np.nan, np.nan
+    actual = segmented_lora(x, a, b, *ids, base=base, implementation=KERNEL)
+    np.testing.assert_array_equal(oracle.wide(actual), oracle.wide(expected))
 
 
 def test_an_adapter_has_to_exist():

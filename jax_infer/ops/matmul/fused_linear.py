@@ -17,6 +17,7 @@ from jax_infer.ops.matmul.quantized import (
     format_limit,
     product,
     quantizes_input,
+    scaled_product,
 )
 from pallas_kernels.common.chip import Chip
 from pallas_kernels.matmul import fused_linear as kernel
@@ -27,8 +28,9 @@ from pallas_kernels.matmul.fp8_matmul import fp8_matmul
 from pallas_kernels.matmul.fused_linear import LinearInputs, LinearSpec
 from pallas_kernels.matmul.gates import GateActivation, gated_in_xla
 from pallas_kernels.matmul.grouped_matmul import TILE_ROWS
+from pallas_kernels.matmul.quantize_rows import quantize_rows
 
-kernel_limit = kernel.limit
+kernel_limit, MOST_TOKENS = kernel.limit, kernel.MOST_TOKENS
 
 
 def fused_linear(
@@ -100,8 +102,8 @@ def weights_limit(weights: Any, parts: int, dtype: Any) -> str | None:
 
 def is_faster(inputs: LinearInputs, spec: LinearSpec) -> bool:
     """Whether a kernel beats XLA at these shapes, which `weights_limit` has to admit."""
-    if isinstance(weights := inputs.weights, Fp8Weights):  # cuBLAS has only this one case
-        return not (spec.quantizes_input and len(weights._scales) == 1)
+    if isinstance(inputs.weights, Fp8Weights):
+        return True
     return kernel.is_faster(inputs, spec) or gated_matmul.is_faster(inputs, spec)
 
 
@@ -125,26 +127,46 @@ def _fused_linear(inputs: LinearInputs, spec: LinearSpec, choice: Choice) -> jax
         own = LinearInputs(*arrays)  # whose number of tokens a mesh or `vmap` may have changed
         if isinstance(own.weights, Fp8Weights):
             return _fp8_kernels(own, spec, interpret)
-        is_large = gated_matmul.can_run(own, spec) and Chip.current().specialises_warps(interpret)
-        launch = gated_matmul.gated_matmul if is_large else kernel.fused_linear
-        return launch(own, spec=spec, interpret=interpret)
+        is_large = gated_matmul.can_run(own, own.weights.shape[1], spec)
+        if is_large and Chip.current().specialises_warps(interpret):
+            return gated_matmul.gated_matmul(own, spec=spec, interpret=interpret)
+        return kernel.fused_linear(own, spec=spec, interpret=interpret)
 
     return run(choice, xla, fused, inputs[:2], inputs[2:])
 
 
 def _fp8_kernels(inputs: LinearInputs, spec: LinearSpec, interpret: bool) -> jax.Array:
-    """Many tokens take the experts' kernel, with one expert."""
-    tokens, arrays = len(inputs.x), (inputs.weights._values, inputs.weights._scales)
-    if tokens <= kernel.MOST_TOKENS and not spec.quantizes_input:
-        return fp8_linear(inputs._replace(weights=arrays), spec=spec, interpret=interpret)
+    values, scales = inputs.weights._values, inputs.weights._scales
+    inputs = inputs._replace(weights=(values, scales))
+    if spec.quantizes_input and len(scales) == 1:
+        return _with_a_scale_for_each_token(inputs, spec, interpret)
+    if len(inputs.x) <= MOST_TOKENS and not spec.quantizes_input:
+        return fp8_linear(inputs, spec=spec, interpret=interpret)
+    return _as_one_expert(inputs, spec, interpret)
+
+
+def _with_a_scale_for_each_token(
+    inputs: LinearInputs, spec: LinearSpec, interpret: bool
+) -> jax.Array:
+    """Such scales can wait until the sums are done, so cuBLAS can do those."""
+    (x, residual, (values, scales), bias, norm_weight), dtype = inputs, inputs.x.dtype
+    rows = quantize_rows(x, norm_weight, spec=spec, interpret=interpret)
+    is_large = gated_matmul.can_run(inputs, len(values), spec)
+    if is_large and Chip.current().specialises_warps(interpret):
+        return gated_matmul.in_fp8(*rows, values, scales[0], dtype, spec=spec, interpret=interpret)
+    out = scaled_product(*rows, values, scales[0], dtype)
+    return after_product(out, bias, residual, spec).astype(dtype)
+
+
+def _as_one_expert(inputs: LinearInputs, spec: LinearSpec, interpret: bool) -> jax.Array:
     check_interpreter("fused_linear", interpret)
     activation = spec.activation if spec.gated and inputs.bias is None else None
-    grouped = GroupedSpec(activation, quantizes_input=spec.quantizes_input)
+    grouped, tokens = GroupedSpec(activation, quantizes_input=spec.quantizes_input), len(inputs.x)
 
-    def multiply(x: jax.Array, _: Any) -> jax.Array:
+    def multiply(x: jax.Array, weights: Any) -> jax.Array:
         rows = next((n for n in TILE_ROWS if n >= tokens), TILE_ROWS[-1])
         x = jnp.pad(x, ((0, -tokens % rows), (0, 0)))
-        operands = *(array[None] for array in arrays), jnp.zeros(len(x) // rows, jnp.int32)
+        operands = *(array[None] for array in weights), jnp.zeros(len(x) // rows, jnp.int32)
         out = fp8_matmul(x, *operands, spec=grouped, interpret=interpret)
         return out[:tokens].astype(jnp.float32)
 
@@ -155,16 +177,24 @@ def _around(
     multiply: Callable[..., jax.Array], inputs: LinearInputs, spec: LinearSpec
 ) -> jax.Array:
     """All but the product, in XLA."""
-    (x, residual, weights, bias, norm_weight), dtype = inputs, inputs.x.dtype
-    if norm_weight is not None:
-        x = x.astype(jnp.float32)
-        scale = lax.rsqrt(jnp.mean(x * x, axis=1, keepdims=True) + spec.eps)
-        x = (x * scale * (norm_weight.astype(jnp.float32)[None] + spec.norm_offset)).astype(dtype)
-    out = multiply(x, weights)
+    out = multiply(before_product(inputs.x, inputs.norm_weight, spec), inputs.weights)
+    return after_product(out, inputs.bias, inputs.residual, spec).astype(inputs.x.dtype)
+
+
+def before_product(x: jax.Array, norm_weight: jax.Array | None, spec: LinearSpec) -> jax.Array:
+    if norm_weight is None:
+        return x
+    wide = x.astype(jnp.float32)
+    wide *= lax.rsqrt(jnp.mean(wide * wide, axis=1, keepdims=True) + spec.eps)
+    return (wide * (norm_weight.astype(jnp.float32)[None] + spec.norm_offset)).astype(x.dtype)
+
+
+def after_product(
+    out: jax.Array, bias: jax.Array | None, residual: jax.Array | None, spec: LinearSpec
+) -> jax.Array:
+    """In float32."""
     if bias is not None:
         out += bias.astype(jnp.float32)[None]
     if spec.gated:
         out = gated_in_xla(spec.activation, out)
-    if residual is not None:
-        out += residual.astype(jnp.float32)
-    return out.astype(dtype)
+    return out if residual is None else out + residual.astype(jnp.float32)

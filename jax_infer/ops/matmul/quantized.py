@@ -15,6 +15,7 @@ from pallas_kernels.matmul import mxfp4_matmul as mxfp4
 from pallas_kernels.matmul.fp8_matmul import limit as fp8_limit
 
 FP8, MXFP4_BLOCK, MXFP4_WORDS = fp8.FP8, mxfp4.BLOCK, mxfp4.WORDS
+_MOST_TOKENS_BY_GROUP = 32  # with more, the sums of groups of 128 outgrow the weights
 
 
 @jax.tree_util.register_dataclass
@@ -163,19 +164,38 @@ def product(x: jax.Array, weights: Any, *, quantizes_input: bool = False) -> jax
     """`x @ weights` in XLA, for one matrix of any kind. The result is float32."""
     if not isinstance(weights, Quantized):
         return jnp.dot(x, weights, preferred_element_type=jnp.float32)
-    if isinstance(weights, Fp8Weights) and len(weights._scales) == 1:
-        return _scaled_by_output(x, weights, quantizes_input)
-    if isinstance(weights, Fp8Weights) and quantizes_input:
-        (values,), scales = fp8.quantize(x, weights._group_size)
-        x = Fp8Weights(values, scales.T, weights._group_size).dequantize(x.dtype).T
+    if isinstance(weights, Mxfp4Weights):
+        return product(x, weights.dequantize(x.dtype))
+    values, scales, is_by_output = weights._values, weights._scales, len(weights._scales) == 1
+    if quantizes_input:
+        (x_values,), x_scales = fp8.quantize(x, weights._group_size)
+        if is_by_output:
+            return scaled_product(x_values, x_scales[:, 0], values, scales[0], x.dtype)
+        x = Fp8Weights(x_values, x_scales.T, weights._group_size).dequantize(x.dtype).T
+    if is_by_output:
+        return product(x, values.T.astype(x.dtype)) * scales
+    if x.dtype != jnp.float32 and len(x) <= _MOST_TOKENS_BY_GROUP:
+        return _sum_of_groups(x, weights)
     return product(x, weights.dequantize(x.dtype))
 
 
-def _scaled_by_output(x: jax.Array, weights: Fp8Weights, quantizes_input: bool) -> jax.Array:
-    if not quantizes_input:
-        return product(x, weights._values.T.astype(x.dtype)) * weights._scales
-    (values,), scales = fp8.quantize(x, x.shape[1])
+def scaled_product(
+    x: jax.Array, x_scales: jax.Array, values: jax.Array, scales: jax.Array, dtype: DTypeLike
+) -> jax.Array:
+    """`x @ values.T`, both in FP8 and with a scale for each row. `dtype` is the model's."""
     # cuBLAS writes the sums before they are scaled, so for a 16-bit model they have 16 bits too.
-    unscaled = jnp.float32 if x.dtype == jnp.float32 else jnp.bfloat16
-    sums = jnp.einsum("ti,oi->to", values, weights._values, preferred_element_type=unscaled)
-    return sums.astype(jnp.float32) * scales * weights._scales
+    unscaled = jnp.float32 if dtype == jnp.float32 else jnp.bfloat16
+    sums = jnp.einsum("ti,oi->to", x, values, preferred_element_type=unscaled)
+    return sums.astype(jnp.float32) * x_scales[:, None] * scales[None]
+
+
+def _sum_of_groups(x: jax.Array, weights: Fp8Weights) -> jax.Array:
+    """A value fits in 16 bits, but not once it is scaled. So this scales each group's sums."""
+
+    def grouped(rows: jax.Array) -> jax.Array:
+        padded = jnp.pad(rows.astype(x.dtype), ((0, 0), (0, -x.shape[1] % weights._group_size)))
+        return padded.reshape(len(rows), len(weights._scales), weights._group_size)
+
+    factors = grouped(x), grouped(weights._values)
+    sums = jnp.einsum("tgi,ogi->gto", *factors, preferred_element_type=jnp.float32)
+    return (sums * weights._scales[:, None]).sum(axis=0)

@@ -1,10 +1,30 @@
 """What LoRA adapters add to a linear layer's result, with an adapter for each sequence."""
 
+import functools
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jax_infer.ops.checks import Arguments
+from jax_infer.ops.implementation import Choice, Implementation, choose, run
+from jax_infer.ops.matmul.fused_linear import after_product, before_product
+from pallas_kernels.matmul import lora as kernel
+from pallas_kernels.matmul.fused_linear import LinearSpec
+
+
+class LoraInputs(NamedTuple):
+    """For `residual + activation(base + lora(rms_norm(x)))`."""
+
+    x: Any
+    adapters: Any  # each token's, or -1
+    base: Any
+    residual: Any  # this and the last may be None
+    a: Any
+    b: Any
+    norm_weight: Any
 
 
 def segmented_lora(
@@ -13,10 +33,13 @@ def segmented_lora(
     b: Float[ArrayLike, "adapters rank outputs"],
     segment_ids: Int[ArrayLike, "tokens"],
     adapter_ids: Int[ArrayLike, "sequences"],
+    *,
+    base: Float[ArrayLike, "tokens outputs"] | None = None,
+    implementation: Implementation | None = None,
 ) -> Float[Array, "tokens outputs"]:
-    """`x @ a[i].T @ b[i]` for each token, where `i` is its sequence's adapter.
+    """`base + x @ a[i].T @ b[i]` for each token, where `i` is its sequence's adapter.
 
-    An id of -1, of either kind, gives zeros. Pad an adapter of lower rank with zeros. Every entry
+    An id of -1, of either kind, adds nothing. Pad an adapter of lower rank with zeros. Every entry
     of `b` has to be finite, even in an adapter that no sequence has.
 
     >>> a, b = jnp.array([2.0, 3.0]).reshape(2, 1, 1), jnp.ones((2, 1, 1))
@@ -27,25 +50,64 @@ def segmented_lora(
     x = check.array("x", x, "tokens inputs")
     a = check.array("a", a, "adapters rank inputs", [x.dtype])
     b = check.array("b", b, "adapters rank outputs", [x.dtype])
+    check.nonempty("a", "adapters", "rank", "inputs")
+    check.nonempty("b", "outputs")
+    base = jnp.zeros((len(x), b.shape[2]), x.dtype) if base is None else base
+    base = check.array("base", base, "tokens outputs", [x.dtype])
     adapters = check.indices("adapter_ids", adapter_ids, "sequences", low=-1, high=len(a) - 1)
     check.nonempty("adapter_ids", "sequences")
     segments = check.indices("segment_ids", segment_ids, "tokens", low=-1, high=len(adapters) - 1)
-    result: jax.Array = _segmented_lora(x, a, b, segments, adapters)
+    inputs = LoraInputs(x, adapters_of_tokens(segments, adapters, len(a)), base, None, a, b, None)
+    return run_unchecked(inputs, LinearSpec(0.0, gated=False), implementation)
+
+
+@functools.partial(jax.jit, static_argnames="count")
+def adapters_of_tokens(segments: jax.Array, adapters: jax.Array, count: int) -> jax.Array:
+    """An id that is out of range gives -1."""
+    own = adapters.at[segments].get(mode="fill", fill_value=-1, wrap_negative_indices=False)
+    return jnp.where((own >= 0) & (own < count), own, -1)
+
+
+def kernel_limit(inputs: LoraInputs, spec: LinearSpec) -> str | None:
+    (count, rank, width), columns = inputs.a.shape, inputs.b.shape[2]
+    return kernel.limit(count * rank, width, columns // spec.parts, inputs.x.dtype)
+
+
+def run_unchecked(
+    inputs: LoraInputs, spec: LinearSpec, implementation: Implementation | None
+) -> jax.Array:
+    choice = choose("segmented_lora", implementation, limit=kernel_limit(inputs, spec))
+    result: jax.Array = _segmented_lora(inputs, spec, choice)
     return result
 
 
-@jax.jit
-def _segmented_lora(
-    x: jax.Array, a: jax.Array, b: jax.Array, segments: jax.Array, adapters: jax.Array
-) -> jax.Array:
+@functools.partial(jax.jit, static_argnames=("spec", "choice"))
+def _segmented_lora(inputs: LoraInputs, spec: LinearSpec, choice: Choice) -> jax.Array:
     """Two dense products over all the adapters' ranks, with a mask between them.
 
     Together those ranks fill only a few tiles of the tensor cores. So this takes less time than
-    sorting the tokens by adapter would, and reads each adapter once.
+    sorting the tokens by adapter would.
     """
-    own = adapters.at[segments].get(mode="fill", fill_value=-1, wrap_negative_indices=False)
-    is_own = (
-        own[:, None] == jnp.arange(a.shape[0] * a.shape[1], dtype=jnp.int32)[None] // a.shape[1]
-    )
-    low_rank = jnp.einsum("ti,ri->tr", x, jax.lax.collapse(a, 0, 2))
-    return jnp.where(is_own, low_rank, 0) @ jax.lax.collapse(b, 0, 2)
+
+    def xla(*arrays: Any) -> jax.Array:
+        own, (count, rank, _) = LoraInputs(*arrays), inputs.a.shape
+        is_own = own.adapters[:, None] == jnp.arange(count * rank, dtype=jnp.int32)[None] // rank
+        added = jnp.where(is_own, _shrink(own, spec), 0) @ lax.collapse(own.b, 0, 2)
+        out = own.base.astype(jnp.float32) + added.astype(jnp.float32)
+        return after_product(out, None, own.residual, spec).astype(own.x.dtype)
+
+    def fused(*arrays: Any, interpret: bool) -> jax.Array:
+        own = LoraInputs(*arrays)
+        options: Any = {"spec": spec, "interpret": interpret}
+        if len(own.x) > kernel.MOST_SHRUNK:
+            low_rank = _shrink(own, spec)
+        else:
+            low_rank = kernel.shrink(own.x, lax.collapse(own.a, 0, 2), own.norm_weight, **options)
+        return kernel.expand(low_rank, own.b, own.adapters, own.base, own.residual, **options)
+
+    return run(choice, xla, fused, inputs[:4], inputs[4:])
+
+
+def _shrink(inputs: LoraInputs, spec: LinearSpec) -> jax.Array:
+    x = before_product(inputs.x, inputs.norm_weight, spec)
+    return jnp.einsum("ti,ri->tr", x, lax.collapse(inputs.a, 0, 2))
