@@ -1,4 +1,4 @@
-"""Qwen3-8B's shape in bfloat16, in FP8 beside vLLM's FP8, and with LoRA adapters.
+"""Qwen3-8B's shape in bfloat16, in FP8 and with LoRA adapters, and gpt-oss-20b's in MXFP4.
 
 The engines run one after the other. With adapters, each request has one of eight in turn, and
 each of those has rank 16 on every projection.
@@ -14,13 +14,17 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import save_file
 
-from benchmarks.support import engines
+from benchmarks.support import engines, gpt_oss_20b
 from benchmarks.support.shapes import SHAPES, Shape
+from benchmarks.support.workloads import LIMITS
 from benchmarks.versus_vllm import compare
 
 WORKLOADS = "single", "batch", "prefill"
 ADAPTERS, RANK = 8, 16
 _SECONDS = 2.5  # for each workload
+_GPT_OSS = Shape("gpt-oss-20b", gpt_oss_20b.CONFIG, 8 * 2**30)
+_GPT_OSS_BYTES = 28 * 2**30  # with its cache and scratch memory
+_WEIGHT_BYTES = "weight_bytes"  # the file in which the engine's process leaves that figure
 
 
 def write_adapter(config: dict[str, Any], folder: Path, seed: int) -> Path:
@@ -74,19 +78,42 @@ def with_adapters(shape: Shape, folder: str) -> engines.Generate:
     return generate
 
 
-ENGINES: dict[str, Callable[..., engines.Generate]] = {
-    "bfloat16": in_bfloat16,
-    "FP8": in_fp8,
-    "vLLM in FP8": vllm_in_fp8,
-    "bfloat16 with adapters": with_adapters,
+def in_mxfp4(shape: Shape, folder: str) -> engines.Generate:
+    engines.reserve(_GPT_OSS_BYTES / engines.gpu_bytes())
+    import jax
+
+    from jax_infer import LLM
+    from jax_infer.models import from_pretrained
+
+    model = from_pretrained(
+        Path(folder, shape.name), dtype="bfloat16", max_positions=LIMITS["max_model_len"]
+    )
+    Path(folder, _WEIGHT_BYTES).write_text(str(sum(x.nbytes for x in jax.live_arrays())))
+    llm = LLM(model, kv_cache_bytes=shape.kv_cache_bytes, compilation_cache=folder, **LIMITS)
+    llm.warmup(progress=False)
+    return engines.generating(llm)
+
+
+def vllm_in_mxfp4(shape: Shape, folder: str) -> engines.Generate:
+    engines.set_vllm_environment()
+    import vllm
+
+    options = engines.vllm_options(shape) | {"load_format": "auto", "skip_tokenizer_init": True}
+    return engines.vllm_generating(vllm.LLM(str(Path(folder, shape.name)), **options))
+
+
+ENGINES: dict[str, tuple[Callable[..., engines.Generate], Shape]] = {
+    "bfloat16": (in_bfloat16, SHAPES["8b"]),
+    "FP8": (in_fp8, SHAPES["8b"]),
+    "vLLM in FP8": (vllm_in_fp8, SHAPES["8b"]),
+    "bfloat16 with adapters": (with_adapters, SHAPES["8b"]),
+    "MXFP4": (in_mxfp4, _GPT_OSS),
+    "vLLM in MXFP4": (vllm_in_mxfp4, _GPT_OSS),
 }
 
 
-def measure(name: str) -> dict[str, list[float]]:
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        engines.Engine(ENGINES[name], SHAPES["8b"], folder) as engine,
-    ):
+def measure(name: str, folder: str) -> dict[str, list[float]]:
+    with engines.Engine(*ENGINES[name], folder) as engine:
         engine.wait_until_started()
         return {own: compare({name: engine}, own, _SECONDS)[name] for own in WORKLOADS}
 
@@ -95,4 +122,8 @@ if __name__ == "__main__":
     from benchmarks.support import record
 
     args = record.parse("formats", argparse.ArgumentParser(description=__doc__))
-    record.write("formats", args, {name: measure(name) for name in ENGINES}, "vllm")
+    with tempfile.TemporaryDirectory() as folder:
+        gpt_oss_20b.write_checkpoint(Path(folder, _GPT_OSS.name))
+        seconds = {name: measure(name, folder) for name in ENGINES}
+        weight_bytes = int(Path(folder, _WEIGHT_BYTES).read_text())
+    record.write("formats", args, {"seconds": seconds, "mxfp4_bytes": weight_bytes}, "vllm")

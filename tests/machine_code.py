@@ -42,10 +42,9 @@ HOPPERS_ALONE = {
     "fp8_linear": "it needs wgmma in FP8",
     "fp8_matmul": "it does too",
     "fused_linear": "it needs wgmma, clusters and the tensor memory accelerator",
-    "gated_matmul": "it needs the same",
+    "dense_matmul": "it needs the same",
     "grouped_matmul": "it needs wgmma and the tensor memory accelerator",
     "lora_expand": "it does too",
-    "lora_shrink": "it does too",
     "mxfp4_matmul": "it does too",
     "quantize_rows": "it only feeds Hopper's FP8 products",
 }
@@ -138,7 +137,7 @@ def calls(is_hopper):
         by_block = ops.Fp8Weights(fp8(768, 512), f32(4, 768), 128)
         yield ops.fused_linear, bf16(8, 512), by_block
         yield having(ops.fused_linear, quantize_input=True), bf16(256, 512), by_block
-        by_output = ops.Fp8Weights(fp8(768, 512), f32(1, 768), 512)
+        by_output = ops.Fp8Weights(fp8(16384, 512), f32(1, 16384), 512)
         yield having(ops.fused_linear, gated=True, quantize_input=True), bf16(256, 512), by_output
         yield ops.segmented_lora, bf16(8, 512), bf16(4, 16, 512), bf16(4, 16, 768), i32(8), column
         experts = jax.eval_shape(ops.Mxfp4Weights.create, u8(3, 768, 16, 16), u8(3, 768, 16))

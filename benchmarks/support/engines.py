@@ -80,6 +80,12 @@ def start_jax_infer(
     return checked
 
 
+def reserve(share: float) -> None:
+    """So much of the GPU's memory, once JAX starts."""
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true"
+    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{share:.3f}"
+
+
 def jax_infer_llm(
     shape: Shape,
     gpu_bytes: int,
@@ -91,8 +97,7 @@ def jax_infer_llm(
     needed = needed_bytes(shape) + (_HEAD_BYTES if speculation else 0)
     needed += shape.layer_parameters if options.get("quantization") else 0  # beside the model's own
     needed += _ADAPTER_BYTES if options.get("enable_lora") else 0
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true"
-    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{needed / gpu_bytes:.3f}"
+    reserve(needed / gpu_bytes)
     from flax import nnx
 
     import jax_infer
@@ -166,6 +171,11 @@ def start_vllm(shape: Shape, folder: str, drafts: int | None = None, **more: Any
     )
     if "num_experts" in shape.config:
         _check_routing(llm.collective_rpc("spread_routing", args=(EMBEDDING_STD, ROUTED_TOKENS))[0])
+    return vllm_generating(llm)
+
+
+def vllm_generating(llm: Any) -> Generate:
+    import vllm
 
     def generate(prompts: list[list[int]], settings: list[dict[str, Any]]) -> Sequence[Any]:
         params = [vllm.SamplingParams(detokenize=False, **own) for own in settings]

@@ -11,7 +11,7 @@ PHASES = "dense layers", "attention", "Mamba2's scan", "the rest of the model", 
 GAPS = "idle between programs", "idle within programs"
 
 _STEP_PROGRAMS = "jit_forward", "jit_draw", "jit_decode_loop"
-_MATRIX_PRODUCTS = "gemm", "nvjet", "cutlass", "dot", "splitK", "fused_linear", "gated_matmul"
+_MATRIX_PRODUCTS = "gemm", "nvjet", "cutlass", "dot", "splitK", "fused_linear", "dense_matmul"
 _FIRST_OF_THE_SAMPLER, _LAST_OF_THE_SAMPLER = "summarise_logits", "sample_tokens"
 
 

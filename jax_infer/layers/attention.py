@@ -129,7 +129,7 @@ class Attention(Layer):
         q, k, v = jax.lax.split(qkv.reshape(len(qkv), -1, self.head_dim), counts, axis=1)
         return self(*rope(q, k, batch), v, batch, cache, **sinks_keyword(sinks))
 
-    def _kernels(self, has_fp8_cache: bool = False) -> Iterable[Kernel]:
+    def _kernels(self, has_fp8_cache: bool) -> Iterable[Kernel]:
         group = self.num_heads // self.num_kv_heads
         for op, limit in _limits(self.head_dim, group, self.dtype, has_fp8_cache).items():
             yield Kernel(op, limit, is_per_layer=True)

@@ -41,7 +41,7 @@ class Kernel(NamedTuple):
 
 
 class Layer(Shardable):
-    def _kernels(self) -> Iterable[Kernel]:
+    def _kernels(self, has_fp8_cache: bool) -> Iterable[Kernel]:
         return ()
 
     def _matrices(self) -> Iterable[str]:

@@ -148,7 +148,7 @@ class Experts(Layer):
                 limit = limit or format_limit(parameter[...], self.dtype)
         return limit
 
-    def _kernels(self) -> Iterable[Kernel]:
+    def _kernels(self, has_fp8_cache: bool) -> Iterable[Kernel]:
         yield Kernel("grouped_matmul", self._kernel_limit(), is_per_layer=True)
         for op in ("select_experts", "group_by_expert"):
             yield Kernel(op, routing.kernel_limit(self.num_experts, 1), is_per_layer=True)

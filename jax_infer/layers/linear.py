@@ -16,10 +16,13 @@ from jax_infer.parallel.tensor_parallel import ShardedAxis, TensorParallel, Unit
 
 
 class AdapterSlots(nnx.Module):
-    """The factors of `ops.segmented_lora`, which the engine fills with its requests' adapters."""
+    """The factors in `LoraInputs`, which the engine fills with its requests' adapters.
 
-    def __init__(self, a: jax.Array, b: jax.Array) -> None:
-        self.a, self.b = Buffer(a), Buffer(b)
+    `widths` has the outputs of each projection that the layer fuses.
+    """
+
+    def __init__(self, a: jax.Array, b: jax.Array, widths: tuple[int, ...]) -> None:
+        self.a, self.b, self.widths = Buffer(a), Buffer(b), widths
 
 
 class Linear(nnx.Linear, Layer):

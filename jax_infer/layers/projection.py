@@ -17,7 +17,6 @@ from jax_infer.layers.norms import NORM_OFFSETS
 from jax_infer.layers.quantized import Fp8Param, takes_fp8_inputs
 from jax_infer.ops.checks import FLOATS, flag, refuse
 from jax_infer.ops.matmul.fused_linear import (
-    MOST_TOKENS,
     GateActivation,
     LinearInputs,
     LinearSpec,
@@ -54,10 +53,10 @@ def project(
     spec = LinearSpec(0.0, flag("gated", gated), activation=checked_activation(activation))
     if norm is not None and not callable(norm):
         raise refuse("norm", "a module, such as an nnx.RMSNorm", type(norm).__name__)
+    if isinstance(layer, Linear) and layer.adapters and batch._adapter_slots is not None:
+        return _with_adapters(layer, x if norm is None else norm(x), batch, spec, residual)
     if not is_plain_norm(norm, x) and norm is not None:
         x, norm = norm(x), None
-    if isinstance(layer, Linear) and layer.adapters and batch._adapter_slots is not None:
-        return _with_adapters(layer, x, batch, norm, spec, residual)
     if (out := _fused(layer, x, batch, norm, spec, residual)) is not None:
         return out
     out = layer(x if norm is None else norm(x))
@@ -83,17 +82,15 @@ def add_residual(residual: jax.Array | None, out: jax.Array) -> jax.Array:
 
 
 def _with_adapters(
-    layer: Any, x: jax.Array, batch: Batch, norm: Any, spec: LinearSpec, residual: jax.Array | None
+    layer: Any, x: jax.Array, batch: Batch, spec: LinearSpec, residual: jax.Array | None
 ) -> jax.Array:
-    if norm is not None and len(x) > MOST_TOKENS:  # few kernels fuse it then, so apply it just once
-        x, norm = norm(x), None
-    base = project(layer, x, dataclasses.replace(batch, _adapter_slots=None), norm=norm)
-    a, b = layer.adapters.a[...], layer.adapters.b[...]
-    adapters = adapters_of_tokens(batch.segment_ids, batch._adapter_slots, len(a))
+    base = project(layer, x, dataclasses.replace(batch, _adapter_slots=None))
+    a, b, widths = layer.adapters.a[...], layer.adapters.b[...], layer.adapters.widths
+    adapters = adapters_of_tokens(batch.segment_ids, batch._adapter_slots, a.shape[1])
     fused = _fusable(residual, (len(x), base.shape[1] // spec.parts), a.dtype)
-    inputs = LoraInputs(x.astype(a.dtype), adapters, base, fused, a, b, _value(norm, "scale"))
-    using = batch._execution.using("fused_linear", lora_limit(inputs, spec))
-    out = run_lora(inputs, _with_norm(spec, norm), using)
+    inputs = LoraInputs(x.astype(a.dtype), adapters, base, fused, a, b)
+    using = batch._execution.using("fused_linear", lora_limit(inputs, widths, spec))
+    out = run_lora(inputs, widths, spec, using)
     return add_residual(residual, out) if fused is None else out
 
 
@@ -101,12 +98,6 @@ def _fusable(residual: jax.Array | None, shape: tuple[int, int], dtype: Any) -> 
     """The residual, if it has the type of the product."""
     fits = residual is not None and (residual.shape, residual.dtype) == (shape, dtype)
     return residual if fits else None
-
-
-def _with_norm(spec: LinearSpec, norm: Any) -> LinearSpec:
-    if norm is None:
-        return spec
-    return spec._replace(eps=norm.epsilon, norm_offset=NORM_OFFSETS[type(norm)])
 
 
 def _fused(
@@ -124,10 +115,12 @@ def _fused(
         return None
     fused = _fusable(residual, (len(x), columns // spec.parts), dtype)
     inputs = LinearInputs(x, fused, weights, _value(layer, "bias"), _value(norm, "scale"))
-    spec = _with_norm(spec, norm)._replace(
+    spec = spec._replace(
         constant_weights=execution.constant_ids.issuperset(map(id, jax.tree.leaves(weights))),
         quantizes_input=using is not None and takes_fp8_inputs(layer.kernel, len(x)),
     )
+    if norm is not None:
+        spec = spec._replace(eps=norm.epsilon, norm_offset=NORM_OFFSETS[type(norm)])
     if not is_faster(inputs, spec):
         return None
     out = run_unchecked(inputs, spec, using)

@@ -68,7 +68,7 @@ class Rotary(Layer):
             q, k, batch.positions, self.table[...]
         )
 
-    def _kernels(self) -> Iterable[Kernel]:
+    def _kernels(self, has_fp8_cache: bool) -> Iterable[Kernel]:
         sizes = self.head_dim, self.table.shape[-1]
         yield Kernel("apply_rope", kernel_limit(*sizes))
         yield Kernel("split_qkv_into_cache", fused_limit(*sizes))

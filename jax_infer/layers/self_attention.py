@@ -129,6 +129,6 @@ class QkNormSelfAttention(SelfAttention):
         q, k = map(whole_scale, norms)
         return {"q_weight": q, "k_weight": k, "eps": self.q_norm.epsilon}
 
-    def _kernels(self) -> Iterable[Kernel]:
+    def _kernels(self, has_fp8_cache: bool) -> Iterable[Kernel]:
         head_dim = self.attention.head_dim
         yield Kernel("split_qkv_rmsnorm_rope", kernel_limit(head_dim, head_dim))

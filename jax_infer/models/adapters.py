@@ -43,13 +43,15 @@ class AdapterLayout(NamedTuple):
             raise ValueError("it has tensors for the same layer of several models: keep one")
         arrays: dict[str, np.ndarray] = {}
         for path, inputs, parts in self.projections:
-            rows, ends = len(parts) * self.max_rank, np.cumsum([*parts.values()])
-            a, b = np.zeros((rows, inputs), self.dtype), np.zeros((rows, ends[-1]), self.dtype)
+            ends = np.cumsum([*parts.values()])
+            a, b = (
+                np.zeros((len(parts), self.max_rank, n), self.dtype) for n in (inputs, ends[-1])
+            )
             for index, (part, width) in enumerate(parts.items()):
                 if part in modules:
                     own = self._checked(modules[part], adapter[modules[part]], inputs, width)
-                    ranks = slice(first := index * self.max_rank, first + len(own.a))
-                    a[ranks], b[ranks, ends[index] - width : ends[index]] = own
+                    columns = slice(ends[index] - width, ends[index])
+                    a[index, : len(own.a)], b[index, : len(own.a), columns] = own
             arrays |= {f"{path}.adapters.a": a, f"{path}.adapters.b": b}
         return arrays
 
@@ -71,9 +73,9 @@ def add_slots(model: Decoder, count: int, max_rank: int, tp: TensorParallel) -> 
         shapes = layer.tensor_shapes(stored_name(model, path))["kernel"]
         parts = {_within_layers(n.removesuffix(".weight")): shape[0] for n, shape in shapes.items()}
         projections.append(_Projection(path, layer.in_features, parts))
-        rows = count, len(parts) * max_rank
+        rows = len(parts), count, max_rank
         a, b = (jnp.zeros((*rows, n), model.dtype) for n in (layer.in_features, layer.out_features))
-        layer.adapters = nnx.data(AdapterSlots(a, b))
+        layer.adapters = nnx.data(AdapterSlots(a, b, tuple(parts.values())))
         for name, axis in layer.adapter_axes.items() if tp.mesh is not None else ():
             factor = getattr(layer.adapters, name)
             factor.set_value(layout.from_device(factor[...], axis, tp))

@@ -86,11 +86,12 @@ def decode_scratch(head_dim: int, dtype: jnp.dtype, q_barriers: tuple[int, ...] 
     ]
 
 
-def _count_parts(heads: int, head_dim: int, pages: int) -> int:
+def _count_parts(heads: int, head_dim: int, pages: int, is_fp8: bool) -> int:
     """For so many KV heads in the whole batch, and a page table of this width."""
-    if heads * min(head_dim, LARGEST_SMALL_HEAD) >= FULL_WIDTH:
+    shrinkage = 2 if is_fp8 else 1  # a thread block then has half as many bytes in flight
+    if heads * min(head_dim // shrinkage, LARGEST_SMALL_HEAD) >= FULL_WIDTH:
         return 1
-    blocks = BLOCKS if pages <= MANY_PAGES else 2 * BLOCKS
+    blocks = BLOCKS if pages * shrinkage <= MANY_PAGES else 2 * BLOCKS
     parts = min(blocks // heads, pages // FEWEST_PAGES, MOST_PARTS)
     return parts if parts >= FEWEST_PARTS else 1
 
@@ -295,7 +296,7 @@ def paged_attention(
     most_pages = page_table.shape[1]
     if spec.sliding_window:
         most_pages = min(most_pages, spec.sliding_window // PAGE + 2)
-    parts = _count_parts(batch * kv_heads, head_dim * pages.dtype.itemsize // 2, most_pages)
+    parts = _count_parts(batch * kv_heads, head_dim, most_pages, isinstance(pages, Fp8Pages))
     each = batch, kv_heads, parts
     outs = [typed((*each, group, head_dim), q.dtype)]
     if parts > 1:

@@ -21,6 +21,7 @@ from pallas_kernels.common.tensor_cores import (
     store_transposed,
 )
 from pallas_kernels.matmul.fused_linear import (
+    WIDTH,
     Block,
     LinearInputs,
     LinearSpec,
@@ -29,7 +30,7 @@ from pallas_kernels.matmul.fused_linear import (
 )
 
 _DEPTHS, _STAGE_BYTES = (512, 256, GROUP), 32 * 1024
-_PIPELINE_BYTES = {1: 128 * 1024, 2: 96 * 1024, 8: 64 * 1024}  # by the size of a cluster
+_PIPELINE_BYTES = {1: 128 * 1024, 2: 128 * 1024, 8: 64 * 1024}  # by the size of a cluster
 _MOST_BYTES_WITH_TOKENS = 176 * 1024  # which leaves room for the scales, the terms and the sums
 _LONGEST_COPY = 256  # entries of a vector, for the tensor memory accelerator
 
@@ -101,6 +102,10 @@ class _Fp8Block(Block):
 def _tiling(inputs: LinearInputs, outputs: int, spec: LinearSpec, interpret: bool) -> Tiling:
     tokens, width = inputs.x.shape
     tiling = Tiling.choose(tokens, width, outputs, spec.parts)
+    # Splitting the tokens takes most of a step's time. So of two tilings with as many blocks, the
+    # one with fewer and wider steps is faster.
+    if tiling.splits == 1 and spec.parts * tiling.columns == WIDTH and outputs % (2 * WIDTH) == 0:
+        tiling = tiling._replace(columns=2 * WIDTH, splits=2)
     splits, row_bytes = tiling.splits, spec.parts * tiling.columns
     if interpret or width < splits * GROUP:
         splits = 1

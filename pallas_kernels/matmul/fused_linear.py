@@ -214,7 +214,8 @@ class Block:
                     store(x_smem, x.astype(x_smem.dtype))
                     plgpu.commit_smem()
                 for part, accumulator in enumerate(accumulators):
-                    plgpu.wgmma(accumulator, self.left_factor(stage, part), _transposed(x_smem))
+                    weights_smem = self.smem.weights.at[stage, part]
+                    plgpu.wgmma(accumulator, _transposed(weights_smem), _transposed(x_smem))
                 plgpu.wgmma_wait(0)
 
             self.for_each_step(one_step, None, reads_tokens=self.gmem.norm_weight is not None)
@@ -223,9 +224,6 @@ class Block:
 
         accumulator = plgpu.ACC((self.tiling.columns, self.tiling.tokens), jnp.float32)
         pl.run_scoped(accumulate, *[accumulator] * self.spec.parts)
-
-    def left_factor(self, stage: jax.Array, part: int) -> Ref:
-        return _transposed(self.smem.weights.at[stage, part])
 
     def for_each_step(self, work: Callable[..., Any], start: Any, *, reads_tokens: bool) -> Any:
         """`work` gets a stage, its tokens in float32 if they are read, and its own last result.

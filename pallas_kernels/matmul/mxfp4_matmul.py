@@ -135,7 +135,9 @@ def mxfp4_matmul(
     multipliers, stages, blocks = 1, 2 * _STAGES, _BLOCKS_FOR_FEW_ROWS * MULTIPROCESSORS
     if rows >= ROWS:
         multipliers = next(n for n in _MULTIPLIERS_FOR_MANY_ROWS if outputs % (n * ROWS) == 0)
-        depth, blocks = _DEPTHS[-1], MULTIPROCESSORS
+        blocks = MULTIPROCESSORS
+        # A deeper step has fewer waits, but beside the sums of 128 rows it is slower.
+        depth, stages = (depth, _STAGES + 1) if rows == ROWS else (_DEPTHS[-1], stages)
     elif rows > 16:
         stages = _STAGES
     columns = multipliers * ROWS

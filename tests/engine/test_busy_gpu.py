@@ -166,7 +166,7 @@ def engine(request, tmp_path_factory):
         options["speculative_config"] = {"model": draft, "adaptive": False}
     if has_adapters:  # which take turns in one slot
         options |= {"quantization": "fp8", "kv_cache_dtype": "fp8"}
-        options |= {"enable_lora": True, "max_loras": 1}
+        options |= {"enable_lora": True, "max_loras": 1, "max_lora_rank": 64}  # as the kernel needs
         adapters += [LoRARequest("a", i, write_adapter(config, folder / str(i), i)) for i in (1, 2)]
     own = Engine(model, LLM(model, **options), adapters, [])
     own.llm.warmup(progress=False)

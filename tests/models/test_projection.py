@@ -182,7 +182,7 @@ def test_the_default_path_reaches_each_fused_kernel_and_agrees_with_xla(kernels_
     limits = {"max_num_seqs": 8, "max_num_batched_tokens": 256}
     llm = LLM(model, **limits)
     (output,) = llm.generate(prompt, SamplingParams(max_tokens=20, logprobs=0))[0].outputs
-    assert {"fused_linear", "gated_matmul", "split_qkv_into_cache"} <= kernels_run()
+    assert {"fused_linear", "dense_matmul", "split_qkv_into_cache"} <= kernels_run()
     assert "decode_loop" in {key.name for key, _ in core_of(llm)._runner.compiler._ready}
     logits = model.logits(model(Batch.pack(prompt + output.token_ids, [220]))[0])[199:-1]
     expected = jax.nn.log_softmax(logits)[np.arange(20), np.array(output.token_ids)]

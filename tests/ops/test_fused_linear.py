@@ -27,6 +27,7 @@ REAL_SHAPES = [
     (33, 896, 4864, "gated bias"),
     (256, 64, 128, "gated"),
     (768, 1088, 8320, "norm_weight gated"),
+    (512, 1088, 8448, "norm_weight residual"),
 ]
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from jax_infer.ops import Fp8Weights, Mxfp4Weights, fused_linear, grouped_matmul
+from pallas_kernels.matmul import dense_matmul
 from tests import oracle
 from tests.ops.test_fused_linear import arguments
 from tests.support import BF16, F32, ON_HOPPER, assert_rounded, normal
@@ -98,20 +99,29 @@ def test_a_quantised_input_has_four_bits(implementation, block_size):
     )
 
 
-GATED = [(256, 256, 128)] + [(256, 4096, 12288), (768, 896, 4864), (64, 28672, 128)] * ON_HOPPER
+MANY_TOKENS = [(256, 256, 256, "norm_weight residual")]
+if ON_HOPPER:
+    MANY_TOKENS += [(512, 4096, 12288, "norm_weight gated"), (2048, 12288, 4096, "residual")]
+    MANY_TOKENS += [(768, 896, 4864, "gated residual"), (1024, 1024, 6144, "norm_weight")]
+    MANY_TOKENS += [(64, 28672, 128, "norm_weight gated bias")]
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("sizes", GATED, ids=str)
-def test_the_input_is_quantised_after_its_norm(implementation, sizes):
-    given = arguments(*sizes, "norm_weight gated")
+@pytest.mark.parametrize("case", MANY_TOKENS, ids=str)
+def test_the_input_is_quantised_after_its_norm(implementation, case, monkeypatch):
+    monkeypatch.setattr(dense_matmul, "_LEAST_USE", 0)  # so that small shapes reach that kernel
+    given = arguments(*case)
     weights, exact = in_fp8(given.pop("weights").shape, None)
-    x, given["x"][1] = oracle.wide(given["x"]), 0
-    x *= given["norm_weight"] / np.sqrt((x * x).mean(axis=1, keepdims=True) + given["eps"])
-    x[1] = 0
-    expected = oracle.gated("silu", oracle.in_fp8(x.astype(BF16), sizes[1]) @ exact)
-    options = {"quantize_input": True, "implementation": implementation}
-    assert_close(fused_linear(weights=weights, **given, **options), expected, 0.015)
+    given["x"][1] = 0
+    actual = fused_linear(
+        weights=weights, **given, quantize_input=True, implementation=implementation
+    )
+    x = oracle.wide(given.pop("x"))
+    if "norm_weight" in given:
+        x *= given.pop("norm_weight") / np.sqrt((x * x).mean(axis=1, keepdims=True) + given["eps"])
+    assert_close(
+        actual, oracle.linear(oracle.in_fp8(x.astype(BF16), case[1]), exact, **given), 0.015
+    )
 
 
 def test_a_few_tokens_meet_weights_that_16_bits_could_not_hold():

@@ -25,38 +25,42 @@ def test_each_token_gets_its_sequences_adapter(lengths, adapters):
     assert_rounded(segmented_lora(x, a, b, segments, adapters), exact, F32, 1e-5)
 
 
-# As for `arguments`, and then the number of adapters and their rank
-LAYERS = [(5, 128, 64, "norm_weight gated residual", 4, 48)]
+# Tokens, inputs, each projection's outputs, what is fused, the number of adapters, and their rank
+LAYERS = [(5, 64, (64, 64), "gated residual", 4, 48)]
 if ON_HOPPER:
-    LAYERS += [(8, 4096, 6144, "norm_weight", 8, 48), (13, 576, 960, "residual", 8, 8)]
-    LAYERS += [(256, 4096, 12288, "gated", 8, 32), (192, 12288, 4096, "residual", 8, 16)]
-    LAYERS += [(1000, 1024, 192, "norm_weight gated", 3, 128), (2048, 64, 64, "", 64, 1)]
+    LAYERS += [(8, 4096, (4096, 1024, 1024), "", 8, 16), (13, 576, (576, 192, 192), "", 8, 8)]
+    LAYERS += [
+        (256, 4096, (12288, 12288), "gated", 8, 16),
+        (200, 12288, (4096,), "residual", 8, 16),
+    ]
+    LAYERS += [(1000, 1024, (384,), "gated", 3, 128), (2048, 64, (64,), "", 64, 1)]
 
 
 @pytest.mark.hopper
 @pytest.mark.parametrize("case", LAYERS, ids=str)
 def test_a_whole_layer_is_as_with_merged_weights(implementation, case):
-    given, (tokens, width, _, _, count, rank) = arguments(*case[:4]), case
-    columns = given["weights"].shape[1]
-    a = normal(5, (count, rank, width), BF16, scale=width**-0.5)
-    b = normal(6, (count, rank, columns), BF16, scale=rank**-0.5)
+    tokens, width, widths, extras, count, rank = case
+    given = arguments(tokens, width, sum(widths) // (1 + ("gated" in extras)), extras)
+    a = normal(5, (len(widths), count, rank, width), BF16, scale=width**-0.5)
+    b = normal(6, (len(widths), count, rank, sum(widths)), BF16, scale=rank**-0.5)
+    b *= np.eye(len(widths), dtype=BF16).repeat(widths, axis=1)[:, None, None]
     # Any adapters at first, and then long runs of one or of none
     adapters = np.random.default_rng(0).integers(-1, count, tokens, np.int32)
     adapters[0], adapters[70:] = -1, np.arange(70, tokens) // 130 % (count + 1) - 1
-    plain = {name: x for name, x in given.items() if name not in ("gated", "residual")}
-    base, residual = oracle.linear(**plain).astype(BF16), given.get("residual")
-    inputs = LoraInputs(given["x"], adapters, base, residual, a, b, given.get("norm_weight"))
-    actual = run_unchecked(inputs, LinearSpec(given["eps"], "gated" in given), implementation)
+    base = oracle.linear(given["x"], given["weights"]).astype(BF16)
+    inputs = LoraInputs(given["x"], adapters, base, given.get("residual"), a, b)
+    actual = run_unchecked(inputs, widths, LinearSpec(0, "gated" in extras), implementation)
     for index in set(adapters):
-        merged = given["weights"] + (index >= 0) * oracle.wide(a[index]).T @ oracle.wide(b[index])
+        own_a, own_b = (np.concatenate(oracle.wide(factor[:, index])) for factor in (a, b))
         rows = {name: given[name][adapters == index] for name in {"x", "residual"} & given.keys()}
-        exact = oracle.linear(**given | rows | {"weights": merged})
+        merged = {"weights": given["weights"] + (index >= 0) * own_a.T @ own_b}
+        exact = oracle.linear(**given | rows | merged)
         assert_close(np.asarray(actual)[adapters == index], exact, 0.012)
 
 
 @pytest.mark.kernel
 @pytest.mark.hopper
-def test_the_kernels_keep_nan_to_its_own_token_and_adapter():
+def test_the_kernel_keeps_nan_to_its_own_token_and_adapter():
     x, a, b = (normal(i, (8, *[8] * bool(i), 64), BF16) for i in range(3))
     ids = np.arange(8), jax.numpy.array([0, 1, 2, 3, -1, 8, 6, 7])
     expected = np.array(segmented_lora(x, a, b, *ids, base=x, implementation=KERNEL))

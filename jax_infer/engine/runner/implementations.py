@@ -1,13 +1,11 @@
 """Which implementation each op gets, for one model in one engine."""
 
-from collections.abc import Iterable
 
 import numpy as np
 from flax import nnx
 
 from jax_infer.engine.cache.capacity import Capacity
 from jax_infer.engine.speculative.drafters import Drafter
-from jax_infer.layers.attention import Attention
 from jax_infer.layers.base import Kernel, Layer
 from jax_infer.layers.projection import projection_limit
 from jax_infer.ops.batch.move_rows import kernel_limit as moving_limit
@@ -44,7 +42,7 @@ def choose_all(
     layers = [module for module in modules if isinstance(module, Layer)]
     kernels = [
         Kernel("segment_ids", segments_limit(rows, tokens)),
-        *(kernel for layer in layers for kernel in _kernels_of(layer, capacity)),
+        *(kernel for layer in layers for kernel in layer._kernels(capacity.kv_dtype is not None)),
         Kernel("fused_linear", projection_limit(modules, tp)),
         Kernel("sample_tokens", sampling_limit(vocab_size)),
         Kernel(
@@ -57,12 +55,6 @@ def choose_all(
         choice = choose(op, requested)
         chosen[op] = "xla" if not suits else "pallas" if choice == "pallas_on_gpu" else choice
     return chosen
-
-
-def _kernels_of(layer: Layer, capacity: Capacity) -> Iterable[Kernel]:
-    if isinstance(layer, Attention):
-        return layer._kernels(has_fp8_cache=capacity.kv_dtype is not None)
-    return layer._kernels()
 
 
 def of_draft(chosen: dict[str, Implementation]) -> dict[str, Implementation]:

@@ -145,7 +145,7 @@ class Weights:
 
 @functools.partial(jax.jit, donate_argnums=0)
 def _with_slot(slots: jax.Array, slot: jax.Array, x: jax.Array) -> jax.Array:
-    return slots.at[slot].set(x)
+    return slots.at[:, slot].set(x)
 
 
 def _named(state: Any) -> dict[str, Any]:

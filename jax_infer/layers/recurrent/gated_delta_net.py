@@ -127,7 +127,7 @@ class GatedDeltaNet(RecurrentMixer):
         y, gate = (part.reshape(len(projected), self.sizes.num_heads, -1) for part in out)
         return self.norm(y) * nnx.silu(gate.astype(jnp.float32)), cache
 
-    def _kernels(self) -> Iterable[Kernel]:
+    def _kernels(self, has_fp8_cache: bool) -> Iterable[Kernel]:
         sizes = self.sizes
         widths = sizes.projected.widths(1)
         yield Kernel("causal_conv", conv.kernel_limit(1, sizes.conv_width, *widths))

@@ -149,7 +149,7 @@ class Mamba2Mixer(RecurrentMixer):
         gated, cache = self._run(functools.partial(_mix, sizes), projected, vectors, batch, cache)
         return self.norm(gated.reshape(len(gated), sizes.num_groups, -1, sizes.head_dim)), cache
 
-    def _kernels(self) -> Iterable[Kernel]:
+    def _kernels(self, has_fp8_cache: bool) -> Iterable[Kernel]:
         widths = self.sizes.projected.widths(1)
         yield Kernel("causal_conv", conv.kernel_limit(1, self.sizes.conv_width, *widths))
         yield Kernel("mamba2_scan", kernel_limit(self.sizes.head_dim, self.sizes.state_size))

@@ -20,8 +20,8 @@ from jax_infer.ops.matmul.quantized import (
     scaled_product,
 )
 from pallas_kernels.common.chip import Chip
+from pallas_kernels.matmul import dense_matmul
 from pallas_kernels.matmul import fused_linear as kernel
-from pallas_kernels.matmul import gated_matmul
 from pallas_kernels.matmul.expert_tiles import GroupedSpec
 from pallas_kernels.matmul.fp8_linear import fp8_linear
 from pallas_kernels.matmul.fp8_matmul import fp8_matmul
@@ -30,7 +30,7 @@ from pallas_kernels.matmul.gates import GateActivation, gated_in_xla
 from pallas_kernels.matmul.grouped_matmul import TILE_ROWS
 from pallas_kernels.matmul.quantize_rows import quantize_rows
 
-kernel_limit, MOST_TOKENS = kernel.limit, kernel.MOST_TOKENS
+kernel_limit = kernel.limit
 
 
 def fused_linear(
@@ -104,7 +104,9 @@ def is_faster(inputs: LinearInputs, spec: LinearSpec) -> bool:
     """Whether a kernel beats XLA at these shapes, which `weights_limit` has to admit."""
     if isinstance(inputs.weights, Fp8Weights):
         return True
-    return kernel.is_faster(inputs, spec) or gated_matmul.is_faster(inputs, spec)
+    # Without a gate, cuBLAS leaves nothing to fuse.
+    has_many = spec.gated and dense_matmul.fills_the_gpu(inputs, inputs.weights.shape[1])
+    return has_many or kernel.is_faster(inputs, spec)
 
 
 def run_unchecked(
@@ -127,9 +129,9 @@ def _fused_linear(inputs: LinearInputs, spec: LinearSpec, choice: Choice) -> jax
         own = LinearInputs(*arrays)  # whose number of tokens a mesh or `vmap` may have changed
         if isinstance(own.weights, Fp8Weights):
             return _fp8_kernels(own, spec, interpret)
-        is_large = gated_matmul.can_run(own, own.weights.shape[1], spec)
+        is_large = dense_matmul.can_run(own, own.weights.shape[1])
         if is_large and Chip.current().specialises_warps(interpret):
-            return gated_matmul.gated_matmul(own, spec=spec, interpret=interpret)
+            return dense_matmul.dense_matmul(own, spec=spec, interpret=interpret)
         return kernel.fused_linear(own, spec=spec, interpret=interpret)
 
     return run(choice, xla, fused, inputs[:2], inputs[2:])
@@ -140,7 +142,7 @@ def _fp8_kernels(inputs: LinearInputs, spec: LinearSpec, interpret: bool) -> jax
     inputs = inputs._replace(weights=(values, scales))
     if spec.quantizes_input and len(scales) == 1:
         return _with_a_scale_for_each_token(inputs, spec, interpret)
-    if len(inputs.x) <= MOST_TOKENS and not spec.quantizes_input:
+    if len(inputs.x) <= kernel.MOST_TOKENS and not spec.quantizes_input:
         return fp8_linear(inputs, spec=spec, interpret=interpret)
     return _as_one_expert(inputs, spec, interpret)
 
@@ -148,14 +150,15 @@ def _fp8_kernels(inputs: LinearInputs, spec: LinearSpec, interpret: bool) -> jax
 def _with_a_scale_for_each_token(
     inputs: LinearInputs, spec: LinearSpec, interpret: bool
 ) -> jax.Array:
-    """Such scales can wait until the sums are done, so cuBLAS can do those."""
-    (x, residual, (values, scales), bias, norm_weight), dtype = inputs, inputs.x.dtype
-    rows = quantize_rows(x, norm_weight, spec=spec, interpret=interpret)
-    is_large = gated_matmul.can_run(inputs, len(values), spec)
+    """Such scales can wait until the sums are done, so for other shapes cuBLAS can do those."""
+    x, residual, (values, scales), bias, norm_weight = inputs
+    is_large = dense_matmul.fills_the_gpu(inputs, len(values))
     if is_large and Chip.current().specialises_warps(interpret):
-        return gated_matmul.in_fp8(*rows, values, scales[0], dtype, spec=spec, interpret=interpret)
-    out = scaled_product(*rows, values, scales[0], dtype)
-    return after_product(out, bias, residual, spec).astype(dtype)
+        return dense_matmul.in_fp8(inputs, spec=spec, interpret=interpret)
+    rows = quantize_rows(x, norm_weight, spec=spec, interpret=interpret)
+    out = after_product(scaled_product(*rows, values, scales[0], x.dtype), bias, residual, spec)
+    # Or XLA would scale these sums again for the next layer's residual.
+    return lax.optimization_barrier(out.astype(x.dtype))
 
 
 def _as_one_expert(inputs: LinearInputs, spec: LinearSpec, interpret: bool) -> jax.Array:
@@ -177,16 +180,12 @@ def _around(
     multiply: Callable[..., jax.Array], inputs: LinearInputs, spec: LinearSpec
 ) -> jax.Array:
     """All but the product, in XLA."""
-    out = multiply(before_product(inputs.x, inputs.norm_weight, spec), inputs.weights)
-    return after_product(out, inputs.bias, inputs.residual, spec).astype(inputs.x.dtype)
-
-
-def before_product(x: jax.Array, norm_weight: jax.Array | None, spec: LinearSpec) -> jax.Array:
-    if norm_weight is None:
-        return x
-    wide = x.astype(jnp.float32)
-    wide *= lax.rsqrt(jnp.mean(wide * wide, axis=1, keepdims=True) + spec.eps)
-    return (wide * (norm_weight.astype(jnp.float32)[None] + spec.norm_offset)).astype(x.dtype)
+    (x, residual, weights, bias, norm_weight), dtype = inputs, inputs.x.dtype
+    if norm_weight is not None:
+        x = x.astype(jnp.float32)
+        scale = lax.rsqrt(jnp.mean(x * x, axis=1, keepdims=True) + spec.eps)
+        x = (x * scale * (norm_weight.astype(jnp.float32)[None] + spec.norm_offset)).astype(dtype)
+    return after_product(multiply(x, weights), bias, residual, spec).astype(dtype)
 
 
 def after_product(

@@ -10,21 +10,20 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from jax_infer.ops.checks import Arguments
 from jax_infer.ops.implementation import Choice, Implementation, choose, run
-from jax_infer.ops.matmul.fused_linear import after_product, before_product
-from pallas_kernels.matmul import lora as kernel
+from jax_infer.ops.matmul.fused_linear import after_product
+from pallas_kernels.matmul import lora_expand as kernel
 from pallas_kernels.matmul.fused_linear import LinearSpec
 
 
 class LoraInputs(NamedTuple):
-    """For `residual + activation(base + lora(rms_norm(x)))`."""
+    """For `residual + activation(base + lora(x))`, in a layer that may fuse several projections."""
 
     x: Any
     adapters: Any  # each token's, or -1
     base: Any
-    residual: Any  # this and the last may be None
-    a: Any
-    b: Any
-    norm_weight: Any
+    residual: Any  # may be None
+    a: Any  # [projections, adapters, rank, inputs]
+    b: Any  # [projections, adapters, rank, columns], and zero outside a projection's own columns
 
 
 def segmented_lora(
@@ -57,8 +56,10 @@ def segmented_lora(
     adapters = check.indices("adapter_ids", adapter_ids, "sequences", low=-1, high=len(a) - 1)
     check.nonempty("adapter_ids", "sequences")
     segments = check.indices("segment_ids", segment_ids, "tokens", low=-1, high=len(adapters) - 1)
-    inputs = LoraInputs(x, adapters_of_tokens(segments, adapters, len(a)), base, None, a, b, None)
-    return run_unchecked(inputs, LinearSpec(0.0, gated=False), implementation)
+    inputs = LoraInputs(
+        x, adapters_of_tokens(segments, adapters, len(a)), base, None, a[None], b[None]
+    )
+    return run_unchecked(inputs, b.shape[2:], LinearSpec(0.0, gated=False), implementation)
 
 
 @functools.partial(jax.jit, static_argnames="count")
@@ -68,21 +69,27 @@ def adapters_of_tokens(segments: jax.Array, adapters: jax.Array, count: int) -> 
     return jnp.where((own >= 0) & (own < count), own, -1)
 
 
-def kernel_limit(inputs: LoraInputs, spec: LinearSpec) -> str | None:
-    (count, rank, width), columns = inputs.a.shape, inputs.b.shape[2]
-    return kernel.limit(count * rank, width, columns // spec.parts, inputs.x.dtype)
+def kernel_limit(inputs: LoraInputs, widths: tuple[int, ...], spec: LinearSpec) -> str | None:
+    _, count, rank, _ = inputs.a.shape
+    return kernel.limit(count * rank, widths, spec, inputs.x.dtype)
 
 
 def run_unchecked(
-    inputs: LoraInputs, spec: LinearSpec, implementation: Implementation | None
+    inputs: LoraInputs,
+    widths: tuple[int, ...],
+    spec: LinearSpec,
+    implementation: Implementation | None,
 ) -> jax.Array:
-    choice = choose("segmented_lora", implementation, limit=kernel_limit(inputs, spec))
-    result: jax.Array = _segmented_lora(inputs, spec, choice)
+    """`widths` has the outputs of each projection. Of `spec`, only the gate counts."""
+    choice = choose("segmented_lora", implementation, limit=kernel_limit(inputs, widths, spec))
+    result: jax.Array = _segmented_lora(inputs, widths, spec, choice)
     return result
 
 
-@functools.partial(jax.jit, static_argnames=("spec", "choice"))
-def _segmented_lora(inputs: LoraInputs, spec: LinearSpec, choice: Choice) -> jax.Array:
+@functools.partial(jax.jit, static_argnames=("widths", "spec", "choice"))
+def _segmented_lora(
+    inputs: LoraInputs, widths: tuple[int, ...], spec: LinearSpec, choice: Choice
+) -> jax.Array:
     """Two dense products over all the adapters' ranks, with a mask between them.
 
     Together those ranks fill only a few tiles of the tensor cores. So this takes less time than
@@ -90,24 +97,21 @@ def _segmented_lora(inputs: LoraInputs, spec: LinearSpec, choice: Choice) -> jax
     """
 
     def xla(*arrays: Any) -> jax.Array:
-        own, (count, rank, _) = LoraInputs(*arrays), inputs.a.shape
-        is_own = own.adapters[:, None] == jnp.arange(count * rank, dtype=jnp.int32)[None] // rank
-        added = jnp.where(is_own, _shrink(own, spec), 0) @ lax.collapse(own.b, 0, 2)
-        out = own.base.astype(jnp.float32) + added.astype(jnp.float32)
+        own = LoraInputs(*arrays)
+        owners = lax.broadcasted_iota(jnp.int32, own.a.shape[:3], 1).ravel()
+        kept = jnp.where(own.adapters[:, None] == owners[None], _shrink(own), 0)
+        out = own.base.astype(jnp.float32) + (kept @ lax.collapse(own.b, 0, 3)).astype(jnp.float32)
         return after_product(out, None, own.residual, spec).astype(own.x.dtype)
 
     def fused(*arrays: Any, interpret: bool) -> jax.Array:
         own = LoraInputs(*arrays)
-        options: Any = {"spec": spec, "interpret": interpret}
-        if len(own.x) > kernel.MOST_SHRUNK:
-            low_rank = _shrink(own, spec)
-        else:
-            low_rank = kernel.shrink(own.x, lax.collapse(own.a, 0, 2), own.norm_weight, **options)
-        return kernel.expand(low_rank, own.b, own.adapters, own.base, own.residual, **options)
+        operands = _shrink(own), own.b, own.adapters, own.base, own.residual
+        return kernel.lora_expand(*operands, widths=widths, spec=spec, interpret=interpret)
 
     return run(choice, xla, fused, inputs[:4], inputs[4:])
 
 
-def _shrink(inputs: LoraInputs, spec: LinearSpec) -> jax.Array:
-    x = before_product(inputs.x, inputs.norm_weight, spec)
-    return jnp.einsum("ti,ri->tr", x, lax.collapse(inputs.a, 0, 2))
+def _shrink(inputs: LoraInputs) -> jax.Array:
+    # Without the barrier XLA merges this product with the base's, by copying both their weights.
+    x = lax.optimization_barrier(inputs.x)
+    return jnp.einsum("ti,ri->tr", x, lax.collapse(inputs.a, 0, 3))
