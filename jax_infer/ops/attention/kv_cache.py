@@ -116,7 +116,10 @@ def _write_fp8(
     pages: jax.Array, scales: jax.Array, k: jax.Array, v: jax.Array, slots: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     (_, kv_heads, head_dim), shape = k.shape, pages.shape
-    (entries,), own_scales = fp8.quantize(jnp.stack([k, v], axis=2), head_dim)
+    # A NaN is kept only in its scale, as infinity, since a stale entry has to be finite. On a CPU,
+    # XLA's maximum can skip NaN.
+    kv = jnp.stack([k, v], axis=2)
+    (entries,), own_scales = fp8.quantize(jnp.where(jnp.isnan(kv), jnp.inf, kv), head_dim)
     entries = jnp.where(jnp.isinf(own_scales), jnp.zeros_like(entries), entries)
     k, v = jnp.unstack(entries.view(pages.dtype), axis=2)
     page, offset = jnp.divmod(slots[:, None, None], PAGE)
