@@ -124,6 +124,9 @@ if __name__ == "__main__":
     args = record.parse("formats", argparse.ArgumentParser(description=__doc__))
     with tempfile.TemporaryDirectory() as folder:
         gpt_oss_20b.write_checkpoint(Path(folder, _GPT_OSS.name))
-        seconds = {name: measure(name, folder) for name in ENGINES}
-        weight_bytes = int(Path(folder, _WEIGHT_BYTES).read_text())
-    record.write("formats", args, {"seconds": seconds, "mxfp4_bytes": weight_bytes}, "vllm")
+        results: dict[str, Any] = {"seconds": {}}
+        for name in ENGINES:  # saved as they come, in case the run is cut short
+            results["seconds"][name] = measure(name, folder)
+            if name == "MXFP4":
+                results["mxfp4_bytes"] = int(Path(folder, _WEIGHT_BYTES).read_text())
+            record.write("formats", args, results, "vllm")

@@ -61,7 +61,7 @@ def quantize(x: Any, group_size: int, terms: int = 1) -> tuple[jax.Array, jax.Ar
     """In XLA. Gives `[terms, *x.shape]`, and the scales of each row's groups, which come last."""
     *rows, width = x.shape
     padded = jnp.pad(x.astype(jnp.float32), [(0, 0)] * len(rows) + [(0, -width % group_size)])
-    groups = padded.reshape(*rows, -1, group_size)
+    groups = padded.reshape(*rows, padded.shape[-1] // group_size, group_size)
     scales = scale_for(jnp.abs(groups).max(axis=-1, keepdims=True))
     scaled = (groups * inverse(scales)).reshape(padded.shape)[..., :width]
     return jnp.stack(two_terms(scaled) if terms == 2 else [scaled.astype(FP8)]), scales[..., 0]

@@ -5,8 +5,9 @@ kernel is warp-specialised: one warpgroup copies tiles into shared memory, and t
 each for half of the tokens. A thread block is persistent, and works through many tiles of the
 result. The two blocks of a cluster share their weights, which are read once.
 
-A tile has two parts of the weights' columns: a gate's and their partners, or else neighbours. The
-factors are bfloat16, or both FP8 with a scale for each token and each output.
+A tile takes two parts of the weights, of 128 columns each. With a gate, one is of the gate and one
+of the up projection. Without, they lie side by side. The factors are bfloat16, or both FP8 with a
+scale for each token and each output.
 """
 
 import functools
@@ -142,8 +143,8 @@ def _body(
     def multiply(done: jax.Array, token: jax.Array, columns: list[Any]) -> None:
         rows = pl.ds(token + warpgroup * _OWN_TOKENS, _OWN_TOKENS)
         places = [(rows, own) for own in columns[: _PARTS // spec.parts]]
-        # What is loaded before the sums has come by their end. The registers have room for the
-        # columns' scales or for the residual, but not for both.
+        # A load that starts before the products overlaps with them. But the registers have room
+        # only for the columns' scales or for the residual.
         by_row = _row_scales(gmem, rows, spec)
         if gmem.residual is None:
             by_column, sums = _column_scales(gmem, columns), sums_of(done)
@@ -216,7 +217,7 @@ def dense_matmul(inputs: LinearInputs, *, spec: LinearSpec, interpret: bool) -> 
 def in_fp8(inputs: LinearInputs, *, spec: LinearSpec, interpret: bool) -> jax.Array:
     """The weights are their values, `[columns, inputs]`, and their scales, `[1, columns]`.
 
-    As in cuBLAS by default, the tensor cores keep the whole sum, in about 14 bits.
+    As in XLA's own FP8 products, the tensor cores keep the whole sum, in about 14 bits.
     """
     (values, scales), dtype = inputs.weights, inputs.x.dtype
     x, x_scales = quantize_rows(inputs.x, inputs.norm_weight, spec=spec, interpret=interpret)

@@ -102,8 +102,8 @@ class _Fp8Block(Block):
 def _tiling(inputs: LinearInputs, outputs: int, spec: LinearSpec, interpret: bool) -> Tiling:
     tokens, width = inputs.x.shape
     tiling = Tiling.choose(tokens, width, outputs, spec.parts)
-    # Splitting the tokens takes most of a step's time. So of two tilings with as many blocks, the
-    # one with fewer and wider steps is faster.
+    # Turning the tokens into FP8 takes most of a step's time. So of two tilings with as many
+    # blocks, the one with fewer and wider steps is faster.
     if tiling.splits == 1 and spec.parts * tiling.columns == WIDTH and outputs % (2 * WIDTH) == 0:
         tiling = tiling._replace(columns=2 * WIDTH, splits=2)
     splits, row_bytes = tiling.splits, spec.parts * tiling.columns

@@ -45,8 +45,8 @@ class _Inputs(NamedTuple):
     b: Ref
     base: Ref
     residual: Ref  # may be None
-    first_ranks: Ref  # of each token's adapter. These three have an entry for each tile of tokens.
-    first_steps: Ref
+    first_ranks: Ref  # [tiles, tokens]: where each token's adapter starts among the ranks
+    first_steps: Ref  # these two bound the steps, of `WIDTH` ranks each, that a tile's tokens need
     stop_steps: Ref
 
 
@@ -89,8 +89,9 @@ def _body(
         stage = _stage(step)
         copy = functools.partial(plgpu.copy_gmem_to_smem, barrier=smem.barriers.at[stage])
         for part, start in enumerate(starts):
-            earlier = projection_of(start) * (gmem.b.shape[0] // len(widths))
-            ranks = pl.ds(earlier + step * WIDTH, WIDTH)
+            # The ranks are in the order [projection, adapter, rank].
+            projection_start = projection_of(start) * (gmem.b.shape[0] // len(widths))
+            ranks = pl.ds(projection_start + step * WIDTH, WIDTH)
             copy(gmem.low_rank.at[rows, ranks], smem.low_rank.at[stage, part, filled])
             copy(gmem.b.at[ranks, columns[part]], smem.b.at[stage, part])
 
@@ -99,11 +100,11 @@ def _body(
 
     def add(step: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
         plgpu.barrier_wait(smem.barriers.at[stage := _stage(step)])
-        place = iota((ROWS, WIDTH), 1) + across(step * WIDTH - first_ranks, WIDTH)
+        own_rank = iota((ROWS, WIDTH), 1) + across(step * WIDTH - first_ranks, WIDTH)
 
         def added(part: int) -> Any:
             every = _in_registers(smem.low_rank.at[stage, part])
-            own = jnp.where((place >= 0) & (place < rank), every, jnp.zeros_like(every))
+            own = jnp.where((own_rank >= 0) & (own_rank < rank), every, jnp.zeros_like(every))
             factors = own, smem.b.at[stage, part]
             return sum_of_products([factors], start=sums[part], interpret=interpret)
 

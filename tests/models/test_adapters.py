@@ -15,12 +15,23 @@ from safetensors.numpy import load_file, save_file
 from jax_infer import LLM, LoRARequest
 from jax_infer.checkpoint.adapter import CONFIG, PREFIX, WEIGHTS, read_adapter
 from jax_infer.checkpoint.files import Checkpoint
-from jax_infer.models import from_pretrained, save_pretrained
+from jax_infer.models import Qwen3, from_pretrained, save_pretrained
 from jax_infer.server import ServerOptions, create_app
 from tests.models.test_drafters import engine
-from tests.models.test_sharing import GREEDY, LIMITS, STORY, assert_uncached, pretrained
+from tests.models.test_sharing import GREEDY, LIMITS, STORY, assert_uncached, pretrained, uncached
 from tests.server.support import client_of, fetch
-from tests.support import TINY, as_in, assert_reference, edit_json, mesh_of, normal, tiny_cases
+from tests.support import (
+    ON_HOPPER,
+    TINY,
+    as_in,
+    assert_reference,
+    chosen_logprobs,
+    edit_json,
+    mesh_of,
+    normal,
+    read_json,
+    tiny_cases,
+)
 
 pytestmark = pytest.mark.usefixtures("argmax_sampler")
 
@@ -36,8 +47,11 @@ def changed(folder, tensors=lambda own: own, **config):
 
 
 def trained(name, seed, **ranks):
-    """A tiny model with an `nnx.LoRA` around each projection that has one of these names."""
-    model = from_pretrained(TINY / name, dtype="float32")
+    return with_loras(from_pretrained(TINY / name, dtype="float32"), seed, **ranks)
+
+
+def with_loras(model, seed, **ranks):
+    """With an `nnx.LoRA` around each projection that has one of these names."""
     for index, (_, parent) in enumerate(list(nnx.iter_modules(model))):
         for own in ranks.keys() & vars(parent).keys():
             base = getattr(parent, own)
@@ -117,6 +131,24 @@ def test_an_adapter_on_a_quantised_base_and_on_other_layers(name, ranks, tmp_pat
     adapter = saved(model := trained(name, 0, **ranks), tmp_path)
     llm = LLM(TINY / name, dtype="float32", enable_lora=True, **LIMITS | {"max_num_seqs": 1})
     assert_uncached(model, llm.generate(STORY[:70], GREEDY(), lora_request=adapter))
+
+
+@pytest.mark.kernel
+@pytest.mark.skipif(not ON_HOPPER, reason="slow to interpret")
+def test_the_kernel_gives_each_row_its_own_adapter(tmp_path, kernels_run):
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64, "initializer_range": 0.1}
+    base = Qwen3(read_json(BASE / "config.json") | sizes, rngs=nnx.Rngs(0), dtype="bfloat16")
+    ranks = dict.fromkeys(["qkv_proj", "o_proj", "gate_up_proj", "down_proj"], 8)
+    models = [with_loras(nnx.clone(base), seed, **ranks) for seed in (1, 100)]
+    adapters = [saved(model, tmp_path / str(index)) for index, model in enumerate(models)]
+    llm = LLM(base, enable_lora=True, max_num_seqs=4, max_num_batched_tokens=128)
+    results = llm.generate([STORY[:30]] * 3, GREEDY(max_tokens=12), lora_request=[None, *adapters])
+    assert "lora_expand" in kernels_run()
+    for index, result in enumerate(results):
+        ids, logprobs = result.outputs[0].token_ids, chosen_logprobs(result.outputs[0])
+        each = (uncached(own, STORY[:30] + ids)[np.arange(29, 41), ids] for own in (base, *models))
+        errors = [np.abs(own - logprobs).mean() for own in each]
+        assert errors.pop(index) < min(errors) / 5
 
 
 @pytest.mark.parametrize(

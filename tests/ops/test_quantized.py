@@ -1,5 +1,6 @@
 """FP8 and MXFP4 weights, in the linear layer and in the experts' product."""
 
+import functools
 import re
 
 import chex
@@ -161,6 +162,16 @@ def test_the_input_has_a_gradient_and_float32_stays_exact(build):
         out, pull = jax.vjp(lambda x: grouped_matmul(x, weights, [1]), x)
         assert_rounded(out, oracle.wide(x) @ exact[1], F32, 1e-6)
         assert_rounded(pull(jnp.ones((3, 6)))[0][0], exact[1].sum(axis=1), F32, 1e-6)
+
+
+@pytest.mark.parametrize("block_size", [None, (4, 16)], ids=str)
+def test_a_quantised_input_may_be_empty_and_has_a_gradient_of_any_size(block_size):
+    weights, exact = in_fp8((32, 6), block_size)
+    linear = functools.partial(fused_linear, weights=weights, quantize_input=True)
+    chex.assert_shape(linear(np.ones((0, 32))), (0, 6))
+    sizes = np.float32([[1e-6], [1e6]])
+    (gradient,) = jax.vjp(linear, normal(0, (2, 32)))[1](sizes.repeat(6, axis=1))
+    assert_close(gradient, sizes * exact.sum(axis=1), 1e-5)
 
 
 ONES = np.ones((4, 4), FP8)

@@ -1,6 +1,5 @@
 """Which implementation each op gets, for one model in one engine."""
 
-
 import numpy as np
 from flax import nnx
 

@@ -157,7 +157,7 @@ def _with_a_scale_for_each_token(
         return dense_matmul.in_fp8(inputs, spec=spec, interpret=interpret)
     rows = quantize_rows(x, norm_weight, spec=spec, interpret=interpret)
     out = after_product(scaled_product(*rows, values, scales[0], x.dtype), bias, residual, spec)
-    # Or XLA would scale these sums again for the next layer's residual.
+    # The barrier keeps XLA from computing this again where a later layer adds it as a residual.
     return lax.optimization_barrier(out.astype(x.dtype))
 
 
@@ -191,7 +191,7 @@ def _around(
 def after_product(
     out: jax.Array, bias: jax.Array | None, residual: jax.Array | None, spec: LinearSpec
 ) -> jax.Array:
-    """In float32."""
+    """The bias, the gate and the residual, for sums in float32."""
     if bias is not None:
         out += bias.astype(jnp.float32)[None]
     if spec.gated:

@@ -166,17 +166,25 @@ def product(x: jax.Array, weights: Any, *, quantizes_input: bool = False) -> jax
         return jnp.dot(x, weights, preferred_element_type=jnp.float32)
     if isinstance(weights, Mxfp4Weights):
         return product(x, weights.dequantize(x.dtype))
-    values, scales, is_by_output = weights._values, weights._scales, len(weights._scales) == 1
     if quantizes_input:
-        (x_values,), x_scales = fp8.quantize(x, weights._group_size)
-        if is_by_output:
-            return scaled_product(x_values, x_scales[:, 0], values, scales[0], x.dtype)
-        x = Fp8Weights(x_values, x_scales.T, weights._group_size).dequantize(x.dtype).T
-    if is_by_output:
-        return product(x, values.T.astype(x.dtype)) * scales
+        return _with_fp8_input(x, weights)
+    if len(weights._scales) == 1:
+        return product(x, weights._values.T.astype(x.dtype)) * weights._scales
     if x.dtype != jnp.float32 and len(x) <= _MOST_TOKENS_BY_GROUP:
         return _sum_of_groups(x, weights)
     return product(x, weights.dequantize(x.dtype))
+
+
+@jax.custom_jvp
+def _with_fp8_input(x: jax.Array, weights: Fp8Weights) -> jax.Array:
+    (values,), scales = fp8.quantize(x, weights._group_size)
+    if len(weights._scales) == 1:
+        return scaled_product(values, scales[:, 0], weights._values, weights._scales[0], x.dtype)
+    return product(Fp8Weights(values, scales.T, weights._group_size).dequantize(x.dtype).T, weights)
+
+
+# The derivative skips the rounding. In FP8, a small gradient would become zero.
+_with_fp8_input.defjvps(lambda tangent, _, x, weights: product(tangent, weights), None)
 
 
 def scaled_product(
@@ -190,7 +198,7 @@ def scaled_product(
 
 
 def _sum_of_groups(x: jax.Array, weights: Fp8Weights) -> jax.Array:
-    """A value fits in 16 bits, but not once it is scaled. So this scales each group's sums."""
+    """Scales each group's sums, since scaling the weights would round them to 16 bits."""
 
     def grouped(rows: jax.Array) -> jax.Array:
         padded = jnp.pad(rows.astype(x.dtype), ((0, 0), (0, -x.shape[1] % weights._group_size)))
