@@ -8,10 +8,11 @@ import pytest
 
 from benchmarks import versus_vllm
 from benchmarks.report import pages
-from benchmarks.support import clients, engines, steps
+from benchmarks.support import clients, engines, gpt_oss_20b, steps
 from benchmarks.support.shapes import SHAPES, Shape
 from benchmarks.support.timer import Launch, Timing, per_call
 from benchmarks.support.workloads import WORKLOADS, Ceilings, floor_seconds
+from jax_infer.models import from_pretrained
 from jax_infer.server import serving
 from tests.support import TINY_LLAMA, read_json
 
@@ -55,6 +56,15 @@ def test_the_floors_at_an_h200s_rates(shape, workload, seconds):
 )
 def test_the_shapes_have_their_published_sizes(shape, billions):
     assert SHAPES[shape].weight_bytes / 2e9 == pytest.approx(billions, abs=0.01)
+
+
+def test_the_random_gpt_oss_has_every_tensor_and_keeps_its_experts_packed(tmp_path, caplog):
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "vocab_size": 16, "head_dim": 2}
+    layers = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
+    gpt_oss_20b.write_checkpoint(tmp_path / "model", gpt_oss_20b.CONFIG | sizes | layers)
+    experts = from_pretrained(tmp_path / "model", max_positions=8).layers[0].mlp.experts
+    assert experts.up_proj.values.nbytes == 32 * 32 * 128 // 2
+    assert not caplog.messages
 
 
 def test_a_trace_is_cut_into_steps_and_their_phases():

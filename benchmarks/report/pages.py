@@ -92,11 +92,14 @@ def servers(rows: list[dict[str, Any]]) -> str:
     return f"{streams}\n\n{seconds}"
 
 
-def formats(results: dict[str, dict[str, list[float]]]) -> str:
-    def line(name: str) -> list[object]:
-        return [name, *(f"{statistics.median(own):.3f}" for own in results[name].values())]
+def formats(results: dict[str, Any]) -> str:
+    def line(name: str, runs: dict[str, list[float]]) -> list[object]:
+        shape = "gpt-oss-20b" if "MXFP4" in name else "Qwen3-8B"
+        return [shape, name, *(f"{statistics.median(own):.3f}" for own in runs.values())]
 
-    return table(["", *results["bfloat16"]], map(line, results))
+    seconds = results["seconds"]
+    times = table(["shape", "", *seconds["bfloat16"]], map(line, seconds, seconds.values()))
+    return f"{times}\n\nIn MXFP4, our weights take {results['mxfp4_bytes'] / 1e9:.1f} GB."
 
 
 def fp8_quality(rows: list[dict[str, Any]]) -> str:

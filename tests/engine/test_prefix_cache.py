@@ -225,6 +225,10 @@ def test_any_traffic_leaves_each_output_as_it_is_cold(kind, pages, loops, specul
     with stepped_by_hand(llm) as step:
         options = settings(max_examples=16, stateful_step_count=20)
         run_state_machine_as_test(Traffic, settings=options)
+        # What is drawn depends on Hypothesis's version, and may never run out of pages.
+        crowd, long = Traffic(), SamplingParams(seed=0, max_tokens=190)
+        crowd.arrive([(prompt_of(2, story), long) for story in range(6)])
+        crowd.teardown()
     assert_idle(llm)
     assert llm.stats.cached_tokens > 1000
     assert llm.stats.preemptions or kind == "mamba2" or pages > 9

@@ -120,9 +120,9 @@ def test_the_input_is_quantised_after_its_norm(implementation, case, monkeypatch
     x = oracle.wide(given.pop("x"))
     if "norm_weight" in given:
         x *= given.pop("norm_weight") / np.sqrt((x * x).mean(axis=1, keepdims=True) + given["eps"])
-    assert_close(
-        actual, oracle.linear(oracle.in_fp8(x.astype(BF16), case[1]), exact, **given), 0.015
-    )
+    # On a GPU, XLA skips the norm's rounding to bfloat16.
+    x = x.astype(F32 if ON_HOPPER and implementation == "xla" else BF16)
+    assert_close(actual, oracle.linear(oracle.in_fp8(x, case[1]), exact, **given), 0.015)
 
 
 def test_a_few_tokens_meet_weights_that_16_bits_could_not_hold():

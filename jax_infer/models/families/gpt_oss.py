@@ -1,4 +1,4 @@
-"""gpt-oss, with 16-bit weights."""
+"""gpt-oss, whose experts may be in MXFP4."""
 
 from typing import Annotated, Any, ClassVar
 
