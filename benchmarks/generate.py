@@ -59,7 +59,6 @@ def time_jax_infer(
         "engine": f"jax_infer, {implementation or 'default'}",
         "implementations": llm.implementations,
         "seconds": seconds,
-        "compile_seconds": round(llm.stats.compile_seconds, 1),
         "device_seconds": round(sum(by_kernel.values()), 3),
         "launches": len(launches),
         "slowest_kernels": {name: round(total, 4) for name, total in slowest},

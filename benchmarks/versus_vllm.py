@@ -1,7 +1,7 @@
 """The workloads through jax_infer and vLLM in one run, each beside the least time it could take.
 
 A shape's engines start side by side, and then take turns at the GPU. If they do not both fit, one
-runs after the other. Choose shapes and workloads to spend less time:
+runs after the other. Each shape has its own file of results. Choose among them to spend less time:
 `python -m benchmarks.versus_vllm --shapes 1b --workloads single batch`.
 """
 
@@ -115,13 +115,12 @@ def timings(shape: Shape, args: argparse.Namespace) -> Iterator[dict[str, list[f
             yield compare(running, name, args.seconds) | others
 
 
-def measure(args: argparse.Namespace, ceilings: Ceilings) -> Iterator[dict[str, Any]]:
-    for shape in map(SHAPES.__getitem__, args.shapes):
-        for seconds, name in zip(timings(shape, args), args.workloads, strict=True):
-            floor = round(floor_seconds(shape, WORKLOADS[name], ceilings), 4)
-            medians = (f"{e} {statistics.median(s):.3f} of {s}" for e, s in seconds.items())
-            print(shape.name, name, f"floor {floor:.3f}", *medians, sep="; ", flush=True)
-            yield {"shape": shape.name, "workload": name, "floor": floor} | seconds
+def measure(shape: Shape, args: argparse.Namespace, ceilings: Ceilings) -> Iterator[dict[str, Any]]:
+    for seconds, name in zip(timings(shape, args), args.workloads, strict=True):
+        floor = round(floor_seconds(shape, WORKLOADS[name], ceilings), 4)
+        medians = (f"{e} {statistics.median(s):.3f} of {s}" for e, s in seconds.items())
+        print(shape.name, name, f"floor {floor:.3f}", *medians, sep="; ", flush=True)
+        yield {"shape": shape.name, "workload": name, "floor": floor} | seconds
 
 
 def main() -> None:
@@ -134,11 +133,12 @@ def main() -> None:
         "ceilings": ceilings._asdict(),
         "vllm_samples_with_flashinfer": engines.vllm_samples_with_flashinfer(),
         "baseline": args.baseline and args.baseline.resolve().name,
-        "rows": [],
     }
-    for row in measure(args, ceilings):  # saved as they come, in case the run is cut short
-        results["rows"].append(row)
-        record.write("versus_vllm", args, results, *["vllm"] * (not args.no_vllm))
+    for shape in args.shapes:
+        results["rows"] = []
+        for row in measure(SHAPES[shape], args, ceilings):
+            results["rows"].append(row)  # saved as they come, in case the run is cut short
+            record.write(f"versus_vllm_{shape}", args, results, *["vllm"] * (not args.no_vllm))
 
 
 if __name__ == "__main__":

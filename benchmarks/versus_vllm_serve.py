@@ -24,11 +24,10 @@ import numpy as np
 from benchmarks.support import engines
 from benchmarks.support.clients import Clients, Request
 from benchmarks.support.shapes import SHAPES, Shape
-from benchmarks.support.workloads import WORKLOADS
+from benchmarks.support.workloads import WORKLOADS, Workload
 
 MIXED = WORKLOADS["mixed"]
 _CLIENT_PROCESSES, _OFFLINE_RUNS = 4, 3
-_WARM_UP_REQUESTS, _WARM_UP_TOKENS = 300, 32  # which fill the batch, and then let it run empty
 
 _until_exit = contextlib.ExitStack()
 
@@ -98,25 +97,25 @@ def free_port() -> int:
         return int(listener.getsockname()[1])
 
 
-def requests(vocab_size: int, run: int, per_second: float = np.inf) -> list[Request]:
+def requests(
+    workload: Workload, vocab_size: int, run: int, per_second: float = np.inf
+) -> list[Request]:
     """Each run has prompts of its own, so that no prefix is cached."""
-    prompts = MIXED.prompts(vocab_size, [run, *b"serve"])
+    prompts = workload.prompts(vocab_size, [run, *b"serve"])
     arrivals = np.random.default_rng(run).exponential(1 / per_second, len(prompts)).cumsum()
-    return list(map(Request, arrivals.tolist(), prompts, MIXED.output_lengths))
+    return list(map(Request, arrivals.tolist(), prompts, workload.output_lengths))
 
 
 def compare(ports: dict[str, int], vocab_size: int, seconds: float) -> dict[str, Any]:
-    first = requests(vocab_size, 0)[:_WARM_UP_REQUESTS]
-    warm_up = [r._replace(max_tokens=min(r.max_tokens, _WARM_UP_TOKENS)) for r in first]
     with Clients(_CLIENT_PROCESSES) as clients:
         for port in ports.values():
-            clients.send(port, warm_up)
+            clients.send(port, requests(MIXED.warm_up(), vocab_size, 0))
         at_once = {
-            name: clients.send(port, requests(vocab_size, 1)) for name, port in ports.items()
+            name: clients.send(port, requests(MIXED, vocab_size, 1)) for name, port in ports.items()
         }
         slowest = min(figures["tokens_per_second"] for figures in at_once.values())
         rate = slowest / statistics.mean(MIXED.output_lengths) / 2
-        spread = [request for request in requests(vocab_size, 2, rate) if request.arrival < seconds]
+        spread = [r for r in requests(MIXED, vocab_size, 2, rate) if r.arrival < seconds]
         at_half = {name: clients.send(port, spread) for name, port in ports.items()}
     return {"at_once": at_once, "requests_per_second": round(rate, 1), "at_half": at_half}
 
@@ -144,11 +143,10 @@ def measure(shape: Shape, args: argparse.Namespace) -> dict[str, Any]:
 def main() -> None:
     from benchmarks.support import record
 
-    args, rows = record.parse("versus_vllm_serve", parser()), []
+    args = record.parse("versus_vllm_serve", parser())
     for shape in args.shapes:
-        rows.append(measure(SHAPES[shape], args))
-        print(rows[-1], flush=True)
-        record.write("versus_vllm_serve", args, rows, *["vllm"] * (not args.no_vllm))
+        print(row := measure(SHAPES[shape], args), flush=True)
+        record.write(f"versus_vllm_serve_{shape}", args, row, *["vllm"] * (not args.no_vllm))
 
 
 if __name__ == "__main__":

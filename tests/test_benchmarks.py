@@ -115,6 +115,21 @@ def test_engines_get_fresh_prompts_and_must_give_every_token():
             versus_vllm.compare({"jax_infer": good, "bad": bad}, "single", budget=0)
 
 
+@pytest.mark.parametrize(
+    ("name", "run", "requests", "longest"),
+    [("mixed", 0, 300, 32), ("mixed", 1, 1000, 1024), ("batch", 0, 256, 256)],
+)
+def test_only_the_warm_up_of_a_long_queue_is_cut_short(name, run, requests, longest):
+    asked = []
+
+    def generate(prompts, settings):
+        asked.extend(own["max_tokens"] for own in settings)
+        return start_fake(None, 0)(prompts, settings)
+
+    engines._time(generate, SHAPES["1b"], name, run)
+    assert (len(asked), max(asked)) == (requests, longest)
+
+
 def test_streaming_clients_time_each_chunk_and_need_every_token(fake):
     with serving(fake) as url:
         port, start = urllib.parse.urlsplit(url).port, time.monotonic()

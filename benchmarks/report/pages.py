@@ -121,10 +121,9 @@ def generation(rows: list[dict[str, Any]]) -> str:
             f"{row['tokens_per_second']:,}",
             f"{row['device_seconds']:.2f}" if traced else "not traced",
             f"{row['launches']:,}" if traced else "",
-            row.get("compile_seconds", ""),
         ]
 
-    header = ["engine", "seconds", "runs", "tokens/s", "device seconds", "launches", "compile s"]
+    header = ["engine", "seconds", "runs", "tokens/s", "device seconds", "launches"]
     return table(header, map(line, rows))
 
 

@@ -249,7 +249,7 @@ class Engine(contextlib.AbstractContextManager["Engine"]):
         return self._start_seconds
 
     def time(self, workload: str, run: int) -> float:
-        """Each `run` of a workload has prompts of its own, so that no prefix is cached."""
+        """Run 0 is the warm-up. Each run has prompts of its own, so that no prefix is cached."""
         self._pipe.send((workload, run))
         if not self._pipe.poll(_HUNG_AFTER_SECONDS):
             raise TimeoutError(f"{workload} has not ended after {_HUNG_AFTER_SECONDS} s")
@@ -283,6 +283,7 @@ def _serve(
 
 def _time(generate: Generate, shape: Shape, name: str, run: int) -> float:
     workload, seconds = (WORKLOADS | WITH_A_TOKENIZER)[name], 0.0
+    workload = workload if run else workload.warm_up()
     lengths = workload.output_lengths
     settings = [{"max_tokens": n, "ignore_eos": True} | workload.settings for n in lengths]
     histories: list[list[int]] = [[] for _ in lengths]

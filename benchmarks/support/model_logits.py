@@ -1,6 +1,6 @@
 """A real model's logits: SmolLM2's at each token of its own answers.
 
-`python -m benchmarks.model_logits` saves them ahead, for a machine that cannot reach the model hub.
+`python -m benchmarks.support.model_logits` saves them ahead, for a machine without the model hub.
 """
 
 from pathlib import Path

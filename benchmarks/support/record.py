@@ -29,7 +29,7 @@ def parse(
 ) -> argparse.Namespace:
     """The flags that every benchmark has, beside those of its own parser."""
     parser.prog = f"python -m benchmarks.{name}"
-    parser.add_argument("--out", type=Path, default=RESULTS, help=f"the folder for {name}.json")
+    parser.add_argument("--out", type=Path, default=RESULTS, help="the folder for the results")
     parser.add_argument("--commit", help="the commit to record, where git cannot tell")
     args = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the card

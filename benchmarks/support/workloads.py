@@ -13,6 +13,7 @@ LIMITS: dict[str, Any] = {
     "max_num_seqs": 256,
     "max_num_batched_tokens": 8192,
 }
+_WARM_UP_REQUESTS, _WARM_UP_TOKENS = 300, 32  # which fill the batch, and then let it run empty
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +36,14 @@ class Workload:
     def prompts(self, vocab_size: int, seed: Sequence[int]) -> list[list[int]]:
         rng = np.random.default_rng(seed)
         return [rng.integers(0, vocab_size, length).tolist() for length in self.prompt_lengths]
+
+    def warm_up(self) -> "Workload":
+        """What runs first, untimed: the workload itself, or the start of a long queue."""
+        if len(self.prompt_lengths) <= _WARM_UP_REQUESTS:
+            return self
+        outputs = [min(n, _WARM_UP_TOKENS) for n in self.output_lengths[:_WARM_UP_REQUESTS]]
+        prompts = self.prompt_lengths[:_WARM_UP_REQUESTS]
+        return dataclasses.replace(self, prompt_lengths=prompts, output_lengths=outputs)
 
 
 class Ceilings(NamedTuple):
