@@ -24,7 +24,7 @@ REFERENCE = ROOT / "tests" / "reference"
 TINY = REFERENCE / "tiny"
 TINY_LLAMA = TINY / "llama"
 HEADS = REFERENCE / "eagle3"  # for the tiny Llama
-TINY_PAGE_BYTES = 49_152
+TINY_PAGE_BYTES = 49_152  # in float32
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 if pretended := os.environ.get("JAX_INFER_TEST_CAPABILITY"):  # another GPU's kernels, on this one

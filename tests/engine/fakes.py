@@ -237,6 +237,8 @@ def looping(loops=True):
 
 
 def fake_llm(name="llama", *, loops=False, **options):
+    """In float32 on a GPU too, where a 16-bit checkpoint would otherwise get twice the pages."""
+    options.setdefault("dtype", "float32")
     with mock.patch.object(replicas, "ModelRunner", FakeRunner), looping(loops):
         return LLM(TINY / name if isinstance(name, str) else name, **options)
 
