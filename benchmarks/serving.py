@@ -95,7 +95,8 @@ def long_prompts(cache: str) -> dict[str, Any]:
             {
                 "tokens": length,
                 "first_token_ms": round(1e3 * output.token_seconds[0], 1),
-                "between_tokens_ms": round(1e3 * np.median(np.diff(output.token_seconds)), 2),
+                # The mean, since a dispatch brings several tokens at once.
+                "per_token_ms": round(1e3 * np.diff(output.token_seconds).mean(), 2),
                 "resting_bytes": resting,
                 "peak_bytes": memory()["peak_bytes_in_use"],
             }

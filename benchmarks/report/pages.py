@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.support.record import RESULTS
+from benchmarks.support.shapes import SHAPES
 from benchmarks.support.steps import GAPS, PHASES
 
 TEMPLATES = {
@@ -51,25 +52,31 @@ def provenance(records: dict[str, Any]) -> str:
         versions = ", ".join(" ".join(pair) for pair in record["versions"].items())
         runs[record["gpu"], record["commit"], versions].append(f"`{name}`")
     return table(
-        ["`python -m benchmarks.…`", "GPU", "commit", "versions"],
+        ["in benchmarks/results", "GPU", "commit", "versions"],
         ([", ".join(names), *run] for run, names in runs.items()),
     )
 
 
-def versus_vllm(record: dict[str, Any]) -> str:
+def span(figures: Iterable[float], form: str = "") -> str:
+    """From the least to the greatest, or one figure if those read the same."""
+    ordered = sorted(figures)
+    return " to ".join(dict.fromkeys(format(x, form) for x in (ordered[0], ordered[-1])))
+
+
+def versus_vllm(runs: list[dict[str, Any]]) -> str:
     def line(row: dict[str, Any]) -> list[object]:
         ours, theirs = (statistics.median(row[engine]) for engine in ("jax_infer", "vllm"))
         seconds = (f"{x:.3f}" for x in (ours, theirs, row["floor"]))
         return [row["shape"], row["workload"], *seconds, f"{theirs / ours:.2f}", len(row["vllm"])]
 
     header = ["shape", "workload", "jax_infer", "vLLM", "floor", "vLLM / jax_infer", "runs"]
-    results, ceilings = record["results"], record["results"]["ceilings"]
-    sampler = "with" if results["vllm_samples_with_flashinfer"] else "without"
+    terabytes = span((run["ceilings"]["bytes"] / 1e12 for run in runs), ".1f")
+    teraflops = span((run["ceilings"]["flops"] / 1e12 for run in runs), ".0f")
+    samplers = {"with" if run["vllm_samples_with_flashinfer"] else "without" for run in runs}
     return (
-        f"{table(header, map(line, results['rows']))}\n\n"
-        f"The floors are at {ceilings['bytes'] / 1e12:.1f} TB/s and {ceilings['flops'] / 1e12:.0f} "
-        f"TFLOP/s. vLLM's sampler ran {sampler} "
-        "FlashInfer."
+        f"{table(header, (line(row) for run in runs for row in run['rows']))}\n\n"
+        f"The floors are at {terabytes} TB/s and {teraflops} TFLOP/s. "
+        f"vLLM's sampler ran {' or '.join(sorted(samplers))} FlashInfer."
     )
 
 
@@ -157,12 +164,11 @@ def serving(results: dict[str, Any]) -> dict[str, str]:
     return {
         "traffic": traffic({"mixed": results["mixed"]}),
         "long_prompts": table(
-            ["tokens", "ms to first token", "ms between tokens", "peak GB", "MB above rest"],
+            ["tokens", "ms to first token", "peak GB", "MB above rest"],
             (
                 [
                     f"{row['tokens']:,}",
                     row["first_token_ms"],
-                    row["between_tokens_ms"],
                     f"{row['peak_bytes'] / 1e9:.2f}",
                     f"{(row['peak_bytes'] - row['resting_bytes']) / 1e6:.0f}",
                 ]
@@ -295,9 +301,7 @@ def op_table(rows: list[dict[str, Any]], figure: str = "warm_us") -> str:
     for variant in dict.fromkeys(row["variant"] for row in rows):
         own = [row for row in rows if row["variant"] == variant]
         cells = {row["size"]: cell(row) for row in own}
-        launches = " to ".join(
-            dict.fromkeys(str(f(r["launches"] for r in own)) for f in (min, max))
-        )
+        launches = span(row["launches"] for row in own)
         lines.append([variant, *(cells.get(size, "") for size in sizes), launches])
     return table(["", *(f"{size:,}" for size in sizes), "launches"], lines)
 
@@ -315,8 +319,11 @@ def page(template: Path) -> str:
         for row in tables[name]
     ]
     qwen3 = records["qwen3"]["results"]
-    served = [name for name in records if name.startswith("versus_vllm_serve")]
-    offline = {name for name in records if name.startswith("versus_vllm")}.difference(served)
+
+    def by_shape(benchmark: str) -> list[dict[str, Any]]:
+        starts = (f"{benchmark}_{shape}" for shape in SHAPES)
+        return [records[n]["results"] for start in starts for n in records if n.startswith(start)]
+
     return template.read_text("utf-8").format(
         provenance=provenance(records),
         generation=generation(records["generate"]["results"]),
@@ -330,12 +337,13 @@ def page(template: Path) -> str:
         segment_ids_wall=table(["", "µs on the host's clock"], walls),
         packed_scans=side_by_side(tables, PACKED_SCANS),
         speculation=speculation(records["speculation"]["results"]),
-        rounds=rounds(records["rounds"]["results"] + records["rounds_adaptive"]["results"]),
+        rounds=rounds(records["rounds"]["results"]),
         warmup=warmup(records["warmup"]["results"]),
-        servers=servers([row for name in served for row in records[name]["results"]]),
+        servers=servers(by_shape("versus_vllm_serve")),
         formats=formats(records["formats"]["results"]),
         fp8_quality=fp8_quality(records["fp8_quality"]["results"]),
-        **{name: versus_vllm(records[name]) for name in offline},
+        versus_vllm=versus_vllm(by_shape("versus_vllm")),
+        versus_vllm_newer_jax=versus_vllm([records["versus_vllm_newer_jax"]["results"]]),
         **serving(records["serving"]["results"]),
         **decode(records["decode"]["results"]),
         **bamba(records["bamba"]["results"]),
