@@ -1,8 +1,9 @@
 """The workloads through jax_infer and vLLM in one run, each beside the least time it could take.
 
 A shape's engines start side by side, and then take turns at the GPU. If they do not both fit, one
-runs after the other. Each shape has its own file of results. Choose among them to spend less time:
+runs after the other. Choose shapes and workloads to spend less time:
 `python -m benchmarks.versus_vllm --shapes 1b --workloads single batch`.
+A run replaces the whole file of results of each shape that it times.
 """
 
 import argparse
