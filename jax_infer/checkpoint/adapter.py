@@ -4,11 +4,11 @@ import hashlib
 import math
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from safetensors import SafetensorError
-from safetensors.numpy import load_file
+from safetensors import SafetensorError, safe_open
 
 from jax_infer.checkpoint.files import Checkpoint
 from jax_infer.checkpoint.tensors import is_beside_the_text_model
@@ -17,11 +17,12 @@ from jax_infer.ops.checks import FINITE, flag, integer, refuse
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."
 
-_HONOURED = "r lora_alpha use_rslora rank_pattern alpha_pattern"
-# These are about training or provenance, or only say which tensors there are.
+_HONOURED = """r lora_alpha use_rslora rank_pattern alpha_pattern
+    target_modules exclude_modules layers_to_transform"""
+# These are about training or provenance, or only say what the model calls its list of layers.
 _WITHOUT_EFFECT = """auto_mapping base_model_name_or_path revision peft_version inference_mode
-    lora_dropout target_modules exclude_modules layers_pattern layers_to_transform eva_config
-    megatron_config megatron_core qalora_group_size runtime_config ensure_weight_tying"""
+    lora_dropout layers_pattern eva_config megatron_config megatron_core qalora_group_size
+    runtime_config ensure_weight_tying"""
 # Any other key has to be empty or false, or have one of these values. The other ways to initialise
 # an adapter, such as PiSSA, also change the model's own weights.
 _ALLOWED: dict[str, list[Any]] = {
@@ -31,6 +32,7 @@ _ALLOWED: dict[str, list[Any]] = {
     "init_lora_weights": [True, "gaussian", "eva", "orthogonal", "mica", "nora"],
 }
 _TENSOR = re.compile(r"(?P<module>.*)\.lora_(?P<factor>[AB])(\.\w+)?\.weight")
+_DTYPES = "F64", "F32", "F16", "BF16"  # as safetensors names them
 
 
 class Factors(NamedTuple):
@@ -50,12 +52,13 @@ def read_adapter(checkpoint: Checkpoint) -> tuple[dict[str, Factors], bytes]:
     with checkpoint.reading(WEIGHTS):
         checkpoint.refuse_pointer(WEIGHTS)
         try:
-            pairs = _by_module(load_file(checkpoint.folder / WEIGHTS))
+            pairs = _by_module(_text_tensors(checkpoint.folder / WEIGHTS))
         except SafetensorError as error:
             raise ValueError(f"truncated, or not safetensors: {error}") from None
     factors, digest = {}, hashlib.sha256()
     for module, (a, b) in sorted(pairs.items()):
         with checkpoint.reading(CONFIG):
+            _check_targeted(config, module)
             scale = _scale(config, module, len(a))
         factors[module] = own = Factors(a.astype(np.float32), b.T.astype(np.float32) * scale)
         digest.update(repr((module, a.shape, b.shape)).encode() + own.a.tobytes() + own.b.tobytes())
@@ -70,11 +73,43 @@ def _check_supported(config: Mapping[str, Any]) -> None:
             raise refuse(key, expected, value)
 
 
+def _check_targeted(config: Mapping[str, Any], module: str) -> None:
+    """PEFT would drop the tensors of a module that its config leaves out."""
+    targets_all = config.get("target_modules") in (None, "all-linear")
+    layers = config.get("layers_to_transform")
+    layers = [] if layers is None else layers if isinstance(layers, list) else [layers]
+    leaves_it_out = {
+        "target_modules": not (targets_all or _is_named(config, "target_modules", module)),
+        "exclude_modules": _is_named(config, "exclude_modules", module),
+        "layers_to_transform": layers and not any(f".{index}." in module for index in layers),
+    }
+    if key := next(filter(leaves_it_out.get, leaves_it_out), None):
+        raise refuse(key, f"a choice that keeps {module}, since it has tensors", config[key])
+
+
+def _is_named(config: Mapping[str, Any], key: str, module: str) -> bool:
+    """As in PEFT, a string is a regular expression for the whole name, and a list has its ends."""
+    names = config.get(key) or []
+    try:
+        if isinstance(names, str):
+            return re.fullmatch(names, module) is not None
+        return any(f".{module}".endswith(f".{end}") for end in names)
+    except (TypeError, re.error):
+        raise refuse(key, "a list of names, or a regular expression", names) from None
+
+
+def _text_tensors(path: Path) -> dict[str, np.ndarray]:
+    with safe_open(path, "numpy") as file:
+        names = [name for name in file.offset_keys() if not is_beside_the_text_model(name)]
+        for name in names:
+            if (dtype := file.get_slice(name).get_dtype()) not in _DTYPES:
+                raise refuse(f"the dtype of {name}", " or ".join(_DTYPES), dtype)
+        return {name: file.get_tensor(name) for name in names}
+
+
 def _by_module(tensors: Mapping[str, np.ndarray]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     found: dict[str, dict[str, np.ndarray]] = {}
     for name, tensor in tensors.items():
-        if is_beside_the_text_model(name):
-            continue
         if not (match := _TENSOR.fullmatch(name.removeprefix(PREFIX))) or tensor.ndim != 2:
             raise ValueError(f"{name} is not a lora_A or lora_B of a linear layer")
         if found.setdefault(match["module"], {}).setdefault(match["factor"], tensor) is not tensor:

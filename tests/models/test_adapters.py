@@ -183,12 +183,38 @@ def test_the_scale_is_pefts(config, scale, tmp_path):
         {"a_key_of_a_later_peft": 1},
         {"rank_pattern": {"(": 4}},
         {"lora_alpha": "10"},
+        {"target_modules": ["q_proj"]},
+        {"target_modules": ["proj"]},
+        {"target_modules": "q_proj|.*mlp.*"},
+        {"target_modules": "("},
+        {"exclude_modules": ["self_attn.q_proj"]},
+        {"exclude_modules": ".*mlp.*"},
+        {"layers_to_transform": [0, 1]},
+        {"layers_to_transform": 0},
     ],
     ids=lambda config: next(iter(config)),
 )
 def test_a_key_that_would_change_the_result_is_refused_by_name(config, tmp_path):
     with pytest.raises(ValueError, match=f"{CONFIG}: {next(iter(config))} must be"):
         with_two_slots().check([1], lora_request=changed(tmp_path, **config))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"target_modules": "all-linear"},
+        {"target_modules": r".*\.(self_attn|mlp)\.\w+"},
+        {"exclude_modules": ["proj", "lm_head"]},
+        {"layers_to_transform": [0, 1, 2]},
+    ],
+)
+def test_a_choice_of_modules_that_covers_the_tensors_changes_nothing(config, tmp_path):
+    _, digest = read_adapter(Checkpoint(changed(tmp_path, **config).lora_path))
+    assert digest == read_adapter(Checkpoint(TUNED.lora_path))[1]
+
+
+def stored_as(dtype):
+    return lambda tensors: {name: x.astype(dtype) for name, x in tensors.items()}
 
 
 def renamed(old, new):
@@ -205,6 +231,8 @@ def renamed(old, new):
         (renamed("lora_A", "lora_embedding_A"), "is not a lora_A or lora_B of a linear layer"),
         (lambda own: {n: x for n, x in own.items() if "A" in n}, "needs a lora_A and a lora_B"),
         (lambda own: {n: x * np.nan for n, x in own.items()}, "a weight that is not finite"),
+        (stored_as(jnp.float8_e4m3fn), "must be F64 or F32 or F16 or BF16, got 'F8_E4M3'"),
+        (stored_as(np.int8), "must be F64 or F32 or F16 or BF16, got 'I8'"),
         (
             lambda own: {n: x[:5] if "lora_B" in n else x for n, x in own.items()},
             "outputs of model.layers.0.mlp.down_proj must be (80, 48), got (80, 5)",
@@ -212,7 +240,10 @@ def renamed(old, new):
     ],
 )
 def test_tensors_that_do_not_fit_are_refused_before_any_work(tensors, message, tmp_path):
-    llm, adapters = with_two_slots(), [None, changed(tmp_path, tensors)]
+    llm, adapters = (
+        with_two_slots(),
+        [None, changed(tmp_path, tensors, target_modules="all-linear")],
+    )
     with pytest.raises(ValueError, match=f"the adapter 'tuned'.*{re.escape(message)}"):
         llm.submit_all([[1], [2]], GREEDY(), lora_request=adapters)
     assert llm.stats.running == llm.stats.waiting == 0
