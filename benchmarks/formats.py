@@ -4,7 +4,6 @@ The engines run one after the other. With adapters, each request has one of eigh
 each of those has rank 16 on every projection.
 """
 
-import argparse
 import itertools
 import tempfile
 from collections.abc import Callable, Sequence
@@ -112,21 +111,19 @@ ENGINES: dict[str, tuple[Callable[..., engines.Generate], Shape]] = {
 }
 
 
-def measure(name: str, folder: str) -> dict[str, list[float]]:
-    with engines.Engine(*ENGINES[name], folder) as engine:
-        engine.wait_until_started()
-        return {own: compare({name: engine}, own, _SECONDS)[name] for own in WORKLOADS}
+def measure() -> dict[str, Any]:
+    seconds = {}
+    with tempfile.TemporaryDirectory() as folder:
+        gpt_oss_20b.write_checkpoint(Path(folder, _GPT_OSS.name))
+        for name, (start, shape) in ENGINES.items():
+            with engines.Engine(start, shape, folder) as engine:
+                engine.wait_until_started()
+                seconds[name] = {w: compare({name: engine}, w, _SECONDS)[name] for w in WORKLOADS}
+            print(name, seconds[name], flush=True)
+        return {"seconds": seconds, "mxfp4_bytes": int(Path(folder, _WEIGHT_BYTES).read_text())}
 
 
 if __name__ == "__main__":
     from benchmarks.support import record
 
-    args = record.parse("formats", argparse.ArgumentParser(description=__doc__))
-    with tempfile.TemporaryDirectory() as folder:
-        gpt_oss_20b.write_checkpoint(Path(folder, _GPT_OSS.name))
-        results: dict[str, Any] = {"seconds": {}}
-        for name in ENGINES:  # saved as they come, in case the run is cut short
-            results["seconds"][name] = measure(name, folder)
-            if name == "MXFP4":
-                results["mxfp4_bytes"] = int(Path(folder, _WEIGHT_BYTES).read_text())
-            record.write("formats", args, results, "vllm")
+    record.run("formats", measure, "vllm")

@@ -31,7 +31,7 @@ def parser() -> argparse.ArgumentParser:
     add("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     add("--baseline", type=Path, metavar="FOLDER", help="also time this checkout of jax_infer")
-    add("--no-vllm", action="store_true", help="leave vLLM out, which is slow to start")
+    add("--no-vllm", action="store_true", help="skip the slow start of vLLM, and save nothing")
     add("--seconds", type=float, default=2.5, help="repeat a workload until it has run this long")
     return flags
 
@@ -139,7 +139,8 @@ def main() -> None:
         results["rows"] = []
         for row in measure(SHAPES[shape], args, ceilings):
             results["rows"].append(row)  # saved as they come, in case the run is cut short
-            record.write(f"versus_vllm_{shape}", args, results, *["vllm"] * (not args.no_vllm))
+            if not args.no_vllm:
+                record.write(f"versus_vllm_{shape}", args, results, "vllm")
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ def parser() -> argparse.ArgumentParser:
     add = flags.add_argument
     add("--shapes", nargs="+", choices=SHAPES, default=["1b", "bamba"])
     add("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a byte-level one")
-    add("--no-vllm", action="store_true", help="leave vLLM out, which is slow to start")
+    add("--no-vllm", action="store_true", help="skip the slow start of vLLM, and save nothing")
     add("--seconds", type=float, default=15, help="the longest that requests arrive at half rate")
     return flags
 
@@ -146,7 +146,8 @@ def main() -> None:
     args = record.parse("versus_vllm_serve", parser())
     for shape in args.shapes:
         print(row := measure(SHAPES[shape], args), flush=True)
-        record.write(f"versus_vllm_serve_{shape}", args, row, *["vllm"] * (not args.no_vllm))
+        if not args.no_vllm:
+            record.write(f"versus_vllm_serve_{shape}", args, row, "vllm")
 
 
 if __name__ == "__main__":
