@@ -102,10 +102,11 @@ def servers(rows: list[dict[str, Any]]) -> str:
 def formats(results: dict[str, Any]) -> str:
     def line(name: str, runs: dict[str, list[float]]) -> list[object]:
         shape = "gpt-oss-20b" if "MXFP4" in name else "Qwen3-8B"
-        return [shape, name, *(f"{statistics.median(own):.3f}" for own in runs.values())]
+        engine = name if name.startswith("vLLM") else f"jax_infer in {name}"
+        return [shape, engine, *(f"{statistics.median(own):.3f}" for own in runs.values())]
 
     seconds = results["seconds"]
-    times = table(["shape", "", *seconds["bfloat16"]], map(line, seconds, seconds.values()))
+    times = table(["shape", "engine", *seconds["bfloat16"]], map(line, seconds, seconds.values()))
     return f"{times}\n\nIn MXFP4, our weights take {results['mxfp4_bytes'] / 1e9:.1f} GB."
 
 
@@ -164,11 +165,12 @@ def serving(results: dict[str, Any]) -> dict[str, str]:
     return {
         "traffic": traffic({"mixed": results["mixed"]}),
         "long_prompts": table(
-            ["tokens", "ms to first token", "peak GB", "MB above rest"],
+            ["tokens", "ms to first token", "ms a token", "peak GB", "MB above rest"],
             (
                 [
                     f"{row['tokens']:,}",
                     row["first_token_ms"],
+                    row["per_token_ms"],
                     f"{row['peak_bytes'] / 1e9:.2f}",
                     f"{(row['peak_bytes'] - row['resting_bytes']) / 1e6:.0f}",
                 ]
@@ -321,8 +323,8 @@ def page(template: Path) -> str:
     qwen3 = records["qwen3"]["results"]
 
     def by_shape(benchmark: str) -> list[dict[str, Any]]:
-        starts = (f"{benchmark}_{shape}" for shape in SHAPES)
-        return [records[n]["results"] for start in starts for n in records if n.startswith(start)]
+        names = (f"{benchmark}_{shape}" for shape in SHAPES)
+        return [records[name]["results"] for name in names if name in records]
 
     return template.read_text("utf-8").format(
         provenance=provenance(records),
