@@ -240,10 +240,8 @@ def renamed(old, new):
     ],
 )
 def test_tensors_that_do_not_fit_are_refused_before_any_work(tensors, message, tmp_path):
-    llm, adapters = (
-        with_two_slots(),
-        [None, changed(tmp_path, tensors, target_modules="all-linear")],
-    )
+    llm = with_two_slots()
+    adapters = [None, changed(tmp_path, tensors, target_modules="all-linear")]
     with pytest.raises(ValueError, match=f"the adapter 'tuned'.*{re.escape(message)}"):
         llm.submit_all([[1], [2]], GREEDY(), lora_request=adapters)
     assert llm.stats.running == llm.stats.waiting == 0
