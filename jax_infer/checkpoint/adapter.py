@@ -75,9 +75,12 @@ def _check_supported(config: Mapping[str, Any]) -> None:
 
 def _check_targeted(config: Mapping[str, Any], module: str) -> None:
     """PEFT would drop the tensors of a module that its config leaves out."""
-    targets_all = config.get("target_modules") in (None, "all-linear")
-    layers = config.get("layers_to_transform")
-    layers = [] if layers is None else layers if isinstance(layers, list) else [layers]
+    targets, layers = config.get("target_modules"), config.get("layers_to_transform")
+    targets_all = targets in (None, "all-linear")
+    if layers is None or (isinstance(targets, list) and module in targets):
+        layers = []  # a module that is named in full can be in any layer
+    elif not isinstance(layers, list):
+        layers = [layers]
     leaves_it_out = {
         "target_modules": not (targets_all or _is_named(config, "target_modules", module)),
         "exclude_modules": _is_named(config, "exclude_modules", module),

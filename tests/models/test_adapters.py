@@ -213,6 +213,15 @@ def test_a_choice_of_modules_that_covers_the_tensors_changes_nothing(config, tmp
     assert digest == read_adapter(Checkpoint(TUNED.lora_path))[1]
 
 
+def test_a_module_named_in_full_is_kept_whatever_its_layer(tmp_path):
+    def of_q_proj(tensors):
+        return {name: x for name, x in tensors.items() if Q_PROJ in name}
+
+    changed(tmp_path, of_q_proj, target_modules=[Q_PROJ], layers_to_transform=[1])
+    factors, _ = read_adapter(Checkpoint(tmp_path))
+    assert list(factors) == [Q_PROJ]
+
+
 def stored_as(dtype):
     return lambda tensors: {name: x.astype(dtype) for name, x in tensors.items()}
 
