@@ -11,7 +11,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from jax_infer.checkpoint.files import Checkpoint
-from jax_infer.checkpoint.tensors import is_beside_the_text_model
+from jax_infer.checkpoint.tensors import FLOATS, is_beside_the_text_model
 from jax_infer.ops.checks import FINITE, flag, integer, refuse
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -32,7 +32,6 @@ _ALLOWED: dict[str, list[Any]] = {
     "init_lora_weights": [True, "gaussian", "eva", "orthogonal", "mica", "nora"],
 }
 _TENSOR = re.compile(r"(?P<module>.*)\.lora_(?P<factor>[AB])(\.\w+)?\.weight")
-_DTYPES = "F64", "F32", "F16", "BF16"  # as safetensors names them
 
 
 class Factors(NamedTuple):
@@ -86,12 +85,13 @@ def _check_targeted(config: Mapping[str, Any], module: str) -> None:
         "exclude_modules": _is_named(config, "exclude_modules", module),
         "layers_to_transform": layers and not any(f".{index}." in module for index in layers),
     }
-    if key := next(filter(leaves_it_out.get, leaves_it_out), None):
-        raise refuse(key, f"a choice that keeps {module}, since it has tensors", config[key])
+    for key, is_left_out in leaves_it_out.items():
+        if is_left_out:
+            raise refuse(key, f"a choice that keeps {module}, since it has tensors", config[key])
 
 
 def _is_named(config: Mapping[str, Any], key: str, module: str) -> bool:
-    """As in PEFT, a string is a regular expression for the whole name, and a list has its ends."""
+    """As in PEFT, a string is a regular expression for the whole name, and a list has suffixes."""
     names = config.get(key) or []
     try:
         if isinstance(names, str):
@@ -105,8 +105,8 @@ def _text_tensors(path: Path) -> dict[str, np.ndarray]:
     with safe_open(path, "numpy") as file:
         names = [name for name in file.offset_keys() if not is_beside_the_text_model(name)]
         for name in names:
-            if (dtype := file.get_slice(name).get_dtype()) not in _DTYPES:
-                raise refuse(f"the dtype of {name}", " or ".join(_DTYPES), dtype)
+            if (dtype := file.get_slice(name).get_dtype()) not in FLOATS:
+                raise refuse(f"the dtype of {name}", " or ".join(FLOATS), dtype)
         return {name: file.get_tensor(name) for name in names}
 
 

@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from jax_infer.checkpoint.files import INDEX, PICKLED, Checkpoint
 from jax_infer.checkpoint.torch_file import TorchFile
 
-_FLOATS = ("F64", "F32", "F16", "BF16")
+FLOATS = ("F64", "F32", "F16", "BF16")  # as safetensors names them
 FP8_ENTRY = "F8_E4M3"
 
 
@@ -66,7 +66,7 @@ class Tensors:
         return str(self._entry(name).get_dtype())
 
     def check(
-        self, name: str, shape: tuple[int, ...] | None, dtypes: Sequence[str] = _FLOATS
+        self, name: str, shape: tuple[int, ...] | None, dtypes: Sequence[str] = FLOATS
     ) -> None:
         """Look at the tensor's entry, without reading its values."""
         with self._reading(self._files.get(name, self._list)):
@@ -74,7 +74,7 @@ class Tensors:
                 raise ValueError(f"the tensor {name} is missing")
             entry = self._entry(name)
             if (dtype := entry.get_dtype()) not in dtypes:
-                expected = "floats of 16 bits or more" if dtypes == _FLOATS else " or ".join(dtypes)
+                expected = "floats of 16 bits or more" if dtypes == FLOATS else " or ".join(dtypes)
                 raise ValueError(f"{name} must hold {expected} by config.json, got {dtype}")
             if shape is not None and tuple(entry.get_shape()) != shape:
                 raise ValueError(
